@@ -1,0 +1,138 @@
+"""Typed callbacks for PyTorch training, with fused weight averaging."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from corehooks import callbacks as callbacks
+    from corehooks import ops as ops
+    from corehooks.core.check import CallbackError, check_callback, missing_hooks
+    from corehooks.core.group import CallbackGroup
+    from corehooks.core.hooks import (
+        AnyCallback,
+        Callback,
+        CosmosHooks,
+        OnAfterBackward,
+        OnAfterDataloading,
+        OnAfterForward,
+        OnAppEnd,
+        OnAttach,
+        OnBeforeBackward,
+        OnBeforeDataloading,
+        OnBeforeForward,
+        OnBeforeLogMetrics,
+        OnBeforeOptimizerStep,
+        OnBeforeZeroGrad,
+        OnEpochEnd,
+        OnEpochStart,
+        OnError,
+        OnLoadCheckpoint,
+        OnLoadCheckpointEnd,
+        OnLoadCheckpointStart,
+        OnLogMetrics,
+        OnOptimizerInitEnd,
+        OnOptimizerInitStart,
+        OnSaveCheckpoint,
+        OnSaveCheckpointEnd,
+        OnSaveCheckpointStart,
+        OnSaveCheckpointSuccess,
+        OnTrainEnd,
+        OnTrainingStepBatchEnd,
+        OnTrainingStepBatchStart,
+        OnTrainingStepEnd,
+        OnTrainingStepStart,
+        OnTrainStart,
+        OnValidationEnd,
+        OnValidationStart,
+        OnValidationStepEnd,
+        OnValidationStepStart,
+    )
+    from corehooks.core.run import Requests, Run
+    from corehooks.train._folders import CheckpointError
+    from corehooks.train.trainer import Trainer
+    from corehooks.weights.decay import PowerDecay, WarmupDecay
+    from corehooks.weights.ema import EMA
+    from corehooks.weights.masters import MasterWeightOptimizer
+else:
+    # Names load on first use, so that the mypy plugin imports no torch.
+    _HOMES = {
+        "CallbackError": "core.check",
+        "check_callback": "core.check",
+        "missing_hooks": "core.check",
+        "CallbackGroup": "core.group",
+        "Requests": "core.run",
+        "Run": "core.run",
+        "CheckpointError": "train._folders",
+        "Trainer": "train.trainer",
+        "PowerDecay": "weights.decay",
+        "WarmupDecay": "weights.decay",
+        "EMA": "weights.ema",
+        "MasterWeightOptimizer": "weights.masters",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name in ("bridges", "callbacks", "ops", "testing"):
+            return import_module(f"corehooks.{name}")
+        if name not in __all__:
+            raise AttributeError(f"module 'corehooks' has no attribute {name!r}")
+        value = getattr(import_module(f"corehooks.{_HOMES.get(name, 'core.hooks')}"), name)
+        globals()[name] = value
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__", "callbacks", "ops"]
+
+
+__all__ = [
+    "EMA",
+    "AnyCallback",
+    "Callback",
+    "CallbackError",
+    "CallbackGroup",
+    "CheckpointError",
+    "CosmosHooks",
+    "MasterWeightOptimizer",
+    "OnAfterBackward",
+    "OnAfterDataloading",
+    "OnAfterForward",
+    "OnAppEnd",
+    "OnAttach",
+    "OnBeforeBackward",
+    "OnBeforeDataloading",
+    "OnBeforeForward",
+    "OnBeforeLogMetrics",
+    "OnBeforeOptimizerStep",
+    "OnBeforeZeroGrad",
+    "OnEpochEnd",
+    "OnEpochStart",
+    "OnError",
+    "OnLoadCheckpoint",
+    "OnLoadCheckpointEnd",
+    "OnLoadCheckpointStart",
+    "OnLogMetrics",
+    "OnOptimizerInitEnd",
+    "OnOptimizerInitStart",
+    "OnSaveCheckpoint",
+    "OnSaveCheckpointEnd",
+    "OnSaveCheckpointStart",
+    "OnSaveCheckpointSuccess",
+    "OnTrainEnd",
+    "OnTrainStart",
+    "OnTrainingStepBatchEnd",
+    "OnTrainingStepBatchStart",
+    "OnTrainingStepEnd",
+    "OnTrainingStepStart",
+    "OnValidationEnd",
+    "OnValidationStart",
+    "OnValidationStepEnd",
+    "OnValidationStepStart",
+    "PowerDecay",
+    "Requests",
+    "Run",
+    "Trainer",
+    "WarmupDecay",
+    "check_callback",
+    "missing_hooks",
+]

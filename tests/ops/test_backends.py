@@ -1,0 +1,183 @@
+"""Which backend runs, what is said when none does, and how the ops sit in torch."""
+
+import shutil
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounter
+
+from corehooks import _tensors, ops
+from corehooks.ops import FallbackWarning, _native
+from tests.helpers import ROOT, assert_same, python
+
+USE = """
+import torch, corehooks.ops as ops
+for size in (2, 3):
+    average = torch.zeros(size)
+    ops.ema_update_([average], [torch.ones(size)], 0.5)
+print(ops.backend("cpu"), average.tolist())
+"""
+
+
+@pytest.mark.parametrize(("library", "reason"), [(None, "not built"), (b"junk", "did not load")])
+def test_without_the_library_one_warning_gives_reason_and_cure(tmp_path, library, reason):
+    shutil.copytree(
+        ROOT / "corehooks", tmp_path / "corehooks", ignore=shutil.ignore_patterns("*.so")
+    )
+    if library:
+        (tmp_path / "corehooks/ops/_cpu.abi3.so").write_bytes(library)
+    result = python("-W", "always", "-c", USE, cwd=tmp_path)
+    assert result.stdout == "reference [0.5, 0.5, 0.5]\n"
+    assert result.stderr.count("FallbackWarning") == 1
+    assert reason in result.stderr
+    assert "C++ compiler" in result.stderr
+
+
+@pytest.mark.parametrize("fault", ["wrong", "no kernel image"])
+def test_a_kernel_that_fails_its_self_check_is_not_used(monkeypatch, fault):
+    def broken(*arguments, **keywords):
+        if fault != "wrong":
+            raise RuntimeError("no kernel image is available for execution on the device")
+
+    monkeypatch.setattr(_native, "_self_checked", {})
+    monkeypatch.setattr(_native.Kernels, "sweep", broken)
+    average = torch.zeros(3)
+    with pytest.warns(FallbackWarning, match=f"self-check.*{fault}"):
+        ops.ema_update_([average], [torch.ones(3)], 0.5)
+    assert (ops.backend("cpu"), average.tolist()) == ("reference", [0.5] * 3)
+
+
+def test_an_unknown_backend_is_an_error(monkeypatch):
+    monkeypatch.setenv("COREHOOKS_BACKEND", "refrence")
+    with pytest.raises(ValueError, match="COREHOOKS_BACKEND must be one of 'reference'"):
+        ops.backend("cpu")
+
+
+def test_a_list_is_grouped_by_dtype_and_device(launches):
+    dtypes = [torch.bfloat16, torch.float32, torch.float16] * 3
+    sources = [torch.full((5,), 3.0, dtype=dtype) for dtype in dtypes]
+    averages = [torch.ones(5) for _ in sources]
+    meta = [torch.ones(5, device="meta") for _ in range(3)]
+    with pytest.warns(FallbackWarning, match="no kernel for meta"):
+        ops.ema_update_([*meta[:2], *averages], [meta[2], torch.ones(5), *sources], 0.5)
+    assert [len(table) for table, *_ in launches] == [3, 3, 3]
+    assert all((average == 2).all() for average in averages)
+
+
+def test_the_ops_pass_opcheck(backend):
+    targets, sources = [torch.zeros(5), torch.zeros(2, 3)], [torch.ones(5), torch.ones(2, 3)]
+    results = torch.library.opcheck(torch.ops.corehooks.ema_update_, (targets, sources, 0.5))
+    halves = [target.bfloat16() for target in targets]
+    copies = torch.library.opcheck(torch.ops.corehooks.master_copy_, (halves, sources))
+    assert {*results.values(), *copies.values()} == {"SUCCESS"}
+
+
+def test_the_ops_compile_into_one_graph():
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def step(average, param, master):
+        ops.master_copy_([param], [master + 1])
+        ops.ema_update_([average], [param], 0.5)
+        return average * 2
+
+    param = torch.nn.Parameter(torch.zeros(3, dtype=torch.bfloat16))
+    assert step(torch.zeros(3), param, torch.ones(3)).tolist() == param.tolist() == [2] * 3
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_an_update_beside_a_compiled_model_causes_no_recompilation(inside):
+    from corehooks import EMA
+
+    torch._dynamo.reset()
+    model, counter = torch.nn.Linear(3, 3), CompileCounter()
+    ema = EMA(model)
+
+    @torch.compile(backend=counter)
+    def step(x):
+        y = model(x).sum()
+        if inside:
+            ema.update()
+        return y
+
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for _ in range(4):
+            step(torch.ones(3))
+            ema.update()
+            with ema.swapped():
+                pass
+    assert (counter.frame_count, ema.num_updates) == (1, 8 if inside else 4)
+
+
+CHANGES = [
+    lambda t: t.half(),
+    lambda t: t.t(),
+    lambda t: t[:2],
+    lambda t: t.to("meta"),
+    lambda t: t.clone().requires_grad_(),
+    lambda t: t._neg_view(),
+    lambda t: t.to_sparse(),
+    lambda t: None,
+]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("private_guard", [True, False])
+def test_layouts_notice_all_but_values(monkeypatch, change, private_guard):
+    if not private_guard:
+        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
+    tensor = torch.zeros(3, 3)
+    layouts = _tensors.Layouts([tensor])
+    assert layouts._guard(tensor) == private_guard
+    with torch.autocast("cpu"):
+        assert layouts.match([torch.ones(3, 3)])
+    assert not layouts.match([change(tensor)])
+
+
+@pytest.mark.gpu
+def test_work_goes_to_the_current_stream():
+    average, source = torch.zeros(1 << 20, device="cuda"), torch.zeros(1 << 20, device="cuda")
+    ops.ema_update_([average], [source], 0.5)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        source.fill_(2)
+        ops.ema_update_([average], [source], 0.5)
+    torch.cuda.synchronize()
+    assert (average == 1).all()
+
+
+@pytest.mark.gpu
+def test_every_device_in_one_list_and_within_a_pair():
+    devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    pairs = [(ours, theirs) for ours in devices for theirs in devices]
+    averages = [torch.zeros(99, device=ours) for ours, _ in pairs]
+    ops.ema_update_(averages, [torch.ones(99, device=theirs) for _, theirs in pairs], 0.5)
+    assert all((average == 0.5).all() for average in averages)
+    assert torch.cuda.current_device() == 0
+
+
+@pytest.mark.gpu
+def test_the_ops_never_synchronise_and_can_be_captured():
+    averages = [torch.zeros(300, device="cuda") for _ in range(400)]
+    sources = [torch.ones(300, device="cuda") for _ in averages]
+    ops.backend("cuda")
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        ops.ema_update_(averages, sources, 0.5)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        ops.ema_update_(averages, sources, 0.5)
+    ops._average._plans.clear()
+    graph.replay()
+    graph.replay()
+    assert_same(averages, [source * 0.875 for source in sources])
+
+
+@pytest.mark.gpu
+def test_over_two_billion_elements():
+    master = torch.zeros(2**31 + 9, device="cuda")
+    master[-9:] = 1
+    param = torch.full_like(master, 5, dtype=torch.bfloat16)
+    ops.master_copy_([param], [master])
+    assert (param.max().item(), param[-10:].tolist()) == (1, [0] + [1] * 9)

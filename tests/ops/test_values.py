@@ -1,0 +1,212 @@
+"""What the ops compute, on every backend."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from corehooks import ops
+from corehooks.ops._plan import Sweep
+from corehooks.ops._reference import Reference
+from tests.helpers import assert_same, bits, falls_back
+
+pytestmark = pytest.mark.usefixtures("backend")
+LOW = [torch.bfloat16, torch.float16]
+DTYPES = [torch.float32, *LOW]
+EPSILON = 2.0**-24
+GUARD = 77.0
+
+lengths = st.one_of(st.integers(0, 70), st.sampled_from([2047, 2048, 8191, 8192, 8193, 70_001]))
+offsets = st.sampled_from([0, 0, 1, 3, 4, 8])
+rows = st.lists(st.tuples(lengths, offsets, offsets, st.sampled_from(DTYPES)), max_size=6)
+
+
+def fenced(length, offset, dtype):
+    """A random view, and a check that its neighbours are untouched."""
+    memory = torch.full((offset + length + 9,), GUARD, dtype=dtype)
+    view = memory[offset : offset + length].copy_(torch.randn(length))
+    return view, lambda: (torch.cat([memory[:offset], memory[offset + length :]]) == GUARD).all()
+
+
+@given(rows, st.floats(0, 1))
+def test_update_matches_float64_and_spares_neighbours(rows, decay):
+    averages = [fenced(length, offset, torch.float32) for length, offset, _, _ in rows]
+    sources = [fenced(length, offset, dtype)[0] for length, _, offset, dtype in rows]
+    before = [average.double() for average, _ in averages]
+    ops.ema_update_([average for average, _ in averages], sources, decay)
+    for (average, untouched), old, source in zip(averages, before, sources, strict=True):
+        exact = old + (1 - decay) * (source.double() - old)
+        # The weight and three operations round once each.
+        assert ((average - exact).abs() <= 4 * EPSILON * (old.abs() + source.double().abs())).all()
+        assert untouched()
+
+
+@given(rows)
+def test_copy_matches_torch_and_spares_neighbours(rows):
+    params = [fenced(length, offset, dtype) for length, offset, _, dtype in rows]
+    masters = [fenced(length, offset, torch.float32)[0] for length, _, offset, _ in rows]
+    ops.master_copy_([param for param, _ in params], masters)
+    for (param, untouched), master in zip(params, masters, strict=True):
+        assert_same(param, master.to(param.dtype))
+        assert untouched()
+
+
+@pytest.mark.parametrize("count", [0, 1, 2, 3, 4, 5, 9])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("job", ["average", "copy"])
+def test_every_kernel_gives_the_bits_of_the_reference(job, dtype, count):
+    # Allocated to the byte, so that the sanitizer sees any access beyond.
+    sizes = [8192 + 11, 5, 64]
+    sources = [torch.randn(n).to(dtype if job == "average" else torch.float32) for n in sizes]
+    copies = [[torch.zeros(n, dtype=dtype) for n in sizes]] * (job == "copy")
+    averages = [[torch.randn(n) for n in sizes] for _ in range(count or job == "average")]
+    weights = [0.9 / (k + 1) for k in range(len(averages))]
+    expected = [[tensor.clone() for tensor in column] for column in averages]
+    for row, source in enumerate(sources):
+        for column, weight in zip(expected, weights, strict=True):
+            Reference().sweep(source, None, [column[row]], [weight])
+    Sweep(job)([sources, *copies, *averages], weights)
+    assert_same(averages, expected)
+    assert_same(copies, [[source.to(dtype) for source in sources]] * (job == "copy"))
+
+
+@pytest.mark.parametrize("dtype", LOW)
+def test_every_16_bit_value_is_widened_exactly(dtype):
+    source = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    copy, average = torch.zeros(2**16), torch.zeros(2**16)
+    ops.master_copy_([copy], [source])
+    ops.ema_update_([average], [source], 0)
+    for result in (copy, average):
+        assert torch.equal(result.isnan(), source.isnan())
+        assert_same(result[~source.isnan()], source[~source.isnan()].float())
+
+
+@pytest.mark.parametrize("dtype", LOW)
+@pytest.mark.parametrize("offset", [0, 1])
+def test_casts_round_as_torch_does_at_every_tie_and_edge(dtype, offset):
+    grid = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).float()
+    half_step = 1 << (15 if dtype == torch.bfloat16 else 12)
+    near = [(grid.view(torch.int32) + half_step + n).view(torch.float32) for n in (-1, 0, 1)]
+    edges = [math.nan, math.inf, -math.inf, 65519.9, 65520, 1e-45, 2.0**-25, 3.4e38, -0.0]
+    master = torch.cat([grid, *near, torch.tensor(edges)])[offset:]
+    param, expected = torch.zeros_like(master, dtype=dtype), master.to(dtype)
+    ops.master_copy_([param], [master])
+    # torch's own NaN has other bits on each processor.
+    assert torch.equal(param.isnan(), expected.isnan())
+    assert_same(param[~expected.isnan()], expected[~expected.isnan()])
+
+
+@pytest.mark.parametrize("dtype", LOW)
+def test_refresh_replaces_only_masters_that_no_longer_round_to_their_parameter(dtype):
+    master = torch.randn(8192 + 21)
+    param = master.to(dtype)
+    changed = torch.tensor([0, 9, 4000, 8192 + 20])
+    param[changed] += 1
+    expected = master.index_copy(0, changed, param[changed].float())
+    Sweep("refresh")([[param], [master]])
+    assert_same(master, expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_copy_too_large_for_the_cache(dtype, offset):
+    master = torch.randn((1 << 22) + 5)
+    (param, untouched), average = fenced(len(master), offset, dtype), torch.zeros_like(master)
+    Sweep("copy")([[master], [param], [average]], [0.5])
+    assert_same([param, average], [master.to(dtype), master / 2])
+    assert untouched()
+
+
+def test_more_tensors_than_one_launch_holds():
+    sources = [torch.full((index % 7,), float(index)) for index in range(700)]
+    averages = [torch.zeros_like(source) for source in sources]
+    ops.ema_update_(averages, sources, 0.5)
+    assert_same(averages, [source / 2 for source in sources])
+
+
+def test_empty_lists_and_empty_tensors():
+    ops.ema_update_([], [], 0.5)
+    ops.master_copy_([], [])
+    averages = [torch.empty(0), torch.zeros(3), torch.empty(0, 5), torch.zeros(())]
+    ops.ema_update_(averages, [torch.ones_like(average) for average in averages], 0.5)
+    assert (averages[1].tolist(), averages[3].item()) == ([0.5] * 3, 0.5)
+
+
+@pytest.mark.parametrize("length", [3, 64])
+def test_exact_cases(length):
+    def update(average, source, decay):
+        averages = [torch.full((length,), average)]
+        ops.ema_update_(averages, [torch.full((length,), source)], decay)
+        return averages[0]
+
+    def full(value):
+        return torch.full((length,), value)
+
+    assert_same(update(math.nan, 2.0, 0), full(2.0))
+    assert_same(update(1e30, 1e-3, 0), full(1e-3))
+    assert_same(update(2.0, math.nan, 1), full(2.0))
+    for constant in (-0.0, 0.0, 0.1, 1e-45, math.inf, -math.inf):
+        assert_same(update(constant, constant, 0.9), full(constant))
+    assert_same(update(math.inf, 3.0, 0.9), full(3.0))
+    assert_same(update(3.0, -math.inf, 0.9), full(-math.inf))
+    assert update(math.nan, 1.0, 0.9).isnan().all()
+    assert update(1.0, math.nan, 0.9).isnan().all()
+
+
+def test_the_weight_is_formed_in_double():
+    average = torch.zeros(16)
+    ops.ema_update_([average], [torch.ones(16)], 0.999999)
+    assert average[0].item() == pytest.approx(1e-6, rel=1e-7, abs=0)
+
+
+LAYOUTS = {
+    "contiguous": lambda: torch.randn(2, 3, 4, 5),
+    "channels_last": lambda: torch.randn(2, 3, 4, 5).contiguous(memory_format=torch.channels_last),
+    "transposed": lambda: torch.randn(5, 3, 4, 2).transpose(0, 3),
+    "strided": lambda: torch.randn(2, 3, 4, 10)[..., ::2],
+}
+
+
+@pytest.mark.parametrize("theirs", LAYOUTS)
+@pytest.mark.parametrize("ours", LAYOUTS)
+@pytest.mark.parametrize("op", ["update", "copy"])
+def test_layouts_are_right_and_fused_where_they_agree(backend, op, ours, theirs):
+    target, source = LAYOUTS[ours](), LAYOUTS[theirs]()
+    expected = target - 0.25 * (target - source) if op == "update" else source
+    # Any other fallback is an error in these tests.
+    with falls_back("reference" if ours == theirs != "strided" else backend, "strides"):
+        if op == "update":
+            ops.ema_update_([target], [source], 0.75)
+        else:
+            ops.master_copy_([target], [source])
+    assert_same(target, expected)
+
+
+def test_a_large_strided_tensor_is_taken_in_pieces(backend):
+    average, source = torch.zeros(3, 2, 400_002)[..., ::2], torch.randn(3, 2, 200_001)
+    with falls_back(backend, "strides"):
+        ops.ema_update_([average], [source], 0.5)
+    assert_same(average, source / 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64, torch.bfloat16])
+def test_other_dtypes_run_on_the_reference(backend, dtype):
+    averages, sources = [torch.zeros(9), torch.zeros(9, dtype=dtype)], [torch.ones(9)]
+    sources.append(torch.randn(9, dtype=dtype))
+    with falls_back(backend, "no kernel takes"):
+        ops.ema_update_(averages, sources, 0.5)
+    assert_same(averages, [source / 2 for source in sources])
+
+
+def test_a_cached_plan_follows_new_addresses_shapes_and_dtypes():
+    memory, average = torch.ones(32), torch.zeros(32)
+    ops.ema_update_([average], [memory], 0)
+    ops.ema_update_([average], [memory * 2], 0)
+    ops.ema_update_([average[:8]], [memory[:8]], 0)
+    assert average.tolist() == [1] * 8 + [2] * 24
+    halves = torch.ones(32, dtype=torch.float16)
+    ops.ema_update_([average], [halves], 0)
+    ops.ema_update_([average], [halves.view(torch.bfloat16)], 0)
+    assert torch.equal(bits(average), bits(halves.view(torch.bfloat16).float()))
