@@ -1,0 +1,74 @@
+"""Unwrapping, naming and resharding of modules."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+
+from torch import nn
+
+# The children under which torch.compile and activation checkpointing keep what they wrap.
+_WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def _wrapped_child(module: nn.Module) -> nn.Module | None:
+    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        return module._modules["module"]
+    return next((module._modules[key] for key in _WRAPPED_CHILDREN if key in module._modules), None)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The user's own module, without DDP, torch.compile or activation checkpointing around it."""
+    while (child := _wrapped_child(model)) is not None:
+        model = child
+    return model
+
+
+def ddp_wrapper(model: nn.Module) -> nn.parallel.DistributedDataParallel | None:
+    """The DDP around the model, also where torch.compile is around that."""
+    part: nn.Module | None = model
+    while part is not None and not isinstance(part, nn.parallel.DistributedDataParallel):
+        part = _wrapped_child(part)
+    return part
+
+
+def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Every module with the prefix that its tensors would have if nothing were wrapped.
+
+    A module that is used in two places comes twice.
+    """
+    yield prefix, module
+    wrapped = _wrapped_child(module)
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from named_modules(child, prefix if child is wrapped else f"{prefix}{name}.")
+
+
+def plain_name(key: str) -> str:
+    """A state dict's key without the parts that wrappers of submodules add."""
+    return ".".join(part for part in key.split(".") if part not in _WRAPPED_CHILDREN)
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp and any(isinstance(part, fsdp.FullyShardedDataParallel) for part in model.modules()):
+        raise TypeError(
+            "FullyShardedDataParallel (FSDP1) is not supported, because it hides parameters in "
+            "flat buffers. Shard the model with torch.distributed.fsdp.fully_shard (FSDP2)."
+        )
+
+
+def fsdp_modules(model: nn.Module) -> list[nn.Module]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return [part for part in model.modules() if isinstance(part, fsdp.FSDPModule)] if fsdp else []
+
+
+def reshard(model: nn.Module) -> None:
+    """Makes the shards the registered parameters again. This is no collective.
+
+    After a forward with no backward, FSDP2 leaves gathered copies in their place.
+    """
+    for module in fsdp_modules(model):
+        module.reshard()  # type: ignore[operator]

@@ -1,0 +1,83 @@
+"""The stored form of an EMA. docs/ema.md describes it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from corehooks import _checks
+from corehooks._tensors import local, shard_for
+from corehooks.weights._inventory import Slot
+from corehooks.weights._shadow import Shadow
+
+VERSION = 1
+
+
+def pack(shadows: Sequence[Shadow], averages: int, num_updates: int, steps: int) -> dict[str, Any]:
+    return {
+        "version": VERSION,
+        "num_updates": num_updates,
+        "steps": steps,
+        # Text keys, because torch.distributed.checkpoint turns other keys into text.
+        "averages": {
+            str(index): {s.name: s.values[index].detach() for s in shadows if s.averaged}
+            for index in range(averages)
+        },
+        "buffers": {s.name: s.values[0].detach() for s in shadows if not s.averaged},
+        "aliases": {alias: s.name for s in shadows for alias in s.slot.names[1:]},
+    }
+
+
+def check(state: Mapping[str, Any], averages: int) -> None:
+    _checks.state_version("an EMA's state", state, VERSION)
+    saved = len(state.get("averages", ())) or averages
+    if saved != averages:
+        raise ValueError(
+            f"The state holds {saved} averages, but this EMA keeps {averages}. "
+            "Give it as many decays as the one that was saved."
+        )
+
+
+def tensors_of(state: Mapping[str, Any], index: int) -> dict[str, Tensor]:
+    """One average under all its names. Some stores drop empty dicts, so none is required."""
+    tensors = {**state.get("averages", {}).get(str(index), {}), **state.get("buffers", {})}
+    aliases = state.get("aliases", {}).items()
+    return tensors | {alias: tensors[name] for alias, name in aliases if name in tensors}
+
+
+def unpack(
+    state: Mapping[str, Any], slots: Sequence[Slot], shadows: Sequence[Shadow], averages: int
+) -> dict[Slot, list[Tensor]]:
+    """The saved values for each slot. Raises with every mismatch."""
+    check(state, averages)
+    saved = [tensors_of(state, index) for index in range(averages)]
+    needed = {shadow.slot for shadow in shadows}
+    names = {name for slot in slots for name in slot.names}
+    found, missing, misshapen = {}, [], []
+    for slot in slots:
+        name = next((name for name in slot.names if all(name in each for each in saved)), None)
+        if name is None:
+            missing += slot.names[:1] * (slot in needed)
+            continue
+        found[slot] = [each[name] for each in saved]
+        shape = tuple(slot.tensor.shape)
+        shapes = {tuple(v.shape) if isinstance(v, Tensor) else "no tensor" for v in found[slot]}
+        misshapen += [f"{name} (saved {other}, here {shape})" for other in shapes - {shape}]
+    problems = {
+        "Not in the state": missing,
+        "Not in the model, or excluded": sorted({n for each in saved for n in each} - names),
+        "Of another shape": misshapen,
+    }
+    if any(problems.values()):
+        lines = [f"\n  {title}: {', '.join(items)}" for title, items in problems.items() if items]
+        raise ValueError(
+            f"The EMA state does not fit this model; nothing was loaded.{''.join(lines)}"
+        )
+    return found
+
+
+def write(shadow: Shadow, values: Sequence[Tensor]) -> None:
+    for average, value in zip(shadow.values, values, strict=False):
+        local(average).copy_(shard_for(value, average))

@@ -1,0 +1,102 @@
+"""Puts an average in the place of a model's weights, and takes it out again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import increment_version
+
+from corehooks import _modules
+from corehooks._tensors import local
+from corehooks.weights._inventory import Slot
+from corehooks.weights._shadow import Shadow
+
+_INTEGER_OF_SIZE = {4: torch.int32, 8: torch.int64}
+
+
+class Swap:
+    """Moves values, never pointers, so optimizers, DDP, FSDP2 and CUDA graphs see the average."""
+
+    def __init__(self, model: nn.Module, backup_device: torch.device | None) -> None:
+        self._model = model
+        self._backup_device = backup_device
+        self._undo: list[Callable[[], None]] = []
+
+    def put_in(self, shadows: Sequence[Shadow], index: int) -> None:
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                for shadow in shadows:
+                    self._undo.append(self._put_in(shadow.slot, local(shadow.value(index))))
+        except BaseException:
+            self.take_out()
+            raise
+        # Autocast keeps its casts of the weights, whatever their version counters say.
+        torch.clear_autocast_cache()
+
+    def take_out(self) -> None:
+        _modules.reshard(self._model)
+        with torch.inference_mode(False), torch.no_grad():
+            while self._undo:
+                self._undo.pop()()
+        torch.clear_autocast_cache()
+
+    def _put_in(self, slot: Slot, average: Tensor) -> Callable[[], None]:
+        tensor = slot.tensor
+        live = _writable(tensor)
+        alike = (live.dtype, live.device, live.shape) == (
+            average.dtype,
+            average.device,
+            average.shape,
+        )
+        # Buffers get a backup, since a forward pass may change them and the average must not.
+        if alike and not slot.is_buffer and average.is_floating_point():
+            _exchange(tensor, average)
+            return partial(_exchange_back, tensor, average)
+        backup = live.to(self._backup_device or live.device, copy=True)
+        _write(tensor, average[tuple(map(slice, live.shape))])
+        return partial(_restore, slot, tensor, backup)
+
+
+def _writable(tensor: Tensor) -> Tensor:
+    """The local values, with an expanded dimension cut down to the one element that it has."""
+    live = local(tensor)
+    if 0 in live.stride():
+        return live[tuple(slice(1 if stride == 0 else None) for stride in live.stride())]
+    return live
+
+
+def _write(tensor: Tensor, values: Tensor) -> None:
+    # A buffer that was made during inference may only be written in that mode.
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        _writable(tensor).copy_(values)
+    increment_version(tensor)
+
+
+def _restore(slot: Slot, tensor: Tensor, backup: Tensor) -> None:
+    _write(tensor, backup)
+    if slot.is_buffer:
+        for holder, key in slot.places:
+            holder[key] = tensor
+
+
+def _exchange(tensor: Tensor, average: Tensor) -> None:
+    """Three XORs exchange the bits with no memory to spare."""
+    integer = _INTEGER_OF_SIZE[average.itemsize]
+    ours, theirs = local(tensor).detach().view(integer), average.view(integer)
+    ours ^= theirs
+    theirs ^= ours
+    ours ^= theirs
+    increment_version(tensor)
+
+
+def _exchange_back(tensor: Tensor, average: Tensor) -> None:
+    live = local(tensor)
+    if (live.dtype, live.device) == (average.dtype, average.device):
+        _exchange(tensor, average)
+    else:  # The model was cast or moved inside the block.
+        averaged = live.to(average, copy=True)
+        _write(tensor, average)
+        average.copy_(averaged)

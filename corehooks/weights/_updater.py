@@ -1,0 +1,127 @@
+"""One EMA update, planned ahead for a model that does not change."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from corehooks._tensors import Layouts, local
+from corehooks.ops import _native
+from corehooks.ops._plan import Plan
+from corehooks.weights._shadow import Shadow
+
+Pairs = Sequence[tuple[Tensor, Tensor]]
+
+
+class _Pass:
+    """A plan and its tensors. Buffers are its last sources, and are looked up on each run."""
+
+    def __init__(
+        self, shadows: Sequence[Shadow], masters: dict[int, Tensor], *, write_back: bool
+    ) -> None:
+        shadows = sorted(shadows, key=lambda shadow: shadow.slot.is_buffer)
+        self._buffers = [shadow.slot for shadow in shadows if shadow.slot.is_buffer]
+        parameters = [shadow.slot.tensor for shadow in shadows if not shadow.slot.is_buffer]
+        self._sources = [masters.get(id(parameter), parameter) for parameter in parameters]
+        averages = [list(column) for column in zip(*(s.values for s in shadows), strict=True)]
+        self._targets = [parameters, *averages] if write_back else averages
+        self._plan = Plan("copy" if write_back else "average", self._columns()) if shadows else None
+
+    def run(self, weights: Sequence[float]) -> None:
+        if self._plan:
+            self._plan.run(self._columns(), weights)
+
+    def _columns(self) -> list[list[Tensor]]:
+        return [self._sources + [slot.tensor for slot in self._buffers], *self._targets]
+
+
+class Updater:
+    def __init__(self, shadows: Sequence[Shadow], pairs: Pairs) -> None:
+        self._forced_backend = _native.forced_backend()
+        self._pairs = pairs
+        self._master_layouts = Layouts([master for _, master in pairs])
+        self._masters = {id(parameter): master for parameter, master in pairs}
+        self._averaged = [shadow for shadow in shadows if shadow.averaged]
+        self._buffers = [shadow.slot for shadow in shadows if shadow.slot.is_buffer]
+        self._gpus = {t.device for s in shadows for t in (s.slot.tensor, s.values[0]) if t.is_cuda}
+        # foreach ops launch once for a list only if its dtypes and devices agree.
+        self._copied: dict[object, list[Shadow]] = {}
+        for shadow in shadows:
+            if not shadow.averaged:
+                live = shadow.slot.tensor
+                self._copied.setdefault((live.dtype, live.device), []).append(shadow)
+        self._plain: _Pass | None = None
+        self._fused: tuple[Pairs, _Pass, _Pass, list[list[Tensor]], Plan] | None = None
+
+    def fits(self, pairs: Pairs) -> bool:
+        return self._forced_backend == _native.forced_backend() and (
+            not (pairs or self._pairs)
+            or (_same(pairs, self._pairs) and self._master_layouts.match([m for _, m in pairs]))
+        )
+
+    def is_capturing(self) -> bool:
+        return bool(self._gpus) and torch.cuda.is_current_stream_capturing()
+
+    def run(self, weights: Sequence[float]) -> None:
+        self._plain = self._plain or _Pass(self._averaged, self._masters, write_back=False)
+        self._plain.run(weights)
+        self._copy_buffers()
+
+    def run_with_write_back(self, weights: Sequence[float], pairs: Pairs) -> None:
+        """Also rounds the masters in `pairs` into their parameters, reading each master once."""
+        if self._fused is None or not _same(self._fused[0], pairs):
+            pending = {id(parameter): (parameter, master) for parameter, master in pairs}
+            together: list[Shadow] = []
+            alone: list[Shadow] = []
+            for shadow in self._averaged:
+                live = shadow.slot.tensor
+                if id(live) in pending and local(shadow.values[0]).device == live.device:
+                    together.append(shadow)
+                    del pending[id(live)]
+                else:
+                    alone.append(shadow)
+            copies = [[m for _, m in pending.values()], [p for p, _ in pending.values()]]
+            self._fused = (
+                pairs,
+                _Pass(together, self._masters, write_back=True),
+                _Pass(alone, self._masters, write_back=False),
+                copies,
+                Plan("copy", copies),
+            )
+        _, fused, unfused, copies, copy_plan = self._fused
+        fused.run(weights)
+        if copies[0]:
+            copy_plan.run(copies)
+        unfused.run(weights)
+        self._copy_buffers()
+
+    @torch.no_grad()
+    def all_finite(self) -> bool:
+        """Buffers may hold infinities, as masks do, but no NaN."""
+        parameters = (s.slot.tensor for s in self._averaged if not s.slot.is_buffer)
+        by_device: dict[torch.device, list[Tensor]] = {}
+        for parameter in parameters:
+            if (shard := local(self._masters.get(id(parameter), parameter))).numel():
+                by_device.setdefault(shard.device, []).append(shard)
+        for device, shards in by_device.items():
+            # The largest magnitude cannot overflow, as a sum could.
+            peaks = torch._foreach_norm(shards, float("inf"))
+            if not torch.stack([peak.to(device) for peak in peaks]).isfinite().all():
+                return False
+        return not any(local(slot.tensor).isnan().any() for slot in self._buffers)
+
+    def _copy_buffers(self) -> None:
+        for shadows in self._copied.values():
+            with torch.no_grad():
+                torch._foreach_copy_(
+                    [local(shadow.values[0]) for shadow in shadows],
+                    [local(shadow.slot.tensor) for shadow in shadows],
+                )
+
+
+def _same(pairs: Pairs, others: Pairs) -> bool:
+    return len(pairs) == len(others) and all(map(operator.is_, chain(*pairs), chain(*others)))

@@ -1,0 +1,285 @@
+"""Exponential moving averages of a model's weights."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from corehooks import _checks, _modules
+from corehooks.ops._plan import Sweep
+from corehooks.weights import _ema_state
+from corehooks.weights._inventory import Inventory, Slot, check_patterns, matches
+from corehooks.weights._optimizers import leaf_optimizers, master_pairs
+from corehooks.weights._shadow import Shadow, conformed, is_fractional
+from corehooks.weights._swap import Swap
+from corehooks.weights._updater import Updater
+from corehooks.weights.decay import DEFAULT_DECAY, Decay, as_decays, decay_over
+from corehooks.weights.masters import MasterWeightOptimizer
+
+
+class EMA:
+    """One or more averages of a model's weights, in fp32, starting as a copy of them.
+
+    Args:
+        model: Plain, compiled, DDP or FSDP2. The averages follow its live tensors by name.
+        decay: A number, a schedule, or a list of them for several averages.
+        buffers: Whether floating-point buffers are copied at each update, or averaged.
+        optimizer: If it keeps master weights, the averages follow those.
+        exclude: Names of tensors or modules to leave out, with shell wildcards.
+        device: Where to keep the averages. By default, beside the weights.
+        skip_nonfinite: Skip an update if a weight is NaN or infinite. This waits for the GPU.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        decay: Decay | Sequence[Decay] = DEFAULT_DECAY,
+        buffers: Literal["copy", "average"] = "copy",
+        optimizer: object = None,
+        *,
+        exclude: str | Iterable[str] = (),
+        device: torch.device | str | None = None,
+        skip_nonfinite: bool = False,
+    ) -> None:
+        _checks.choice("buffers", buffers, ("copy", "average"))
+        self._decays = as_decays(decay)
+        self._average_buffers = buffers == "average"
+        self._exclude = [exclude] if isinstance(exclude, str) else list(exclude)
+        self._device = None if device is None else torch.device(device)
+        self._skip_nonfinite = skip_nonfinite
+        self._check_arguments(model, self._exclude)
+        self._model = _modules.unwrap(model)
+        self._optimizer = optimizer
+        self._num_updates = 0
+        self._steps = 0
+        self._attempts = 0  # Updates made or skipped, which tells a caller that an armed one ran.
+        self._swaps: list[tuple[int, Swap]] = []
+        self._shadows: list[Shadow] = []
+        self._planned: tuple[Inventory, Updater] | None = None
+        self._follow_model()
+
+    @property
+    def num_updates(self) -> int:
+        return self._num_updates
+
+    def update(self, steps: int = 1) -> bool:
+        """Moves the averages toward the weights. Returns False if `skip_nonfinite` prevented that.
+
+        An update that stands for several optimizer `steps` uses the product of their decays.
+        """
+        if torch.compiler.is_compiling():
+            # Traced, the schedule's ever-changing numbers would cause a recompilation each step.
+            updated: bool = torch.compiler.disable(self._update)(steps)  # type: ignore[no-untyped-call]
+            return updated
+        return self._update(steps)
+
+    @contextmanager
+    def fused_update(self, steps: int = 1) -> Iterator[None]:
+        """Updates within the step of a `MasterWeightOptimizer`, in one pass with its write-back.
+
+        If the block takes no step, as when GradScaler skips it, there is no update.
+        """
+        optimizer = self._fusable_optimizer()
+        if optimizer is None:
+            raise ValueError(
+                "fused_update() needs EMA(model, optimizer=...) with one MasterWeightOptimizer. "
+                "With any other, call update() after the step."
+            )
+        self._arm(optimizer, steps)
+        try:
+            yield
+        finally:
+            optimizer._write_back_once = None
+
+    @contextmanager
+    def swapped(
+        self, index: int = 0, *, backup_device: torch.device | str | None = None
+    ) -> Iterator[None]:
+        """Inside the block the model has the average's values; after it, its own bit for bit.
+
+        Parameters of the average's dtype trade places with it. Others, and buffers, are backed
+        up on `backup_device`: by default, where the averages are.
+        """
+        self._check_index(index)
+        if self._swaps:
+            self._swaps[-1][1].take_out()
+        try:
+            self._follow_model()
+            swap = Swap(self._model, torch.device(backup_device) if backup_device else self._device)
+            swap.put_in(self._shadows, index)
+            self._swaps.append((index, swap))
+            try:
+                yield
+            finally:
+                self._swaps.pop()
+                swap.take_out()
+        finally:
+            if self._swaps:
+                outer_index, outer = self._swaps[-1]
+                outer.put_in(self._shadows, outer_index)
+
+    def model_state_dict(self, index: int = 0) -> dict[str, Any]:
+        """The unwrapped model's state dict, with views of the average in place of the weights."""
+        self._check_index(index)
+        self._refuse_while_swapped("model_state_dict")
+        self._follow_model()
+        by_tensor = {id(shadow.slot.tensor): shadow for shadow in self._shadows}
+        by_name = {name: shadow for shadow in self._shadows for name in shadow.slot.names}
+        state = self._model.state_dict(keep_vars=True)
+        for key, value in state.items():
+            if isinstance(value, Tensor):
+                shadow = by_name.get(_modules.plain_name(key)) or by_tensor.get(id(value))
+                state[key] = (shadow.value(index) if shadow else value).detach()
+        return state
+
+    def state_dict(self) -> dict[str, Any]:
+        """Views of the averages, and the counts. It loads with `weights_only=True`."""
+        self._refuse_while_swapped("state_dict")
+        self._follow_model()
+        return _ema_state.pack(self._shadows, len(self._decays), self._num_updates, self._steps)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Loads all of `state`, or raises and changes nothing."""
+        self._refuse_while_swapped("load_state_dict")
+        inventory, _ = self._follow_model()
+        slots = [slot for slot in inventory.slots if not matches(slot, self._exclude)]
+        saved = _ema_state.unpack(state, slots, self._shadows, len(self._decays))
+        counts = int(state["num_updates"]), int(state["steps"])
+        known = {shadow.slot: shadow for shadow in self._shadows}
+        with torch.inference_mode(False), torch.no_grad():
+            for slot, values in saved.items():
+                # State for a parameter that is frozen for now is kept too.
+                shadow = known.get(slot) or self._new_shadow(slot, None)
+                _ema_state.write(shadow, values)
+                known[slot] = shadow
+        self._shadows, self._planned = list(known.values()), None
+        self._num_updates, self._steps = counts
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._refuse_while_swapped("Copying or pickling an EMA")
+        return {**vars(self), "_planned": None}
+
+    def __repr__(self) -> str:
+        return f"EMA(decay={list(self._decays)}, num_updates={self._num_updates})"
+
+    @staticmethod
+    def _check_arguments(model: nn.Module, exclude: Sequence[str]) -> None:
+        check_patterns(Inventory(model).slots, exclude)
+
+    def _update(self, steps: int, write_back: MasterWeightOptimizer | None = None) -> bool:
+        self._refuse_while_swapped("update")
+        last = self._steps + _checks.count("steps", steps)
+        weights = [1 - decay_over(decay, self._steps + 1, last) for decay in self._decays]
+        pairs = [] if self._optimizer is None else master_pairs(self._optimizer)
+        planned = self._planned
+        if not (planned and planned[0].unchanged() and planned[1].fits(pairs)):
+            planned = self._follow_model()
+        updater = planned[1]
+        if updater.is_capturing():
+            raise RuntimeError(
+                "EMA.update() cannot be captured in a CUDA graph, which would freeze its schedule "
+                "and its count. Call it after the replay, or capture ops.ema_update_."
+            )
+        self._attempts += 1
+        if self._skip_nonfinite and not updater.all_finite():
+            if write_back:
+                write_back._write_back()
+            warnings.warn(
+                f"EMA update {self._num_updates + 1} was skipped: a weight is NaN or infinite.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+            return False
+        if write_back:
+            updater.run_with_write_back(weights, master_pairs(write_back))
+        else:
+            updater.run(weights)
+        self._num_updates, self._steps = self._num_updates + 1, last
+        return True
+
+    def _fusable_optimizer(self) -> MasterWeightOptimizer | None:
+        leaves = list(leaf_optimizers(self._optimizer))
+        only = leaves[0] if len(leaves) == 1 else None
+        return only if isinstance(only, MasterWeightOptimizer) else None
+
+    def _arm(self, optimizer: MasterWeightOptimizer, steps: int) -> None:
+        """Has the optimizer's next write-back, and only that one, update the averages too."""
+        earlier = optimizer._write_back_once
+
+        def write_back() -> None:
+            if earlier:  # Another EMA came first, and makes the copy.
+                earlier()
+                self._update(steps)
+                return
+            try:
+                self._update(steps, write_back=optimizer)
+            except BaseException:
+                optimizer._write_back()  # Or the next step would take the old weights for a load.
+                raise
+
+        optimizer._write_back_once = write_back
+
+    def _follow_model(self) -> tuple[Inventory, Updater]:
+        """Matches the averages to the model as it is now, by name and never by position."""
+        inventory, pairs = Inventory(self._model), master_pairs(self._optimizer)
+        masters = {id(parameter): master for parameter, master in pairs}
+        by_name = {name: shadow for shadow in self._shadows for name in shadow.slot.names}
+        by_parameter = {id(shadow.parameter): shadow for shadow in self._shadows}
+        shadows, kept = [], set()
+        with torch.inference_mode(False), torch.no_grad():
+            for slot in inventory.slots:
+                live = slot.tensor
+                if matches(slot, self._exclude):
+                    continue
+                named = (by_name[name] for name in slot.names if name in by_name)
+                old = by_parameter.get(id(live)) or next(named, None)
+                if old and old.values[0].shape == live.shape and not old.values[0].is_meta:
+                    shadows.append(self._new_shadow(slot, old, reuse=old not in kept))
+                    kept.add(old)
+                elif slot.is_buffer or live.requires_grad:
+                    shadows.append(self._new_shadow(slot, None, masters.get(id(live))))
+        lost = [
+            shadow.name
+            for shadow in self._shadows
+            if shadow.averaged and shadow not in kept and not shadow.values[0].is_meta
+        ]
+        if lost:
+            warnings.warn(
+                f"The model has lost or resized {_checks.some_of(lost)}. The average of a removed "
+                "tensor is dropped, and that of a resized one starts again from its weights.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        self._shadows = shadows
+        self._planned = inventory, Updater(shadows, pairs)
+        return self._planned
+
+    def _new_shadow(
+        self, slot: Slot, old: Shadow | None, master: Tensor | None = None, reuse: bool = False
+    ) -> Shadow:
+        live = slot.tensor
+        averaged = is_fractional(live) and (self._average_buffers or not slot.is_buffer)
+        indices = range(len(self._decays) if averaged else 1)
+        starts = [old.value(i) if old else live if master is None else master for i in indices]
+        reuse = reuse and old is not None and old.averaged == averaged
+        values = conformed(starts, live, self._device, reuse=reuse)
+        if master is not None and live.dtype != master.dtype:
+            for value in values:  # The weights may have been loaded since the master was made.
+                Sweep("refresh")([[live], [value]])
+        return Shadow(slot, averaged, values, None if slot.is_buffer else live)
+
+    def _check_index(self, index: int) -> None:
+        if _checks.count("index", index, -len(self._decays)) >= len(self._decays):
+            raise IndexError(f"There is no average {index}: this EMA keeps {len(self._decays)}.")
+
+    def _refuse_while_swapped(self, action: str) -> None:
+        if self._swaps:
+            raise RuntimeError(
+                f"{action} is refused inside swapped(), where the average and the weights have "
+                "traded places. Do it after the block."
+            )
