@@ -1,0 +1,142 @@
+"""The run-time checker: finds a callback's hooks, and all that is wrong with them."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import numbers
+import typing
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from corehooks import _checks
+from corehooks.core.contract import HOOKS, STATE_METHODS, Hook, Misfit, fit, hooks_of, misspelling
+from corehooks.core.hooks import CosmosHooks
+
+
+class CallbackError(TypeError):
+    """A callback cannot work as it is written. The message lists every problem."""
+
+
+@dataclass(frozen=True)
+class Listener:
+    """A callback's method for one hook, and how to call it."""
+
+    owner: str
+    method: Callable[..., object]
+    by_position: int
+    priority: float
+
+
+@dataclass
+class Findings:
+    listeners: dict[str, Listener] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    unknown_hooks: list[str] = field(default_factory=list)
+
+    def raise_any(self, name: str) -> None:
+        if problems := self.problems + self.unknown_hooks:
+            raise CallbackError("\n  - ".join([f"{name} is not a valid callback:", *problems]))
+
+
+def missing_hooks(obj: object, protocol: type = CosmosHooks) -> list[str]:
+    """The sorted names of the Protocol's hooks that `obj` lacks or cannot call."""
+    return sorted(name for name in declared_by(protocol) if not callable(getattr(obj, name, None)))
+
+
+def check_callback(obj: object, require: type | None = None, *, hooks: type | None = None) -> None:
+    """Raises `CallbackError` with every problem of `obj`.
+
+    `require` is a Protocol whose hooks must all be there; `hooks` is one with your own hooks.
+    """
+    name = obj.__name__ if isinstance(obj, type) else type(obj).__name__
+    examine(obj, name, known_hooks(require, hooks), require).raise_any(name)
+
+
+def declared_by(protocol: type) -> Mapping[str, Hook]:
+    return hooks_of(typing.get_origin(protocol) or protocol)
+
+
+def known_hooks(*protocols: type | None) -> dict[str, Hook]:
+    declared = (declared_by(protocol) for protocol in protocols if protocol is not None)
+    return {name: hook for hooks in (*declared, HOOKS) for name, hook in hooks.items()}
+
+
+def examine(
+    obj: object, owner: str, hooks: Mapping[str, Hook], require: type | None = None
+) -> Findings:
+    found = Findings()
+    if isinstance(obj, type):
+        found.problems.append(f"it is a class. Pass an instance: {obj.__name__}().")
+        return found
+    priority = getattr(obj, "priority", 0)
+    found.problems += _priority_problems(priority, hooks)
+    present = False
+    for name, hook in hooks.items():
+        method = getattr(obj, name, None)
+        present |= method is not None
+        if method is None or getattr(method, "__func__", None) is hook.declaration:
+            continue  # Left out, switched off with None, or the Protocol's own no-op.
+        try:
+            rank = priority.get(name, 0) if isinstance(priority, Mapping) else priority
+            found.listeners[name] = Listener(owner, method, _fit_method(hook, method), rank)
+        except Misfit as misfit:
+            found.problems.append(f"{name} {misfit}. Expected: def {hook}")
+    for name in dir(obj):
+        # Looked up statically, since reading a property could have effects.
+        if (complaint := misspelling(name, hooks)) and _is_method(obj, name):
+            cure = "If it is a helper, rename it; if it is your own hook, declare it with hooks=."
+            found.unknown_hooks.append(f"{complaint} {cure}")
+    if not present and not found.unknown_hooks:
+        found.problems.append(f"it has no hook at all, such as def {HOOKS['on_train_start']}")
+    saves, loads = (callable(getattr(obj, name, None)) for name in STATE_METHODS)
+    if saves != loads:
+        found.problems.append("it needs both state_dict and load_state_dict, or neither.")
+    if require is not None:
+        found.problems += [
+            f"{name} is required but missing. Expected: def {hooks[name]}"
+            for name in missing_hooks(obj, require)
+        ]
+    return found
+
+
+def _is_method(obj: object, name: str) -> bool:
+    member = inspect.getattr_static(obj, name, None)
+    return callable(member) or isinstance(member, classmethod | functools.partialmethod)
+
+
+def _fit_method(hook: Hook, method: Any) -> int:
+    if not callable(method):
+        raise Misfit(f"is {method!r}, which cannot be called")
+    for body in (method, inspect.unwrap(method), type(method).__call__):
+        if inspect.iscoroutinefunction(body) or inspect.isasyncgenfunction(body):
+            raise Misfit("is async, so its body would never run")
+        if inspect.isgeneratorfunction(body):
+            raise Misfit("is a generator, so its body would never run")
+    if inspect.ismethod(method) and inspect.isfunction(method.__func__):
+        code = method.__func__.__code__
+        if not code.co_argcount and not code.co_flags & inspect.CO_VARARGS:
+            raise Misfit("does not take 'self'")
+    try:
+        parameters = inspect.signature(method, follow_wrapped=False).parameters.values()
+        if any(each.kind is each.VAR_POSITIONAL for each in parameters):
+            # A decorator that passes everything on: what it wraps decides.
+            parameters = inspect.signature(method).parameters.values()
+    except ValueError:  # Some built-ins have no signature.
+        return len(hook.parameters)
+    return fit(hook, list(parameters))
+
+
+def _priority_problems(priority: object, hooks: Mapping[str, Hook]) -> list[str]:
+    by_hook = priority if isinstance(priority, Mapping) else {}
+    values = list(by_hook.values()) if by_hook is priority else [priority]
+    return [
+        f"priority names {name!r}, which is no hook.{_checks.nearest(str(name), hooks)}"
+        for name in by_hook
+        if name not in hooks
+    ] + [
+        f"priority must be a number, or a mapping from hook name to number, not {value!r}."
+        for value in values
+        if not isinstance(value, numbers.Real) or value != value
+    ]

@@ -1,0 +1,104 @@
+"""What a hook's signature demands of a callback's. The checker and the mypy plugin share this."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from inspect import Parameter
+from typing import Any
+
+from corehooks import _checks
+from corehooks.core.hooks import Callback
+
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+STATE_METHODS = ("state_dict", "load_state_dict")
+
+
+@dataclass(frozen=True)
+class Hook:
+    name: str
+    parameters: tuple[str, ...]
+    declaration: Callable[..., Any]
+
+    @property
+    def defaults(self) -> tuple[Any, ...]:
+        return self.declaration.__defaults__ or ()
+
+    def __str__(self) -> str:
+        required = len(self.parameters) - len(self.defaults)
+        optional = zip(self.parameters[required:], self.defaults, strict=True)
+        listed = ["self", *self.parameters[:required], *(f"{n}={v!r}" for n, v in optional)]
+        return f"{self.name}({', '.join(listed)})"
+
+
+@functools.cache
+def hooks_of(protocol: type) -> Mapping[str, Hook]:
+    """The hooks that a Protocol declares or inherits: all of its public methods."""
+    if not isinstance(protocol, type):
+        raise TypeError(f"Expected a Protocol class that declares hooks, not {protocol!r}.")
+    hooks = {}
+    for cls in protocol.__mro__:
+        for name, member in vars(cls).items():
+            public = not name.startswith("_") and name not in STATE_METHODS
+            if public and name not in hooks and inspect.isfunction(member):
+                parameters = list(inspect.signature(member).parameters.values())[1:]
+                if any(parameter.kind not in _POSITIONAL for parameter in parameters):
+                    raise TypeError(
+                        f"{cls.__name__}.{name} cannot be a hook: hooks are called by position, "
+                        "so they declare no *args, **kwargs or keyword-only parameters."
+                    )
+                hooks[name] = Hook(name, tuple(each.name for each in parameters), member)
+    if not hooks:
+        raise TypeError(f"{protocol.__name__} declares no hooks. Give it a method for each.")
+    return hooks
+
+
+HOOKS = hooks_of(Callback)
+_CONTRACT_NAMES = {parameter for hook in HOOKS.values() for parameter in hook.parameters}
+_SYNONYMS = {"data", "data_batch"}
+_BY_LETTERS = {name.replace("_", ""): name for name in HOOKS}
+
+
+class Misfit(Exception):
+    """Says why a signature cannot take a hook's arguments."""
+
+
+def fit(hook: Hook, parameters: Sequence[Parameter]) -> int:
+    """How many of the hook's arguments a method takes by position. The rest go by keyword."""
+    positional = [each for each in parameters if each.kind in _POSITIONAL]
+    keyword_only = [each for each in parameters if each.kind is Parameter.KEYWORD_ONLY]
+    keywords = {each.name for each in keyword_only}
+    kinds = {each.kind for each in parameters}
+    for parameter, expected in zip(positional, hook.parameters, strict=False):
+        name = parameter.name
+        known = name in hook.parameters or (hook.name in HOOKS and name in _CONTRACT_NAMES)
+        if known and name != expected and {name, expected} != _SYNONYMS:
+            raise Misfit(f"has {name!r} in the place of {expected!r}")
+        if expected in keywords:
+            raise Misfit(f"takes {expected!r} twice, also as {name!r}")
+
+    by_position = min(len(positional), len(hook.parameters))
+    if Parameter.VAR_POSITIONAL in kinds:
+        while by_position < len(hook.parameters) and hook.parameters[by_position] not in keywords:
+            by_position += 1
+    by_keyword = hook.parameters[by_position:]
+    extra = positional[by_position:] + [p for p in keyword_only if p.name not in by_keyword]
+    if unfilled := [each.name for each in extra if each.default is Parameter.empty]:
+        raise Misfit(f"requires {unfilled[0]!r}, which the hook does not pass")
+    untaken = [name for name in by_keyword if name not in keywords]
+    if untaken and Parameter.VAR_KEYWORD not in kinds:
+        raise Misfit(f"does not take {untaken[0]!r}")
+    return by_position
+
+
+def misspelling(name: str, hooks: Collection[str]) -> str | None:
+    """The complaint about a method whose name looks like a hook's but is none."""
+    if name in hooks or name.startswith("_"):
+        return None
+    meant = _BY_LETTERS.get(name.replace("_", "").lower())
+    if meant is None and not name.startswith("on_"):
+        return None
+    suggestion = _checks.nearest(meant or name, hooks, cutoff=0)
+    return f"{name} is not a hook, and would never be called.{suggestion}"

@@ -1,0 +1,83 @@
+"""Compiles a hook's listeners into one function that calls them in a straight line.
+
+Only names from Protocols and fixed text reach the generated source; the rest are its globals.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from corehooks.core.check import Listener
+from corehooks.core.contract import HOOKS, Hook
+
+if TYPE_CHECKING:
+    from corehooks.core.run import Run
+
+# An omitted iteration is 0, which must not wind the run back.
+_KEEP_ITERATION = "if iteration: _run.iteration = iteration"
+_RUN_UPDATES = {
+    **{name: _KEEP_ITERATION for name, hook in HOOKS.items() if "iteration" in hook.parameters},
+    "on_train_start": "_run.iteration = iteration",
+    "on_load_checkpoint_end": "_run._loaded(iteration, checkpoint_path)",
+    "on_save_checkpoint_success": "pass",  # It may come steps later than the save that it names.
+}
+_FIRST_CALL_LINE = 4
+
+
+def compile_hook(hook: Hook, listeners: Sequence[Listener], run: Run) -> Callable[..., None]:
+    def blame(error: BaseException) -> None:
+        assert error.__traceback__ is not None
+        owner = listeners[error.__traceback__.tb_lineno - _FIRST_CALL_LINE].owner
+        add_note(error, f"Raised by callback {owner!r} in {hook.name}.")
+
+    namespace: dict[str, Any] = {"_run": run, "_blame": blame}
+    lines = [
+        f"def {hook.name}({', '.join(hook.parameters)}):",
+        f"    {_RUN_UPDATES.get(hook.name, 'pass')}",
+    ]
+    if listeners:
+        lines.append("    try:")
+        for index, listener in enumerate(listeners):
+            namespace[f"_listener_{index}"] = listener.method
+            positional = hook.parameters[: listener.by_position]
+            keywords = [f"{name}={name}" for name in hook.parameters[listener.by_position :]]
+            lines.append(f"        _listener_{index}({', '.join([*positional, *keywords])})")
+        lines += ["    except Exception as _error:", "        _blame(_error)", "        raise"]
+    exec(compile("\n".join(lines), f"<corehooks {hook.name}>", "exec"), namespace)
+    function: Callable[..., None] = namespace[hook.name]
+    function.__defaults__ = hook.defaults
+    function.__doc__ = hook.declaration.__doc__
+    return function
+
+
+def compile_for_all(hook: Hook, listeners: Sequence[Listener], run: Run) -> Callable[..., None]:
+    """Like `compile_hook`, but a listener that raises does not keep the others from their turn."""
+    check_arguments = compile_hook(hook, [], run)
+    calls = [compile_hook(hook, [listener], run) for listener in listeners]
+
+    def dispatch(*args: Any, **kwargs: Any) -> None:
+        check_arguments(*args, **kwargs)
+        first = None
+        for call in calls:
+            try:
+                call(*args, **kwargs)
+            except BaseException as error:
+                if first is None:
+                    first = error
+                else:
+                    note_failure(first, error)
+        if first is not None:
+            raise first
+
+    return dispatch
+
+
+def add_note(error: BaseException, note: str) -> None:
+    # BaseException.add_note needs Python 3.11, and fails on a frozen dataclass.
+    vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
+
+
+def note_failure(error: BaseException, later: BaseException) -> None:
+    if later is not error:
+        add_note(error, " ".join([f"Then came {later!r}.", *getattr(later, "__notes__", ())]))
