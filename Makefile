@@ -1,0 +1,42 @@
+# Each target makes the environment that it needs. PYTHON chooses the interpreter for that.
+PYTHON ?= python3
+export PYTHON
+
+# $(call inside,NAME) runs a command in the environment of requirements/NAME.txt.
+inside = env=$$(scripts/env.sh $(1)) && PATH="$$env/bin:$$PATH"
+dev = $(call inside,dev)
+NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
+
+.PHONY: build demo test lint format test-cuda bench gpu-check
+
+build:
+	@$(dev) python setup.py --quiet build_ext --inplace
+
+demo: build
+	@$(dev) python -m corehooks demo $(ARGS)
+
+test: build
+	$(dev) python -m pytest -n 2 $(ARGS)
+
+lint:
+	$(dev) ruff check .
+	$(dev) ruff format --check .
+	$(dev) clang-format --dry-run --Werror $(NATIVE_SOURCES)
+	$(dev) mypy
+	$(dev) lint-imports --no-logo
+
+format:
+	$(dev) ruff check --fix-only .
+	$(dev) ruff format .
+	$(dev) clang-format -i $(NATIVE_SOURCES)
+
+# Builds, loads and disassembles the CUDA library. Needs nvcc, but no GPU.
+test-cuda:
+	$(call inside,cuda) python -m pytest tests/cuda_build
+
+bench: build
+	@$(call inside,hosts) python -m bench $(ARGS)
+
+# For a machine with a GPU. Uses the Python and torch that it finds, and no network.
+gpu-check:
+	$(PYTHON) scripts/gpu_check.py $(ARGS)

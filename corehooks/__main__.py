@@ -1,0 +1,5 @@
+import sys
+
+from corehooks.cli import main
+
+sys.exit(main())

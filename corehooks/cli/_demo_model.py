@@ -1,0 +1,88 @@
+"""The demo's text and its byte-level transformer."""
+
+from __future__ import annotations
+
+import codecs
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from corehooks.cli._errors import UsageError
+
+CONTEXT = 64
+WIDTH = 64
+_HEADS = 4
+_HELD_OUT_EVERY = 10
+# Enough for a few held-out windows, and for every rank of a small job to get a batch.
+_MINIMUM_BYTES = 4096
+_MAXIMUM_BYTES = 64 << 20
+
+
+def read_text(path: Path | None) -> bytes:
+    """UTF-8 with Unix line ends, however the file was saved. Other bytes are kept as they are."""
+    if path is None:
+        from pydoc_data.topics import topics
+
+        return "\n".join(topics[name] for name in sorted(topics)).encode()
+    try:
+        with path.open("rb") as file:
+            text = file.read(_MAXIMUM_BYTES)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}. Give a text file.") from error
+    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = text.decode("utf-16", errors="replace").encode()
+    text = text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    if len(text) < _MINIMUM_BYTES:
+        raise UsageError(
+            f"{path} has {len(text)} bytes of text, and training needs at least {_MINIMUM_BYTES}. "
+            "Give a longer file, or none to use Python's documentation."
+        )
+    return text
+
+
+def split_windows(text: bytes) -> tuple[Tensor, Tensor]:
+    """Training and held-out windows, which share no byte. Every tenth is held out."""
+    windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(
+        0, CONTEXT + 1, CONTEXT + 1
+    )
+    held_out = torch.arange(len(windows)) % _HELD_OUT_EVERY == _HELD_OUT_EVERY - 1
+    return windows[~held_out], windows[held_out]
+
+
+class Block(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(WIDTH)
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH)
+        self.projection = nn.Linear(WIDTH, WIDTH)
+        self.mlp = nn.Sequential(
+            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv = self.qkv(self.attention_norm(x)).unflatten(-1, (3, _HEADS, -1))
+        query, key, value = qkv.permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.projection(mixed.transpose(1, 2).flatten(2))
+        output: Tensor = x + self.mlp(x)
+        return output
+
+
+class ByteTransformer(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.bytes = nn.Embedding(256, WIDTH)
+        self.positions = nn.Parameter(torch.randn(CONTEXT, WIDTH))
+        self.blocks = nn.Sequential(Block(), Block())
+        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.blocks(self.bytes(tokens) + self.positions))
+        return logits
+
+
+def next_byte_loss(model: nn.Module, windows: Tensor) -> Tensor:
+    tokens = windows.long()
+    return functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())

@@ -1,0 +1,96 @@
+"""The demo's training run, alone or under torchrun."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, DistributedSampler
+
+from corehooks import CheckpointError, Trainer, ops
+from corehooks._modules import reshard, unwrap
+from corehooks.callbacks import EMACallback, ProgressBarCallback
+from corehooks.cli._demo_model import ByteTransformer, next_byte_loss, read_text, split_windows
+from corehooks.cli._errors import UsageError, reporting
+
+_BATCH = 32
+_HELD_OUT_WINDOWS = 1024
+
+
+def train(arguments: argparse.Namespace) -> None:
+    training, held_out = split_windows(read_text(arguments.text_file))
+    if arguments.fsdp and "RANK" not in os.environ:
+        raise UsageError("--fsdp needs ranks: torchrun --nproc-per-node 2 -m corehooks demo --fsdp")
+    with _ranks() as device, reporting(CheckpointError):
+        torch.manual_seed(0)
+        model = _parallel(ByteTransformer().to(device), arguments.fsdp, device)
+        averaging = EMACallback()
+        trainer: Trainer = Trainer(
+            [averaging, ProgressBarCallback()],
+            max_iter=arguments.steps,
+            validation_iter=200,
+            checkpoint_dir=arguments.checkpoint_dir,
+            ephemeral_save_iter=100 if arguments.checkpoint_dir else None,
+        )
+        rank, world_size = trainer.run.rank, trainer.run.world_size
+        dataset: Any = training
+        sampler: DistributedSampler[Tensor] = DistributedSampler(dataset, world_size, rank)
+        batches = torch.split(held_out[:_HELD_OUT_WINDOWS].to(device), 256)
+        trainer.fit(
+            model,
+            partial(torch.optim.AdamW, lr=1e-2),
+            DataLoader(dataset, max(1, _BATCH // world_size), sampler=sampler),
+            step=next_byte_loss,
+            val_loader=batches,
+        )
+        if trainer.interrupted:
+            return
+        raw = _held_out_loss(model, batches)
+        with averaging.ema.swapped():
+            averaged = _held_out_loss(model, batches)
+        if rank == 0:
+            print(f"Held-out loss after {trainer.run.iteration} steps, in nats per byte")
+            print(f"  raw weights:      {raw:.4f}")
+            print(f"  averaged weights: {averaged:.4f}")
+            print(f"Backend: {ops.backend(device)}")
+
+
+@torch.no_grad()
+def _held_out_loss(model: nn.Module, batches: tuple[Tensor, ...]) -> float:
+    total = sum(next_byte_loss(unwrap(model), batch).item() * len(batch) for batch in batches)
+    reshard(model)
+    return total / sum(map(len, batches))
+
+
+@contextmanager
+def _ranks() -> Iterator[torch.device]:
+    device = torch.device("cpu")
+    if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    if "RANK" not in os.environ:
+        yield device
+        return
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    yield device
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def _parallel(model: ByteTransformer, fsdp: bool, device: torch.device) -> nn.Module:
+    if not fsdp:
+        return nn.parallel.DistributedDataParallel(model) if dist.is_initialized() else model
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    return model

@@ -1,0 +1,27 @@
+"""Train a small byte-level transformer, and compare its raw and averaged weights."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("text_file", nargs="?", type=Path, help="by default, the documentation inside Python")
+    add("--steps", type=_positive, default=600, help="optimizer steps (default: %(default)s)")
+    add("--checkpoint-dir", type=Path, help="save here, and resume from here")
+    add("--fsdp", action="store_true", help="under torchrun, shard with FSDP2 instead of using DDP")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from corehooks.cli._demo_run import train  # Imports torch, which --help need not wait for.
+
+    train(arguments)
+    return 0

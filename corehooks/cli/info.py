@@ -1,0 +1,44 @@
+"""Print versions, what was built, what loaded, and why not."""
+
+from __future__ import annotations
+
+import argparse
+import platform
+
+from corehooks import __version__
+from corehooks.cli._errors import reporting
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def run(arguments: argparse.Namespace) -> int:
+    import torch
+
+    from corehooks.ops import _native
+
+    rows = {
+        "corehooks": __version__,
+        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "torch": f"{torch.__version__} (CUDA {torch.version.cuda or 'none'})",
+        "built with torch": _native.build_record().get("torch", "no build has run"),
+    }
+    for kind in ("cpu", "cuda"):
+        problem = _native.load_library(kind)
+        rows[f"{kind.upper()} library"] = problem or f"loaded from {_native.library_path(kind)}"
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    for device in (torch.device("cpu"), *gpus):
+        with reporting(ValueError):
+            kernels = _native.kernels_for(device)
+        label = f"{device} ({torch.cuda.get_device_name(device)})" if device in gpus else device
+        rows[f"backend on {label}"] = (
+            kernels.name
+            if isinstance(kernels, _native.Kernels)
+            else f"reference, because {kernels or 'COREHOOKS_BACKEND says so'}"
+        )
+    if not gpus:
+        rows["GPUs"] = "none that torch can see"
+    for label, value in rows.items():
+        print(f"{label + ':':<18} {value}")
+    return 0

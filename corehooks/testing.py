@@ -1,0 +1,183 @@
+"""What you need to test your own callbacks."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import tempfile
+import traceback
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from corehooks import _checks
+from corehooks.core.check import CallbackError, check_callback
+from corehooks.core.contract import HOOKS
+from corehooks.core.hooks import Callback
+from corehooks.train.trainer import Trainer
+
+__all__ = ["HookCall", "Recorder", "exercise"]
+
+
+class HookCall(NamedTuple):
+    hook: str
+    arguments: dict[str, Any]
+
+
+class Recorder(Callback[Any]):
+    """Records the calls of every hook, or of just the named ones."""
+
+    def __init__(self, *hooks: str) -> None:
+        self.calls: list[HookCall] = []
+        for name in hooks or HOOKS:
+            if name not in HOOKS:
+                raise CallbackError(f"{name} is not a hook.{_checks.nearest(name, HOOKS, 0)}")
+            setattr(self, name, functools.partial(self._record, name))
+
+    @property
+    def hooks(self) -> list[str]:
+        """The names of the hooks that were called, in order."""
+        return [call.hook for call in self.calls]
+
+    def arguments_of(self, hook: str) -> list[dict[str, Any]]:
+        return [call.arguments for call in self.calls if call.hook == hook]
+
+    def _record(self, hook: str, /, *args: Any, **kwargs: Any) -> None:
+        arguments = dict(zip(HOOKS[hook].parameters, args, strict=False), **kwargs)
+        if "metrics" in arguments:  # Later callbacks may change them.
+            arguments["metrics"] = dict(arguments["metrics"])
+        self.calls.append(HookCall(hook, arguments))
+
+
+_STEPS, _SAVE_AT, _FAIL_AT = 6, 3, 4
+
+
+class _PlannedError(Exception):
+    pass
+
+
+def exercise(
+    make_callback: Callable[[], object],
+    *,
+    make_model: Callable[[], nn.Module] | None = None,
+    batches: Iterable[Any] | None = None,
+    step: Callable[[Any, Any], Any] | None = None,
+    ignore: Iterable[str] = (),
+) -> None:
+    """Drives a callback through a tiny real run. Raises AssertionError with all that went wrong.
+
+    One callback trains unbroken, with accumulation, epochs, validation and checkpoints. A second
+    meets an error, and a third resumes from its checkpoint. The first and the third must end with
+    the same weights, the same `state_dict()` and the same plain attributes.
+
+    Args:
+        make_callback: Makes a new callback on each call. A class will do.
+        make_model: With `batches` and `step`, for a callback that needs a certain model. By
+            default a batch is `{"input": ..., "target": ...}`.
+        ignore: Attributes and state keys that may differ, such as times.
+    """
+    if not callable(make_callback):
+        raise TypeError("Pass a class or a function that makes the callback: three are needed.")
+    try:
+        check_callback(make_callback())
+    except CallbackError as error:
+        raise AssertionError(str(error)) from None
+    with torch.random.fork_rng([]), tempfile.TemporaryDirectory() as folder:
+        torch.manual_seed(0)
+        data = [{"input": torch.randn(4, 3), "target": torch.randn(4, 1)} for _ in range(5)]
+        drill = _Drill(
+            make_callback,
+            make_model or (lambda: nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))),
+            data if batches is None else list(batches),
+            step
+            or (lambda model, batch: (model(batch["input"]) - batch["target"]).square().mean()),
+        )
+        unbroken = drill.run("an unbroken run", f"{folder}/unbroken")
+        drill.run("a run that ends in an error", f"{folder}/broken", fail=True)
+        resumed = drill.run("a resumed run", f"{folder}/broken")
+    ignored = {ignore} if isinstance(ignore, str) else set(ignore)
+    if lost := _differences(unbroken, resumed, "", ignored):
+        heading = "A resumed run ends unlike an unbroken one. Keep what was lost in state_dict():"
+        raise AssertionError("\n  - ".join([heading, *lost]))
+
+
+@dataclass
+class _Drill:
+    make_callback: Callable[[], Any]
+    make_model: Callable[[], nn.Module]
+    batches: list[Any]
+    step: Callable[[Any, Any], Any]
+
+    def run(self, title: str, folder: str, fail: bool = False) -> dict[str, Any]:
+        """Returns all that can be compared of the callback and the model at the end."""
+        torch.manual_seed(0)
+        model, callback = self.make_model(), self.make_callback()
+
+        def step(model: nn.Module, batch: Any) -> Any:
+            if fail and trainer.run.iteration == _FAIL_AT and torch.is_grad_enabled():
+                raise _PlannedError
+            return self.step(model, batch)
+
+        try:
+            trainer: Trainer = Trainer(
+                [callback],
+                max_iter=_STEPS,
+                grad_accum_iter=2,
+                logging_iter=1,
+                validation_iter=2,
+                checkpoint_dir=folder,
+                save_iter=_SAVE_AT,
+            )
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.5)
+            data = copy.deepcopy(self.batches)
+            trainer.fit(model, optimizer, data, step=step, val_loader=data[:2])
+        except _PlannedError as error:
+            if notes := getattr(error, "__notes__", None):
+                raise AssertionError(f"It broke in {title}. {' '.join(notes)}") from None
+        except Exception as error:
+            lines = [
+                traceback.format_exception_only(error)[0].strip(),
+                *getattr(error, "__notes__", ()),
+            ]
+            raise AssertionError(f"It broke in {title}. {' '.join(lines)}") from error
+        slots = (name for cls in type(callback).__mro__ for name in vars(cls).get("__slots__", ()))
+        names = [*getattr(callback, "__dict__", ()), *(n for n in slots if not n.startswith("__"))]
+        return {
+            "attribute": {name: getattr(callback, name, None) for name in names},
+            "state": callback.state_dict() if hasattr(callback, "state_dict") else None,
+            "model": model.state_dict(),
+        }
+
+
+def _differences(expected: Any, found: Any, path: str, ignore: set[str]) -> list[str]:
+    """Objects other than plain data and tensors have no equality to go by, and are passed over."""
+    if isinstance(expected, Mapping) and isinstance(found, Mapping):
+        keys = [key for key in {**expected, **found} if key not in ignore]
+        parts = [(expected.get(key), found.get(key), f"{path} {key}") for key in keys]
+    elif isinstance(expected, list | tuple) and isinstance(found, list | tuple):
+        if len(expected) != len(found):
+            return [f"{path.strip()} has {len(found)} entries, not {len(expected)}"]
+        parts = [
+            (*pair, f"{path}[{i}]") for i, pair in enumerate(zip(expected, found, strict=True))
+        ]
+    elif isinstance(expected, Tensor) and isinstance(found, Tensor):
+        try:
+            torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+        except AssertionError:
+            return [f"{path.strip()} has other values"]
+        return []
+    else:
+        plain = isinstance(expected, int | float | str | bytes | set) or (expected is None) != (
+            found is None
+        )
+        same = expected is found or (type(expected) is type(found) and plain and expected == found)
+        both_nan = isinstance(expected, float) and repr(expected) == repr(found)
+        return [f"{path.strip()} is {found!r}, not {expected!r}"] * (
+            plain and not (same or both_nan)
+        )
+    return [
+        line for ours, theirs, where in parts for line in _differences(ours, theirs, where, ignore)
+    ]

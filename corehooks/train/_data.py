@@ -1,0 +1,167 @@
+"""A loader as an endless stream of batches, whose position can be saved."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from corehooks._loaders import length_of
+from corehooks.train import _random
+
+END = object()
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """The batch on `device`, in new lists and dicts: callbacks may change those in place."""
+    if isinstance(batch, Tensor):
+        # Toward the CPU, a non-blocking copy could be read before it has arrived.
+        return batch if batch.device == device else batch.to(device, non_blocking=batch.is_cpu)
+    if type(batch) in (list, tuple):
+        return type(batch)([to_device(part, device) for part in batch])
+    if type(batch) is dict:
+        return {key: to_device(part, device) for key, part in batch.items()}
+    if callable(getattr(batch, "to", None)):
+        return batch.to(device)
+    if isinstance(batch, tuple) and hasattr(batch, "_make"):
+        return batch._make(to_device(part, device) for part in batch)
+    if isinstance(batch, MutableMapping):
+        moved = copy.copy(batch)
+        moved.update({key: to_device(part, device) for key, part in batch.items()})
+        return moved
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        moved_fields = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            object.__setattr__(
+                moved_fields, field.name, to_device(getattr(batch, field.name), device)
+            )
+        return moved_fields
+    return batch
+
+
+class Stream:
+    """Passes over a loader.
+
+    A loader with its own `state_dict` is resumed through that. Any other is wound forward: the
+    random state of the pass's start gives the same order, and the batches so far are dropped.
+    """
+
+    def __init__(self, loader: Iterable[Any], device: torch.device) -> None:
+        if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
+            raise TypeError(f"train_loader must be iterable, not a {type(loader).__name__}.")
+        self._loader: Any = loader
+        self._device = device
+        self._length = length_of(loader)
+        self._stateful = all(hasattr(loader, name) for name in ("state_dict", "load_state_dict"))
+        self.epoch = 0
+        self._position = 0
+        self._iterator: Iterator[Any] | None = None
+        self._ahead: list[Any] = []
+        self._pass_start: dict[str, Any] | None = None
+        if self._length == 0:
+            raise self._empty_error()
+
+    def has_run_out(self) -> bool:
+        """Whether the pass is known to be over without fetching. A length may be a guess."""
+        if self._position == self._length and not self._ahead:
+            self._ahead.append(self._fetch())
+        return bool(self._ahead) and self._ahead[0] is END
+
+    def next(self) -> Any:
+        """The next batch, or END."""
+        batch = self._ahead.pop() if self._ahead else self._fetch()
+        if batch is not END:
+            self._position += 1
+        elif self._position == 0:
+            raise self._empty_error()
+        return batch
+
+    def next_epoch(self) -> None:
+        self.epoch += 1
+        self._position, self._iterator, self._ahead, self._pass_start = 0, None, [], None
+
+    def announce_epoch(self) -> None:
+        for part in self._parts():
+            if callable(getattr(part, "set_epoch", None)):
+                part.set_epoch(self.epoch)
+
+    def close(self) -> None:
+        self._iterator = None  # Lets a DataLoader's workers go.
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "epoch": self.epoch,
+            "position": self._position,
+            "pass_start": self._pass_start,
+            "loader": self._loader.state_dict() if self._stateful else None,
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epoch, self._position = state["epoch"], state["position"]
+        self._pass_start = state["pass_start"]
+        if self._pass_start is None:
+            return
+        random_state = _random.get_state(self._device)
+        self.announce_epoch()
+        if self._stateful and state["loader"] is not None:
+            self._loader.load_state_dict(state["loader"])
+            self._iterator = iter(self._loader)
+        else:
+            self._wind_forward(self._pass_start)
+        _random.set_state(random_state, self._device)
+
+    def restart_workers(self) -> None:
+        """Goes on from the same place, after the loader's worker processes have died."""
+        state = self.state_dict()
+        self._iterator = None
+        if getattr(self._loader, "persistent_workers", False):
+            self._loader._iterator = None
+        self.load_state_dict(state)
+
+    def _wind_forward(self, start: dict[str, Any]) -> None:
+        if self.epoch and getattr(self._loader, "persistent_workers", False):
+            iter(self._loader)  # Such a loader draws its workers' seed in its first pass alone.
+        _random.set_state(start["random"], self._device)
+        for generator, state in zip(self._generators(), start["generators"], strict=False):
+            generator.set_state(state)
+        self._iterator = iter(self._loader)
+        found = sum(1 for _ in itertools.islice(self._iterator, self._position))
+        if found < self._position:
+            raise ValueError(
+                f"The checkpoint is {self._position} batches into epoch {self.epoch}, but "
+                f"train_loader now ends after {found}. Resume with the same data and batch size."
+            )
+
+    def _fetch(self) -> Any:
+        if self._iterator is None:
+            self._pass_start = {
+                "random": _random.get_state(self._device),
+                "generators": [generator.get_state() for generator in self._generators()],
+            }
+            self._iterator = iter(self._loader)
+        return next(self._iterator, END)
+
+    def _parts(self) -> list[Any]:
+        batch_sampler = getattr(self._loader, "batch_sampler", None)
+        parts = [self._loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
+        parts += [getattr(self._loader, name, None) for name in ("sampler", "dataset")]
+        return list({id(part): part for part in parts if part is not None}.values())
+
+    def _generators(self) -> list[torch.Generator]:
+        found = (getattr(part, "generator", None) for part in self._parts())
+        return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+    def _empty_error(self) -> ValueError:
+        if self.epoch:
+            return ValueError(
+                f"train_loader is exhausted after {self.epoch} passes. An iterator is read only "
+                "once: pass a DataLoader or a list, or lower max_iter."
+            )
+        return ValueError(
+            "train_loader is empty. With drop_last=True, check that the data fills one batch."
+        )

@@ -1,0 +1,153 @@
+"""One optimizer step and one validation pass, with their hooks in the contract's order."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from corehooks import _modules
+from corehooks.core.group import CallbackGroup
+from corehooks.train import _random
+from corehooks.train._data import END, Stream, to_device
+
+Step = Callable[[Any, Any], Tensor | tuple[Any, Tensor]]
+
+
+@dataclass
+class Loop:
+    group: CallbackGroup
+    wrapped: nn.Module
+    optimizer: Optimizer
+    scheduler: LRScheduler
+    scaler: GradScaler
+    stream: Stream
+    device: torch.device
+    autocast: torch.dtype | None
+    iteration: int = 0
+    terminated: bool = False
+
+    def __post_init__(self) -> None:
+        self.model = _modules.unwrap(self.wrapped)
+        self._ddp = _modules.ddp_wrapper(self.wrapped)
+        self._fsdp = _modules.fsdp_modules(self.model)
+
+    def start_epoch(self) -> None:
+        self.stream.announce_epoch()
+        self.group.on_epoch_start(self.model, self.stream.epoch, self.iteration)
+
+    def end_epoch(self) -> None:
+        self.group.on_epoch_end(self.model, self.stream.epoch, self.iteration)
+
+    def train_step(self, step: Step) -> None:
+        group, model, iteration = self.group, self.model, self.iteration
+        window = group.run.grad_accum_iter
+        for remaining in reversed(range(window)):
+            batch = self._next_batch()
+            group.on_training_step_start(model, batch, iteration)
+            group.on_training_step_batch_start(model, batch, iteration)
+            with self._gradient_sync(enabled=not remaining):
+                group.on_before_forward(iteration)
+                output, loss = self._forward(step, batch)
+                group.on_after_forward(iteration)
+                group.on_before_backward(model, loss, iteration)
+                self.scaler.scale(loss / window if window > 1 else loss).backward()  # type: ignore[no-untyped-call]
+                group.on_after_backward(model, iteration)
+            if not remaining:
+                self._optimizer_step()
+            loss = loss.detach()
+            group.on_training_step_batch_end(model, batch, output, loss, iteration)
+        self.iteration += 1
+        group.on_training_step_end(model, batch, output, loss, self.iteration)
+
+    def validate(self, step: Step, loader: Iterable[Any]) -> None:
+        group, model, iteration = self.group, self.model, self.iteration
+        with self._evaluating():
+            group.on_validation_start(model, loader, iteration)
+            for fetched in itertools.islice(loader, group.run.max_val_iter):
+                batch = to_device(fetched, self.device)
+                group.on_validation_step_start(model, batch, iteration)
+                output, loss = self._forward(step, batch)
+                group.on_validation_step_end(model, batch, output, loss, iteration)
+            _modules.reshard(model)
+            group.on_validation_end(model, iteration)
+
+    def _next_batch(self) -> Any:
+        if self._surviving_sigterm(self.stream.has_run_out):
+            self._next_epoch()
+        self.group.on_before_dataloading(self.iteration)
+        # A loader without a length shows the end of a pass only here.
+        while (batch := self._surviving_sigterm(self.stream.next)) is END:
+            self._next_epoch()
+        batch = to_device(batch, self.device)
+        self.group.on_after_dataloading(self.iteration)
+        return batch
+
+    def _surviving_sigterm(self, fetch: Callable[[], Any]) -> Any:
+        try:
+            return fetch()
+        except (RuntimeError, OSError, EOFError):
+            if not self.terminated:
+                raise
+            self.stream.restart_workers()  # They got the signal too.
+            return fetch()
+
+    def _next_epoch(self) -> None:
+        self.end_epoch()
+        self.stream.next_epoch()
+        self.start_epoch()
+
+    def _forward(self, step: Step, batch: Any) -> tuple[Any, Tensor]:
+        with torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext():
+            result = step(self.wrapped, batch)
+        output, loss = result if isinstance(result, tuple) and len(result) == 2 else ({}, result)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise TypeError(
+                "step must return the loss, or (output_batch, loss), and the loss must be a tensor "
+                f"of one element. In its place came {got}."
+            )
+        return output, loss
+
+    def _optimizer_step(self) -> None:
+        arguments = self.model, self.optimizer, self.scheduler
+        self.group.on_before_optimizer_step(*arguments, self.scaler, self.iteration)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.scheduler.step()
+        self.group.on_before_zero_grad(*arguments, self.iteration)
+        self.optimizer.zero_grad()
+
+    def _gradient_sync(self, *, enabled: bool) -> AbstractContextManager[object]:
+        for module in self._fsdp:
+            module.set_requires_gradient_sync(enabled, recurse=False)  # type: ignore[operator]
+        return self._ddp.no_sync() if self._ddp is not None and not enabled else nullcontext()
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        """Leaves no trace on training: modes and random state come back as they were."""
+        modes = [(module, module.training) for module in self.wrapped.modules()]
+        random_state = _random.get_state(self.device)
+        # DDP would broadcast its buffers, and hang if a rank has no validation batch.
+        syncs_buffers = self._ddp is not None and self._ddp.require_forward_param_sync
+        if self._ddp is not None:
+            self._ddp.require_forward_param_sync = False
+        self.wrapped.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for module, training in modes:  # Parents come first. Some layers override train().
+                if module.training != training:
+                    module.train(training)
+            if self._ddp is not None:
+                self._ddp.require_forward_param_sync = syncs_buffers
+            _random.set_state(random_state, self.device)

@@ -1,0 +1,177 @@
+"""The reference training loop."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any, Generic
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from corehooks import _checks, _modules
+from corehooks.core import ranks
+from corehooks.core.group import CallbackGroup, Callbacks
+from corehooks.core.hooks import M
+from corehooks.core.run import Run, first_dimension
+from corehooks.train import _setup
+from corehooks.train._checkpointer import Checkpointer, SavePolicy
+from corehooks.train._data import Stream
+from corehooks.train._loop import Loop, Step
+from corehooks.train._signals import on_sigterm
+
+
+class Trainer(Generic[M]):
+    """A thin loop that fires every hook. It resumes by itself from `checkpoint_dir`.
+
+    Args:
+        callbacks: What `CallbackGroup` takes. The group is `trainer.callbacks`.
+        max_iter: The optimizer steps of the whole run.
+        validation_iter: Validate every so many steps. By default, after the last one.
+        autocast: The dtype to autocast `step` to. float16 brings a GradScaler with it.
+        checkpoint_dir: Where checkpoints go. The last step is always saved.
+        save_iter: Save every so many steps.
+        keep_last: Delete all but so many of those checkpoints.
+        ephemeral_save_iter: Also save every so many steps, keeping only the newest of these.
+        async_save: Write in the background, from a copy in host memory.
+        hooks: A Protocol with hooks of your own. The remaining arguments are those of `Run`.
+    """
+
+    def __init__(
+        self,
+        callbacks: Callbacks[M] = (),
+        *,
+        max_iter: int,
+        grad_accum_iter: int = 1,
+        logging_iter: int = 10,
+        validation_iter: int | None = None,
+        max_val_iter: int | None = None,
+        autocast: torch.dtype | None = None,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        save_iter: int | None = None,
+        keep_last: int | None = None,
+        ephemeral_save_iter: int | None = None,
+        async_save: bool = False,
+        config: Any = None,
+        process_group: dist.ProcessGroup | None = None,
+        batch_size: Callable[[Any], float | Tensor] = first_dimension,
+        hooks: type | None = None,
+    ) -> None:
+        if autocast not in (None, torch.bfloat16, torch.float16):
+            raise ValueError(
+                f"autocast must be torch.bfloat16, torch.float16 or None, not {autocast!r}."
+            )
+        self._max_iter = _checks.count("max_iter", max_iter, 0)
+        self._validation_iter = _checks.optional_count("validation_iter", validation_iter)
+        self._autocast = autocast
+        self._policy = SavePolicy(
+            checkpoint_dir, save_iter, keep_last, ephemeral_save_iter, async_save
+        )
+        self.run = Run(
+            max_iter=max_iter,
+            max_val_iter=max_val_iter,
+            logging_iter=logging_iter,
+            grad_accum_iter=grad_accum_iter,
+            config=config,
+            process_group=process_group,
+            batch_size=batch_size,
+        )
+        self.callbacks: CallbackGroup[M] = CallbackGroup(callbacks, self.run, hooks=hooks)
+        self.interrupted = False
+        """Whether SIGTERM, on any rank, ended the last `fit` early."""
+
+    def fit(
+        self,
+        model: nn.Module,
+        optimizer: Optimizer | Callable[..., Optimizer],
+        train_loader: Iterable[Any],
+        *,
+        step: Step,
+        val_loader: Iterable[Any] | None = None,
+        val_step: Step | None = None,
+        scheduler: LRScheduler | Callable[[Optimizer], LRScheduler] | None = None,
+        grad_scaler: GradScaler | None = None,
+    ) -> None:
+        """Trains on the device that the model is on, and moves each batch there.
+
+        Args:
+            optimizer: Built, or a function of the model. One whose first parameter is called
+                `params`, as in `partial(AdamW, lr=1e-3)`, gets the parameters.
+            step: Gets the model as it is given here and a batch. Returns the loss, or
+                `(output_batch, loss)`. Validation uses it too, unless `val_step` is given.
+            scheduler: Built, or a function of the optimizer. It steps with the optimizer.
+        """
+        _modules.check_model(model)
+        if not callable(step):
+            raise TypeError(f"step must be a function of the model and a batch, not {step!r}.")
+        if self._validation_iter and val_loader is None:
+            raise ValueError("validation_iter is set, but fit() got no val_loader.")
+        device = _setup.device_of(model)
+        stream = Stream(train_loader, device)
+        scaler = grad_scaler or GradScaler(device.type, enabled=self._autocast == torch.float16)
+        self.interrupted, self.run.iteration = False, 0
+        with ExitStack() as cleanup, self.callbacks as group:
+            group.on_optimizer_init_start()
+            optimizer = _setup.build_optimizer(optimizer, _modules.unwrap(model))
+            scheduler = _setup.build_scheduler(scheduler, optimizer)
+            group.on_optimizer_init_end()
+            loop = Loop(group, model, optimizer, scheduler, scaler, stream, device, self._autocast)
+            if self._policy.directory is not None:
+                cleanup.enter_context(on_sigterm(lambda: self._terminate(loop)))
+            cleanup.callback(stream.close)
+            with Checkpointer(loop, self._policy) as checkpointer:
+                self._train(loop, checkpointer, step, val_loader, val_step or step)
+            if self._policy.directory is not None:
+                self._report_sigterm(loop)
+            loop.group.on_train_end(loop.model, loop.iteration)
+
+    def _train(
+        self,
+        loop: Loop,
+        checkpointer: Checkpointer,
+        step: Step,
+        val_loader: Iterable[Any] | None,
+        val_step: Step,
+    ) -> None:
+        checkpointer.resume()
+        if not loop.model.training:  # Otherwise, layers that the user froze in eval mode stay so.
+            loop.wrapped.train()
+        loop.optimizer.zero_grad()
+        loop.group.on_train_start(loop.model, loop.iteration)
+        requests = self.run.poll()
+        done = requests.stop or loop.iteration >= self._max_iter
+        checkpointer.save_if_asked(requests)
+        if done:
+            return
+        loop.start_epoch()
+        checkpointer.restore_random_state()
+        while not done:
+            loop.train_step(step)
+            if (
+                val_loader is not None
+                and loop.iteration % (self._validation_iter or self._max_iter) == 0
+            ):
+                loop.validate(val_step, val_loader)
+            requests = self.run.poll()
+            done = requests.stop or loop.iteration >= self._max_iter
+            checkpointer.after_step(requests, last=done)
+        loop.end_epoch()
+
+    def _terminate(self, loop: Loop) -> None:
+        loop.terminated = True
+        self.run.request_stop()
+
+    def _report_sigterm(self, loop: Loop) -> None:
+        signalled = any(ranks.gather(self.run, loop.terminated))
+        self.interrupted = signalled and loop.iteration < self._max_iter
+        if self.interrupted and self.run.rank == 0:
+            warnings.warn(
+                f"SIGTERM ended training at iteration {loop.iteration}. Run again to resume.",
+                stacklevel=3,
+            )

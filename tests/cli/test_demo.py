@@ -1,0 +1,60 @@
+import codecs
+import re
+
+import pytest
+
+from corehooks.cli import main
+from corehooks.cli._demo_model import ByteTransformer, read_text
+from corehooks.ops._reference import Reference
+
+TEXT = "A line of text, naïve as it is.\n" * 200
+
+
+def test_the_average_wins_and_every_element_went_through_the_kernel(capsys, monkeypatch, launches):
+    monkeypatch.delattr(Reference, "sweep")
+    assert main(["demo", "--steps", "300"]) == 0
+    output = capsys.readouterr().out
+    raw, averaged = map(float, re.findall(r"weights: +([\d.]+)", output))
+    assert averaged < raw < 3
+    assert "Backend: cpu-" in output
+    elements = sum(parameter.numel() for parameter in ByteTransformer().parameters())
+    assert [table[:, 0].sum().item() for table, *_ in launches] == [elements] * 300
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        codecs.BOM_UTF8 + TEXT.encode(),
+        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        TEXT.replace("\n", "\r").encode(),
+    ],
+    ids=["bom", "utf-16", "cr"],
+)
+def test_text_as_people_save_it(tmp_path, content):
+    (tmp_path / "a.txt").write_bytes(content)
+    assert read_text(tmp_path / "a.txt") == TEXT.encode()
+
+
+def test_a_small_file_in_an_old_encoding_trains(tmp_path, capsys):
+    (tmp_path / "my notes.txt").write_bytes(TEXT.encode("cp1252"))
+    assert main(["demo", str(tmp_path / "my notes.txt"), "--steps", "2"]) == 0
+    assert "after 2 steps" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("gone", "No such file"), ("tiny", "has 5 bytes"), ("", "directory")]
+)
+def test_a_bad_file_gets_one_message(tmp_path, capsys, name, message):
+    (tmp_path / "tiny").write_text("hello")
+    assert main(["demo", str(tmp_path / name)]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert str(tmp_path) in line
+
+
+def test_info(capsys, monkeypatch):
+    assert main(["info"]) == 0
+    assert re.search(r"(?s)CPU library: +loaded.*CUDA library.*cpu: +cpu-", capsys.readouterr().out)
+    monkeypatch.setenv("COREHOOKS_BACKEND", "reference")
+    main(["info"])
+    assert "reference, because COREHOOKS_BACKEND" in capsys.readouterr().out
