@@ -59,21 +59,21 @@ class Plan:
         self._staged_rows: list[int] = []
         self._sort_rows(tensors)
         self._reference = Reference()
-        self._tables: dict[tuple[int, ...], list[Tensor]] = {}
+        self._tables: list[tuple[list[int], list[Tensor]]] = []  # By addresses, newest first.
 
     def run(self, columns: Columns, weights: Sequence[float] = ()) -> None:
         """`weights` holds 1 - decay for each column of averages."""
-        tensors = list(chain(*columns))
+        tensors = _end_to_end(columns)
         written = tensors[self._rows :]
         if self._sharded:
             tensors = list(map(local, tensors))
             written += tensors[self._rows :]
         if self._all_in_memory:
-            addresses = tuple(map(Tensor.data_ptr, tensors))
+            addresses = list(map(Tensor.data_ptr, tensors))
         else:
             pairs = zip(tensors, self._in_memory, strict=True)
-            addresses = tuple(tensor.data_ptr() if real else 0 for tensor, real in pairs)
-        tables = self._tables.get(addresses)
+            addresses = [tensor.data_ptr() if real else 0 for tensor, real in pairs]
+        tables = next((tables for known, tables in self._tables if known == addresses), None)
         if tables is None:
             tables = self._build_tables(tensors, addresses)
         # Lets autograd notice a write between forward and backward.
@@ -159,7 +159,7 @@ class Plan:
             )
         return None
 
-    def _build_tables(self, tensors: list[Tensor], addresses: tuple[int, ...]) -> list[Tensor]:
+    def _build_tables(self, tensors: list[Tensor], addresses: list[int]) -> list[Tensor]:
         def name_of(index: int) -> str:
             return f"{self._names[index // self._rows]}[{index % self._rows}]"
 
@@ -172,7 +172,7 @@ class Plan:
             table = [[size, *map(addresses.__getitem__, cells)] for size, cells in rows]
             tables.append(torch.tensor(table, dtype=torch.int64, device="cpu"))
         # Replaced rather than changed, as another thread may be reading it.
-        self._tables = dict([*self._tables.items(), (addresses, tables)][-_REMEMBERED:])
+        self._tables = [(addresses, tables), *self._tables][:_REMEMBERED]
         return tables
 
     def _run_staged(self, cells: list[Tensor], weights: Sequence[float]) -> None:
@@ -188,6 +188,13 @@ class Plan:
                 )
 
 
+def _end_to_end(columns: Columns) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    for column in columns:
+        tensors += column
+    return tensors
+
+
 def _has_memory(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not tensor.is_meta
 
@@ -200,7 +207,7 @@ class Sweep:
         self._plans: list[tuple[list[int], Layouts, Plan]] = []
 
     def __call__(self, columns: Columns, weights: Sequence[float] = ()) -> None:
-        tensors, lengths = list(chain(*columns)), list(map(len, columns))
+        tensors, lengths = _end_to_end(columns), list(map(len, columns))
         forced = _native.forced_backend()
         for planned_lengths, layouts, plan in self._plans:
             if (

@@ -6,7 +6,6 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from itertools import chain
 from typing import Any
 
 from torch import Tensor, nn
@@ -37,7 +36,7 @@ class Inventory:
         _modules.reshard(model)
         modules = list(_modules.named_modules(model))
         slots: dict[object, Slot] = {}
-        self._unset_buffers: list[tuple[dict[str, Any], str]] = []
+        unset_buffers: list[tuple[dict[str, Any], str]] = []
         for prefix, module in modules:
             holders: tuple[dict[str, Any], ...] = (module._parameters, module._buffers)
             for holder in holders:
@@ -46,7 +45,7 @@ class Inventory:
                     if is_buffer and key in module._non_persistent_buffers_set:
                         continue
                     if tensor is None:
-                        self._unset_buffers += [(holder, key)] * is_buffer
+                        unset_buffers += [(holder, key)] * is_buffer
                         continue
                     if nn.parameter.is_lazy(tensor):
                         raise ValueError(
@@ -61,12 +60,18 @@ class Inventory:
 
         # All that follows lets `unchanged` run at C speed: it is called on every update.
         parts = [module for _, module in modules]
-        self._children = [part._modules for part in parts]
+        dicts = [each for p in parts for each in (p._modules, p._parameters, p._buffers)]
+        self._empty = [each for each in dicts if not each]
+        self._children = [part._modules for part in parts if part._modules]
         self._known_children = [children.copy() for children in self._children]
-        self._holders = [holder for part in parts for holder in (part._parameters, part._buffers)]
-        self._entries = sum(map(len, self._holders))
-        self._views = [part._parameters.values() for part in parts if part._parameters]
-        self._known = list(chain.from_iterable(self._views))
+        self._filled = [
+            each for part in parts for each in (part._parameters, part._buffers) if each
+        ]
+        self._entries = sum(map(len, self._filled))
+        # Each place with what must still be there: a parameter, or None for an unset buffer.
+        places = [(p._parameters, key) for p in parts for key in p._parameters] + unset_buffers
+        self._holders, self._keys = [holder for holder, _ in places], [key for _, key in places]
+        self._known = list(map(dict.get, self._holders, self._keys))
         self._parameters = [slot.tensor for slot in self.slots if not slot.is_buffer]
         buffer_places = [slot.places[0] for slot in self.slots if slot.is_buffer]
         self._buffer_holders = [holder for holder, _ in buffer_places]
@@ -76,10 +81,10 @@ class Inventory:
     def unchanged(self) -> bool:
         """Whether all tensors are where and how they were, their values and addresses aside."""
         return (
-            self._children == self._known_children
-            and sum(map(len, self._holders)) == self._entries
-            and all(map(operator.is_, chain.from_iterable(self._views), self._known))
-            and all(holder.get(key) is None for holder, key in self._unset_buffers)
+            not any(self._empty)
+            and self._children == self._known_children
+            and sum(map(len, self._filled)) == self._entries
+            and all(map(operator.is_, map(dict.get, self._holders, self._keys), self._known))
             and self._layouts.match(self._parameters + self._buffers())
         )
 

@@ -18,6 +18,9 @@
 namespace corehooks::cpu {
 namespace {
 
+constexpr int kBlock = 32;  // Elements in a cache line of the narrowest dtype.
+constexpr int kPrefetchAhead = 1024;
+
 template <bool Streaming>
 struct EightLanes {
   static COREHOOKS_INLINE __m256 widen(__m128i bits, BFloat16) {
@@ -77,8 +80,18 @@ struct LastLane : OneLane {
   }
 };
 
-template <class K, bool Streaming>
+// The hardware's own prefetcher stops at the end of each page.
+template <class T>
+COREHOOKS_INLINE void prefetch_block(const T* block) {
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(block) + kPrefetchAhead * sizeof(T);
+  for (size_t byte = 0; byte < kBlock * sizeof(T); byte += 64) {
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
+  }
+}
+
+template <class K, bool Large>
 void sweep_span(const Job& job, Span span) {
+  constexpr bool Streaming = Large && K::kCopies;
   const auto row = K::row_of(job, span.row);
   const Weights weights = job.weights;
   int64_t at = span.begin;
@@ -86,6 +99,13 @@ void sweep_span(const Job& job, Span span) {
     // Streaming stores fault unless they are aligned.
     for (; at < span.end && reinterpret_cast<uintptr_t>(row.copy() + at) % 32 != 0; ++at) {
       sweep_at<K, LastLane>(row, at, weights);
+    }
+  }
+  if constexpr (Large) {
+    for (; at + kBlock <= span.end; at += kBlock) {
+      prefetch_block(row.source() + at);
+      for (int k = 0; k < K::kAverages; ++k) prefetch_block(row.average(k) + at);
+      for (int i = 0; i < kBlock; i += 8) sweep_at<K, EightLanes<Streaming>>(row, at + i, weights);
     }
   }
   for (; at + 8 <= span.end; at += 8) sweep_at<K, EightLanes<Streaming>>(row, at, weights);
@@ -103,11 +123,11 @@ void sweep_span(const Job& job, Span span) {
 
 namespace corehooks::cpu {
 
-SpanLoop avx2_loop(const Job& job, bool streaming) {
+SpanLoop avx2_loop(const Job& job, bool large) {
   SpanLoop loop = nullptr;
   with_kernel(job, [&](auto kernel) {
     using K = decltype(kernel);
-    loop = streaming ? sweep_span<K, K::kCopies> : sweep_span<K, false>;
+    loop = large ? sweep_span<K, true> : sweep_span<K, false>;
   });
   return loop;
 }

@@ -2,6 +2,9 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
+#include <algorithm>
+#include <atomic>
+
 #include "../arguments.h"
 #include "spans.h"
 
@@ -16,8 +19,9 @@ using torch::stable::Tensor;
 
 // Below this many elements, waking the other threads takes longer than the work.
 constexpr int64_t kParallelFrom = 1 << 16;
-// From this many elements on, a copy would not stay in the cache for its next reader anyway.
-constexpr int64_t kStreamingFrom = 1 << 22;
+// From this many elements on, a job does not stay in the cache from one call to the next.
+constexpr int64_t kLargeFrom = 1 << 22;
+constexpr int64_t kChunksPerClaim = 32;
 
 bool has_avx2() {
 #if COREHOOKS_HAS_AVX2
@@ -45,19 +49,31 @@ void sweep(Tensor /*anchor*/, Tensor table, int64_t source, int64_t copy,
     elements += sizes[row];
   }
 
+  const bool large = elements >= kLargeFrom;
   SpanLoop loop = portable_loop(job);
   void (*fence)() = nullptr;
 #if COREHOOKS_HAS_AVX2
   if (!portable && has_avx2()) {
-    loop = avx2_loop(job, elements >= kStreamingFrom);
+    loop = avx2_loop(job, large);
     fence = avx2_fence;
   }
 #endif
 
-  const int64_t grain = elements < kParallelFrom ? chunks : 1;
-  torch::stable::parallel_for(0, chunks, grain, [&](int64_t first, int64_t last) {
+  const auto run = [&](int64_t first, int64_t last) {
     for (int64_t chunk = first; chunk < last; ++chunk) {
       loop(job, locate(first_chunks.data(), sizes.data(), job.rows, chunk));
+    }
+  };
+  if (!large) {
+    // Fixed shares, so each thread finds its own in its cache again.
+    torch::stable::parallel_for(0, chunks, elements < kParallelFrom ? chunks : 1, run);
+    return;
+  }
+  // Threads claim work as they go, so a slow core or many short chunks hold nobody up.
+  std::atomic<int64_t> claimed{0};
+  torch::stable::parallel_for(0, chunks, 1, [&](int64_t, int64_t) {
+    for (int64_t first; (first = claimed.fetch_add(kChunksPerClaim)) < chunks;) {
+      run(first, std::min(first + kChunksPerClaim, chunks));
     }
     if (fence) fence();
   });

@@ -15,9 +15,9 @@ using SpanLoop = void (*)(const Job&, Span);
 
 SpanLoop portable_loop(const Job& job);
 
-// With `streaming`, the copy is written past the cache, which saves reading it first. The thread
-// must then call avx2_fence before it hands its work over.
-SpanLoop avx2_loop(const Job& job, bool streaming);
+// A `large` job prefetches, and writes its copy past the cache, which saves reading it first. The
+// thread must then call avx2_fence before it hands its work over.
+SpanLoop avx2_loop(const Job& job, bool large);
 void avx2_fence();
 
 }  // namespace corehooks::cpu

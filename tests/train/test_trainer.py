@@ -13,7 +13,16 @@ from corehooks.testing import Recorder
 from corehooks.train._data import to_device
 from tests.helpers import assert_same, batches, cloned, mse, sgd, small_model
 
-MICRO = ["before_dataloading", "after_dataloading", "training_step_start", "training_step_batch_start", "before_forward", "after_forward", "before_backward", "after_backward"]
+MICRO = [
+    "before_dataloading",
+    "after_dataloading",
+    "training_step_start",
+    "training_step_batch_start",
+    "before_forward",
+    "after_forward",
+    "before_backward",
+    "after_backward",
+]
 
 
 class Unsized(IterableDataset):

@@ -1,0 +1,63 @@
+import argparse
+import json
+import os
+import platform
+import re
+import warnings
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+from bench import chart
+from corehooks import ops
+
+SUITES = ("kernels", "dispatch", "loop", "ranks")
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        hardware = torch.cuda.get_device_name(device)
+    else:
+        info = Path("/proc/cpuinfo")
+        found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+        hardware = f"{found[1] if found else platform.machine()}, {torch.get_num_threads()} threads"
+    versions = f"torch {torch.__version__}, Python {platform.python_version()}"
+    return f"{hardware}, {ops.backend(device)}, {versions}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench", description=import_module("bench").__doc__
+    )
+    parser.add_argument("--suite", action="append", choices=SUITES, help="by default, all")
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument(
+        "--quick", action="store_true", help="few rounds; no compile, peers or 1.2B"
+    )
+    parser.add_argument(
+        "--only", default="", help="just the kernel cases whose title has this text"
+    )
+    parser.add_argument("--json", type=Path, help="write all results here")
+    parser.add_argument("--chart", type=Path, help="draw the kernels' chart here")
+    arguments = parser.parse_args()
+    if arguments.device.type == "cuda" and not torch.cuda.is_available():
+        parser.error(f"torch {torch.__version__} sees no GPU")
+    os.environ.setdefault(
+        "KINETO_LOG_LEVEL", "6"
+    )  # The profiler, which measures memory, is chatty.
+    warnings.simplefilter("error", ops.FallbackWarning)
+    torch.manual_seed(0)
+    print(machine := describe(arguments.device))
+    rows = []
+    for suite in arguments.suite or SUITES:
+        rows += import_module(f"bench.{suite}").run(
+            arguments.device, arguments.quick, arguments.only
+        )
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"machine": machine, "results": rows}, indent=1))
+    if arguments.chart:
+        chart.draw(rows, machine, arguments.chart)
+
+
+main()

@@ -1,0 +1,70 @@
+"""Times and memory of contenders, measured in turn."""
+
+import itertools
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+Row = dict[str, Any]
+_SAMPLE_SECONDS = 0.02
+CPU = torch.device("cpu")
+
+
+def _seconds(function: Callable[[], object], calls: int, device: torch.device) -> float:
+    def now() -> float:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return time.perf_counter()
+
+    start = now()
+    for _ in range(calls):
+        function()
+    return (now() - start) / calls
+
+
+def race(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, device: torch.device = CPU
+) -> dict[str, Row]:
+    """Each round times every contender once, in a new order, so that drift hits all alike.
+
+    The spread is the range between the quartiles, over the median.
+    """
+    calls, samples = {}, {name: [] for name in contenders}
+    for name, function in contenders.items():
+        function()
+        calls[name] = max(1, int(_SAMPLE_SECONDS / _seconds(function, 1, device)))
+    shuffler = random.Random(0)
+    for _ in range(rounds):
+        for name in shuffler.sample(list(contenders), len(contenders)):
+            samples[name].append(_seconds(contenders[name], calls[name], device))
+    rows = {}
+    for name, values in samples.items():
+        low, median, high = statistics.quantiles(values, n=4, method="inclusive")
+        rows[name] = {"seconds": median, "spread": (high - low) / median}
+    return rows
+
+
+def peak_extra_bytes(function: Callable[[], object], device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        function()
+        return torch.cuda.max_memory_allocated(device) - before
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profiler:
+        function()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+
+
+def print_table(title: str, columns: list[str], rows: list[list[str]]) -> None:
+    lines = [columns, ["---"] * len(columns), *rows]
+    widths = [max(len(line[index]) for line in lines) for index in range(len(columns))]
+    print(f"\n### {title}\n")
+    for line in lines:
+        print("|", " | ".join(map(str.ljust, line, widths)), "|", flush=True)

@@ -1,0 +1,51 @@
+"""Other libraries' EMAs with a constant decay, each as (update, averages)."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+
+from torch import Tensor, nn
+
+Peer = tuple[Callable[[], object], list[Tensor]]
+
+
+def averaged_model(model: nn.Module, decay: float) -> Peer:
+    from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+    ema = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(decay))
+    ema.update_parameters(model)  # Its first update is a copy.
+    return lambda: ema.update_parameters(model), list(ema.module.parameters())
+
+
+def timm(model: nn.Module, decay: float) -> Peer:
+    import importlib.util
+    from pathlib import Path
+
+    # This one file, as the package imports torchvision, which the CPU build of torch cannot load.
+    path = Path(find_spec("timm").origin).parent / "utils/model_ema.py"
+    spec = importlib.util.spec_from_file_location("timm_model_ema", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    ema = module.ModelEmaV3(model, decay)
+    return lambda: ema.update(model), list(ema.module.parameters())
+
+
+def diffusers(model: nn.Module, decay: float) -> Peer:
+    from diffusers.training_utils import EMAModel
+
+    ema = EMAModel(model.parameters(), decay, min_decay=decay, foreach=True)
+    ema.step(model.parameters())
+    return lambda: ema.step(model.parameters()), ema.shadow_params
+
+
+def ema_pytorch(model: nn.Module, decay: float) -> Peer:
+    from ema_pytorch import EMA
+
+    options = {"min_value": decay, "update_every": 1, "update_after_step": 0, "use_foreach": True}
+    ema = EMA(model, beta=decay, **options)
+    for _ in range(2):
+        ema.update()
+    return ema.update, list(ema.ema_model.parameters())
+
+
+def installed() -> dict[str, Callable[[nn.Module, float], Peer]]:
+    others = {"timm": timm, "diffusers": diffusers, "ema_pytorch": ema_pytorch}
+    return {"AveragedModel": averaged_model} | {n: f for n, f in others.items() if find_spec(n)}
