@@ -8,7 +8,9 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from corehooks import callbacks as callbacks
     from corehooks import ops as ops
-    from corehooks.core.check import CallbackError, check_callback, missing_hooks
+    from corehooks.callbacks.function import FunctionCallback
+    from corehooks.core.check import CallbackError, callback, check_callback, missing_hooks
+    from corehooks.core.config import build_callbacks
     from corehooks.core.group import CallbackGroup
     from corehooks.core.hooks import (
         AnyCallback,
@@ -61,6 +63,9 @@ else:
         "CallbackError": "core.check",
         "check_callback": "core.check",
         "missing_hooks": "core.check",
+        "callback": "core.check",
+        "build_callbacks": "core.config",
+        "FunctionCallback": "callbacks.function",
         "CallbackGroup": "core.group",
         "Requests": "core.run",
         "Run": "core.run",
@@ -93,6 +98,7 @@ __all__ = [
     "CallbackGroup",
     "CheckpointError",
     "CosmosHooks",
+    "FunctionCallback",
     "MasterWeightOptimizer",
     "OnAfterBackward",
     "OnAfterDataloading",
@@ -133,6 +139,8 @@ __all__ = [
     "Run",
     "Trainer",
     "WarmupDecay",
+    "build_callbacks",
+    "callback",
     "check_callback",
     "missing_hooks",
 ]

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import numbers
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar, overload
 
 from corehooks import _checks
 from corehooks.core.contract import HOOKS, STATE_METHODS, Hook, Misfit, fit, hooks_of, misspelling
 from corehooks.core.hooks import CosmosHooks
+
+C = TypeVar("C", bound=type)
+MARK = "__corehooks_hooks__"
 
 
 class CallbackError(TypeError):
@@ -50,8 +54,47 @@ def check_callback(obj: object, require: type | None = None, *, hooks: type | No
 
     `require` is a Protocol whose hooks must all be there; `hooks` is one with your own hooks.
     """
-    name = obj.__name__ if isinstance(obj, type) else type(obj).__name__
-    examine(obj, name, known_hooks(require, hooks), require).raise_any(name)
+    known = known_hooks(require, hooks or getattr(obj, MARK, None))
+    if not is_builder(obj, known):
+        examine(obj, class_name(obj), known, require).raise_any(class_name(obj))
+
+
+class _Mark:
+    def __init__(self, hooks: type | None) -> None:
+        self._hooks = hooks
+
+    def __call__(self, cls: C) -> C:
+        setattr(cls, MARK, self._hooks)
+        return cls
+
+
+@overload
+def callback(cls: C, /) -> C: ...
+@overload
+def callback(*, hooks: type) -> _Mark: ...
+def callback(cls: C | None = None, /, *, hooks: type | None = None) -> C | _Mark:
+    """Marks a class as a callback, for the mypy plugin and `corehooks check` to check.
+
+    `hooks` is a Protocol with hooks of your own.
+    """
+    return _Mark(hooks) if cls is None else _Mark(hooks)(cls)
+
+
+def is_builder(obj: object, hooks: Mapping[str, Hook]) -> bool:
+    """Whether it is no callback itself, but makes one in `build(run)`."""
+    if isinstance(obj, type) or not callable(getattr(obj, "build", None)):
+        return False
+    return not any(name in hooks or misspelling(name, hooks) for name in dir(obj))
+
+
+def class_name(obj: object) -> str:
+    return obj.__name__ if isinstance(obj, type) else type(obj).__name__
+
+
+def free_name(obj: object, taken: Container[str]) -> str:
+    """Its class's name, with a number after it if that is taken."""
+    numbered = (f"{class_name(obj)}_{number}" for number in itertools.count(2))
+    return next(name for name in itertools.chain([class_name(obj)], numbered) if name not in taken)
 
 
 def declared_by(protocol: type) -> Mapping[str, Hook]:
@@ -106,14 +149,18 @@ def _is_method(obj: object, name: str) -> bool:
     return callable(member) or isinstance(member, classmethod | functools.partialmethod)
 
 
-def _fit_method(hook: Hook, method: Any) -> int:
-    if not callable(method):
-        raise Misfit(f"is {method!r}, which cannot be called")
-    for body in (method, inspect.unwrap(method), type(method).__call__):
+def refuse_deferred_body(function: Callable[..., object]) -> None:
+    for body in (function, inspect.unwrap(function), type(function).__call__):
         if inspect.iscoroutinefunction(body) or inspect.isasyncgenfunction(body):
             raise Misfit("is async, so its body would never run")
         if inspect.isgeneratorfunction(body):
             raise Misfit("is a generator, so its body would never run")
+
+
+def _fit_method(hook: Hook, method: Any) -> int:
+    if not callable(method):
+        raise Misfit(f"is {method!r}, which cannot be called")
+    refuse_deferred_body(method)
     if inspect.ismethod(method) and inspect.isfunction(method.__func__):
         code = method.__func__.__code__
         if not code.co_argcount and not code.co_flags & inspect.CO_VARARGS:
@@ -125,7 +172,7 @@ def _fit_method(hook: Hook, method: Any) -> int:
             parameters = inspect.signature(method).parameters.values()
     except ValueError:  # Some built-ins have no signature.
         return len(hook.parameters)
-    return fit(hook, list(parameters))
+    return fit(hook.name, hook.parameters, list(parameters))
 
 
 def _priority_problems(priority: object, hooks: Mapping[str, Hook]) -> list[str]:

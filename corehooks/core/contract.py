@@ -26,11 +26,14 @@ class Hook:
     def defaults(self) -> tuple[Any, ...]:
         return self.declaration.__defaults__ or ()
 
+    @functools.cached_property
+    def defaults_by_name(self) -> dict[str, Any]:
+        return dict(zip(reversed(self.parameters), reversed(self.defaults), strict=False))
+
     def __str__(self) -> str:
-        required = len(self.parameters) - len(self.defaults)
-        optional = zip(self.parameters[required:], self.defaults, strict=True)
-        listed = ["self", *self.parameters[:required], *(f"{n}={v!r}" for n, v in optional)]
-        return f"{self.name}({', '.join(listed)})"
+        defaults = self.defaults_by_name
+        listed = [f"{n}={defaults[n]!r}" if n in defaults else n for n in self.parameters]
+        return f"{self.name}({', '.join(['self', *listed])})"
 
 
 @functools.cache
@@ -56,7 +59,7 @@ def hooks_of(protocol: type) -> Mapping[str, Hook]:
 
 
 HOOKS = hooks_of(Callback)
-_CONTRACT_NAMES = {parameter for hook in HOOKS.values() for parameter in hook.parameters}
+CONTRACT_NAMES = {parameter for hook in HOOKS.values() for parameter in hook.parameters}
 _SYNONYMS = {"data", "data_batch"}
 _BY_LETTERS = {name.replace("_", ""): name for name in HOOKS}
 
@@ -65,25 +68,25 @@ class Misfit(Exception):
     """Says why a signature cannot take a hook's arguments."""
 
 
-def fit(hook: Hook, parameters: Sequence[Parameter]) -> int:
+def fit(hook: str, passed: Sequence[str], parameters: Sequence[Parameter]) -> int:
     """How many of the hook's arguments a method takes by position. The rest go by keyword."""
     positional = [each for each in parameters if each.kind in _POSITIONAL]
     keyword_only = [each for each in parameters if each.kind is Parameter.KEYWORD_ONLY]
     keywords = {each.name for each in keyword_only}
     kinds = {each.kind for each in parameters}
-    for parameter, expected in zip(positional, hook.parameters, strict=False):
+    for parameter, expected in zip(positional, passed, strict=False):
         name = parameter.name
-        known = name in hook.parameters or (hook.name in HOOKS and name in _CONTRACT_NAMES)
+        known = name in passed or (hook in HOOKS and name in CONTRACT_NAMES)
         if known and name != expected and {name, expected} != _SYNONYMS:
             raise Misfit(f"has {name!r} in the place of {expected!r}")
         if expected in keywords:
             raise Misfit(f"takes {expected!r} twice, also as {name!r}")
 
-    by_position = min(len(positional), len(hook.parameters))
+    by_position = min(len(positional), len(passed))
     if Parameter.VAR_POSITIONAL in kinds:
-        while by_position < len(hook.parameters) and hook.parameters[by_position] not in keywords:
+        while by_position < len(passed) and passed[by_position] not in keywords:
             by_position += 1
-    by_keyword = hook.parameters[by_position:]
+    by_keyword = passed[by_position:]
     extra = positional[by_position:] + [p for p in keyword_only if p.name not in by_keyword]
     if unfilled := [each.name for each in extra if each.default is Parameter.empty]:
         raise Misfit(f"requires {unfilled[0]!r}, which the hook does not pass")

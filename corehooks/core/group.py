@@ -3,16 +3,23 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Generic, cast, overload
 
 from typing_extensions import Self, TypeVar
 
 from corehooks import _checks
-from corehooks.core.check import CallbackError, Listener, declared_by, examine, known_hooks
+from corehooks.core.check import (
+    CallbackError,
+    Listener,
+    declared_by,
+    examine,
+    free_name,
+    is_builder,
+    known_hooks,
+)
 from corehooks.core.contract import HOOKS
 from corehooks.core.dispatch import compile_for_all, compile_hook, note_failure
 from corehooks.core.hooks import AnyCallback, Callback, M
@@ -21,7 +28,8 @@ from corehooks.core.run import Run
 from corehooks.core.standard_metrics import StandardMetrics
 
 P = TypeVar("P")
-Callbacks = Iterable[AnyCallback[M]] | Mapping[str, AnyCallback[M]]
+# Not Iterable: a dict is one too, which leaves mypy unable to infer its values.
+Callbacks = Sequence[AnyCallback[M]] | Mapping[str, AnyCallback[M]]
 
 _STATE_VERSION = 1
 _METRIC_HOOKS = ("on_before_log_metrics", "on_log_metrics")
@@ -79,9 +87,9 @@ class CallbackGroup(Callback[M], Generic[M]):
         )
         self._join(named)
 
-    def add(self, callback: AnyCallback[M], name: str | None = None) -> str:
-        """Checks and attaches a callback. Returns its name: by default, that of its class."""
-        return self._join([(name, callback)])[0]
+    def add(self, callback: AnyCallback[M], name: str | None = None) -> None:
+        """Checks and attaches a callback. By default it is named after its class."""
+        self._join([(name, callback)])
 
     def remove(self, callback: object) -> None:
         """Takes a callback or its name."""
@@ -177,13 +185,15 @@ class CallbackGroup(Callback[M], Generic[M]):
         for name in self._hooks.keys() - HOOKS.keys():
             setattr(self, name, functools.partial(self._call, name))
 
-    def _join(self, named: Iterable[tuple[str | None, object]]) -> list[str]:
+    def _join(self, named: Iterable[tuple[str | None, object]]) -> None:
         members, errors = dict(self._members), []
         for name, callback in named:
-            kind = callback.__name__ if isinstance(callback, type) else type(callback).__name__
+            if is_builder(callback, self._hooks):
+                callback = cast(Any, callback).build(self.run)
+                if callback is None:
+                    continue
             if name is None:
-                candidates = itertools.chain([kind], (f"{kind}_{n}" for n in itertools.count(2)))
-                name = next(each for each in candidates if each not in members)
+                name = free_name(callback, members)
             elif not isinstance(name, str) or name in members:
                 raise ValueError(
                     f"A callback's name must be text that is not in use, not {name!r}."
@@ -204,7 +214,6 @@ class CallbackGroup(Callback[M], Generic[M]):
         compile_hook(HOOKS["on_attach"], self._listeners(new)["on_attach"], self.run)(self.run)
         self._members.update(new)
         self._compile()
-        return list(new)
 
     def _check(self, name: str, callback: object) -> None:
         examine(callback, name, self._hooks, self._require).raise_any(name)

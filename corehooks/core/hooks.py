@@ -289,6 +289,11 @@ class Callback(
 ):
     """Every hook, each a no-op, so it also serves as a base class. It may gain hooks."""
 
+    if TYPE_CHECKING:
+        # mypy checks this call for each subclass, which is where the plugin comes in.
+        def __init_subclass__(cls, **kwargs: Any) -> None:
+            return
+
 
 AnyCallback: TypeAlias = (
     OnOptimizerInitStart

@@ -84,7 +84,7 @@ def test_priorities_ties_add_remove_and_repr():
     group = CallbackGroup([a, b, listener(log, "C", {"on_after_forward": -1, both[0]: 0.5}, both)])
     late = listener(log, "D")
     late.priority = 2
-    assert group.add(late) == "D"
+    group.add(late)
     assert repr(group).splitlines() == [
         "CallbackGroup(A, B, C, D)",
         "  on_before_forward: D (+2), C (+0.5), A, B",

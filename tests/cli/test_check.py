@@ -1,0 +1,80 @@
+import sys
+
+import pytest
+
+from corehooks.cli import main
+
+SOURCE = """
+import abc, typing
+from corehooks import Callback, callback
+from corehooks.callbacks import EMACallback
+
+class Good(Callback):
+    def __init__(self, path):
+        raise SystemExit("a check must not run this")
+    def on_train_end(self, model, iteration=0): ...
+
+class Abstract(abc.ABC):
+    @abc.abstractmethod
+    def on_app_end(self): ...
+
+class Late:
+    def __init__(self):
+        self.on_app_end = print
+
+class Bad:
+    def on_trian_start(self, model): ...
+
+class Sampling(typing.Protocol):
+    def on_sample(self, images): ...
+
+@callback(hooks=Sampling)
+class Marked:
+    def on_sample(self, images): ...
+
+class Unmarked:
+    def on_sample(self, images): ...
+
+class Helper: ...
+"""
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(SOURCE)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    sys.modules.pop("mine", None)
+
+
+def test_classes(capsys):
+    assert (
+        main(["check", "mine:Good", "mine.py:Late", "mine:Unmarked", "--hooks", "mine:Sampling"])
+        == 0
+    )
+    assert capsys.readouterr().out.split("\n")[:6] == [
+        *["mine:Good: ok", "  on_train_end", "mine.py:Late: ok", "  on_app_end"],
+        *["mine:Unmarked: ok", "  on_sample"],
+    ]
+
+
+def test_a_module(capsys):
+    assert main(["check", "mine"]) == 1
+    output = capsys.readouterr().out
+    assert "mine:Bad: FAILED\n  error: on_trian_start is not a hook" in output
+    assert output.endswith("5 checked, 2 with problems\n")
+
+
+def test_the_built_ins(capsys):
+    assert main(["check", "corehooks.callbacks"]) == 0
+    assert "EMACallback: ok" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [("mine:God", "Did you mean 'Good'"), ("mien", "no module"), ("json", "no class with a hook")],
+)
+def test_a_target_that_is_not_there(capsys, target, message):
+    assert main(["check", target]) == 2
+    assert message in capsys.readouterr().err

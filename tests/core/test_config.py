@@ -1,0 +1,104 @@
+from dataclasses import dataclass
+
+import pytest
+import yaml
+from omegaconf import OmegaConf
+
+from corehooks import CallbackError, CallbackGroup, PowerDecay, Run, build_callbacks
+from corehooks.callbacks import EMACallback, ProgressBarCallback
+
+LOADERS = [yaml.safe_load, OmegaConf.create]
+
+
+@dataclass
+class Named:
+    name: str = ""
+    rate: "float | None" = None
+
+    def on_app_end(self): ...
+
+
+@dataclass
+class Later:
+    enabled: bool = True
+
+    def build(self, run):
+        return Named(str(run.max_iter)) if self.enabled else None
+
+
+def nothing():
+    return None
+
+
+@pytest.mark.parametrize("load", LOADERS)
+def test_yaml_as_people_type_it(load):
+    text = f"""\
+# Windows line ends, comments, anchors and numbers in every spelling.
+ema:
+  _target_: corehooks.callbacks.EMACallback
+  decay: [999e-3, {{_target_: corehooks.PowerDecay, sigma_rel: 5e-2}}]
+  start_iter: 1e3
+  skip_nonfinite: yes
+bar: &bar {{_target_: "corehooks.callbacks:ProgressBarCallback "}}
+gone:
+unwanted: false
+declined: {{_target_: {__name__}.nothing}}
+named: {{_target_: {__name__}.Named, name: "1e-3", rate: 1e-3}}
+function:
+  _target_: corehooks.FunctionCallback
+  on_train_start: {{_target_: torch.compile, _partial_: true, backend: eager}}
+""".replace("\n", "\r\n")
+    built = build_callbacks(load(text))
+    assert list(built) == ["ema", "bar", "named", "function"]
+    assert (built["ema"]._decays, built["ema"]._start_iter) == ((0.999, PowerDecay(0.05)), 1000)
+    assert built["named"] == Named("1e-3", 0.001)
+    assert isinstance(CallbackGroup(built)["bar"], ProgressBarCallback)
+
+
+def test_a_list_with_callables_objects_and_interpolation():
+    entries = [{"_target_": Named}, None, EMACallback(), {"_target_": Named, "name": "b"}]
+    assert list(build_callbacks(entries)) == ["Named", "EMACallback", "Named_2"]
+    config = OmegaConf.create(
+        {"n": 0.5, "all": [{"_target_": f"{__name__}.Named", "rate": "${n}"}]}
+    )
+    assert build_callbacks(config.all) == {"Named": Named(rate=0.5)}
+    assert build_callbacks(yaml.safe_load("")) == {}
+
+
+def test_a_builder_is_built_on_attachment():
+    built = build_callbacks(
+        {"on": {"_target_": Later}, "off": {"_target_": Later, "enabled": False}}
+    )
+    group = CallbackGroup(built, Run(max_iter=7))
+    assert (list(group), group["on"]) == ([Named("7")], Named("7"))
+
+
+@pytest.mark.parametrize("load", LOADERS)
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ("{target: corehooks.EMA}", "no _target_. Write '_target_' in place of 'target'"),
+        ("{decay: 0.9}", "has no _target_"),
+        ("corehooks.callbacks.EMACallback", "Write it as"),
+        ("{_target_: corehook.EMA}", "no module 'corehook'. Did you mean 'corehooks'"),
+        ("{_target_: corehooks.callback.EMACallback}", "no 'EMACallback'"),
+        ("{_target_: corehooks.callbacks.EmaCallback}", "Did you mean 'EMACallback'"),
+        (
+            "{_target_: corehooks.callbacks.EMACallback, decya: 0.9}",
+            "'decya'. Did you mean 'decay'",
+        ),
+        ("{_target_: corehooks.callbacks.EMACallback, decay: 2}", r"must lie in \[0, 1\]"),
+        ("{_target_: corehooks.callbacks.EMACallback, decay: '0,9'}", "must be a number"),
+        (
+            "{_target_: builtins.dict, x: {_target_: corehooks.PowerDecay, sigma: 1}}",
+            "x has.*'sigma_rel'",
+        ),
+        ("{_target_: corehooks.__version__}", "cannot be called"),
+        ("{_target_: needs_more.Thing}", "importing needs_more failed.*absent_dependency"),
+    ],
+)
+def test_an_error_names_the_entry_and_the_cure(load, entry, message, tmp_path, monkeypatch):
+    (tmp_path / "needs_more.py").write_text("import absent_dependency")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(CallbackError, match=f"Callback 'mine'.*{message}"):
+        build_callbacks(load(f"mine: {entry}"))

@@ -1,0 +1,121 @@
+"""Type-checks the programs beside this file against the package as it is installed."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+import tokenize
+import venv
+from pathlib import Path
+
+import pytest
+
+from corehooks import CallbackError, CallbackGroup, check_callback, missing_hooks
+from tests.helpers import ROOT, python
+from tests.typing.programs import table
+
+PROGRAMS = Path(__file__).parent / "programs"
+
+
+def comments(name):
+    with (PROGRAMS / name).open("rb") as file:
+        tokens = [t for t in tokenize.tokenize(file.readline) if t.type == tokenize.COMMENT]
+    return {t.start[0]: t.string[2:] for t in tokens if "type: ignore" not in t.string}
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    """A user's folder, with corehooks in the site-packages of its environment."""
+    folder = tmp_path_factory.mktemp("project")
+    venv.create(folder / ".venv")
+    (packages,) = folder.glob(".venv/lib/*/site-packages")
+    (packages / "rest.pth").write_text(sysconfig.get_path("purelib"))
+    shutil.copytree(ROOT / "corehooks", packages / "corehooks")
+    shutil.copytree(PROGRAMS, folder, dirs_exist_ok=True)
+    (folder / "plugin.ini").write_text("[mypy]\nplugins = corehooks.mypy\n")
+    return folder
+
+
+def tool(project, *arguments):
+    command = [project / ".venv/bin/python", "-m", *arguments]
+    path = f"{project / '.venv/bin'}:{os.environ['PATH']}"
+    env = {**os.environ, "PYTHONPATH": "", "PATH": path, "PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"}
+    return subprocess.run(command, cwd=project, env=env, capture_output=True, text=True)
+
+
+def mypy_errors(project, *arguments):
+    result = tool(project, "mypy", "--strict", *arguments)
+    assert result.returncode == 1, result.stdout + result.stderr
+    errors = {}
+    for name, line, message in re.findall(r"(?m)^(\S+):(\d+): error: (.*)", result.stdout):
+        errors.setdefault(name, {}).setdefault(int(line), []).append(message)
+    return errors
+
+
+def test_the_plugin_reports_what_it_should_and_nothing_else(project):
+    names = ["table.py", "with_plugin.py"]
+    for _ in ("cold", "from the cache"):
+        errors = mypy_errors(project, "--config-file=plugin.ini", *names)
+        assert sorted(errors) == names
+        for name in names:
+            expected = comments(name)
+            assert {n: e for n, e in errors[name].items() if n not in expected} == {}
+            for line, words in expected.items():
+                assert words in " ".join(errors[name].get(line, [])), (name, line)
+            with (project / name).open("a") as file:
+                file.write("\n")
+
+
+@pytest.mark.parametrize("build", table.handed_over(), ids=lambda f: f.__code__.co_names[1])
+def test_the_run_time_checker_agrees(build):
+    if words := comments("table.py").get(build.__code__.co_firstlineno):
+        with pytest.raises(CallbackError, match=re.escape(words)):
+            build()
+    else:
+        assert isinstance(build(), CallbackGroup)
+
+
+def test_plain_mypy(project):
+    assert set(mypy_errors(project, "plain.py")["plain.py"]) == set(comments("plain.py"))
+
+
+def test_pyright(project):
+    report = json.loads(tool(project, "pyright", "--outputjson", "plain.py").stdout)
+    errors = [each for each in report["generalDiagnostics"] if each["severity"] == "error"]
+    assert {each["range"]["start"]["line"] + 1 for each in errors} == set(comments("plain.py")), (
+        errors
+    )
+
+
+def test_no_public_name_is_untyped(project):
+    result = tool(
+        project, "pyright", "--outputjson", "--ignoreexternal", "--verifytypes", "corehooks"
+    )
+    counts = json.loads(result.stdout)["typeCompleteness"]["exportedSymbolCounts"]
+    assert counts["withKnownType"] > 100
+    assert counts["withUnknownType"] == 0
+
+
+def test_the_plugin_imports_no_torch():
+    program = "import sys, corehooks.mypy; print('torch' in sys.modules)"
+    assert python("-c", program).stdout == "False\n"
+
+
+def test_every_problem_is_listed_at_once():
+    class Worst(table.TooFew, table.Async, table.Typo):
+        priority = {"on_trian_end": 1, "on_app_end": "high"}  # noqa: RUF012
+
+        def on_attach(): ...
+
+    with pytest.raises(TypeError) as caught:
+        check_callback(Worst())
+    assert str(caught.value).count("\n  - ") == 6
+    assert "def on_train_end(self, model, iteration=0)" in str(caught.value)
+
+
+def test_missing_hooks():
+    assert missing_hooks(table.Subclass()) == []
+    missing = missing_hooks(table.NotCallable())
+    assert (len(missing), missing == sorted(missing), "on_app_end" in missing) == (27, True, True)
