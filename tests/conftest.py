@@ -36,6 +36,20 @@ def _same_start(monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def offline_wandb(tmp_path, monkeypatch):
+    import wandb
+
+    settings = {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}
+    settings |= {"X_DISABLE_STATS": "true", "X_DISABLE_META": "true", "CONSOLE": "off"}
+    for name in ("DIR", "CONFIG_DIR", "CACHE_DIR", "DATA_DIR"):
+        settings[name] = str(tmp_path)
+    for name, value in settings.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    yield wandb
+    wandb.teardown()
+
+
 @pytest.fixture(params=["emulated"] if EMULATOR else BACKENDS)
 def backend(request, monkeypatch):
     """Runs a test on each backend. For CUDA, new tensors are on the GPU by default."""

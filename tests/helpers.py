@@ -104,3 +104,19 @@ def torchrun_arguments(ranks):
 
 def torchrun(ranks, *arguments, **options):
     return python(*torchrun_arguments(ranks), *arguments, GLOO_SOCKET_IFNAME="lo", **options)
+
+
+class MastersOnlySGD(torch.optim.Optimizer):
+    """Has the interface of Cosmos's FusedAdam, which needs a GPU: it steps only its masters."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1})
+        self.master_weights, self.param_groups_master = True, None
+
+    @torch.no_grad()
+    def step(self):
+        params = self.param_groups[0]["params"]
+        if self.param_groups_master is None:
+            self.param_groups_master = [{"params": [param.float() for param in params]}]
+        for param, master in zip(params, self.param_groups_master[0]["params"], strict=True):
+            master.sub_(param.grad.float(), alpha=0.1)

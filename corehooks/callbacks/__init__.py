@@ -1,6 +1,27 @@
 """The built-in callbacks."""
 
+from corehooks.callbacks.early_stopping import EarlyStoppingCallback
 from corehooks.callbacks.ema import EMACallback
+from corehooks.callbacks.function import FunctionCallback
+from corehooks.callbacks.grad_clip import GradClipCallback
+from corehooks.callbacks.iteration_logger import IterationLoggerCallback
+from corehooks.callbacks.jsonl import JSONLLoggerCallback
+from corehooks.callbacks.low_precision import LowPrecisionCallback
+from corehooks.callbacks.nvtx import NVTXCallback
+from corehooks.callbacks.profiler import ProfilerStepCallback
 from corehooks.callbacks.progress import ProgressBarCallback
+from corehooks.callbacks.wandb import WandBCallback
 
-__all__ = ["EMACallback", "ProgressBarCallback"]
+__all__ = [
+    "EMACallback",
+    "EarlyStoppingCallback",
+    "FunctionCallback",
+    "GradClipCallback",
+    "IterationLoggerCallback",
+    "JSONLLoggerCallback",
+    "LowPrecisionCallback",
+    "NVTXCallback",
+    "ProfilerStepCallback",
+    "ProgressBarCallback",
+    "WandBCallback",
+]

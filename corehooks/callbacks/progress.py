@@ -8,7 +8,7 @@ from typing import Any, TextIO
 from tqdm.auto import tqdm
 
 from corehooks._loaders import length_of
-from corehooks.core.run import Run
+from corehooks.callbacks._attached import Attached
 
 _SECONDS_BETWEEN_LINES = 30
 
@@ -27,20 +27,17 @@ class _Lines:
         self._stream.flush()
 
 
-class ProgressBarCallback:
+class ProgressBarCallback(Attached):
     """Shows the step, the rate and the latest loss on rank 0's stderr.
 
     Where that is no terminal, it writes a plain line every 30 seconds.
     """
 
     def __init__(self) -> None:
-        self._run = Run()
+        super().__init__()
         self._training: Any = None
         self._validation: Any = None
         self._losses: dict[str, str] = {}
-
-    def on_attach(self, run: Run) -> None:
-        self._run = run
 
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
         self._close()

@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,9 +15,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler
 
-from corehooks import CheckpointError, Trainer, ops
+from corehooks import AnyCallback, CheckpointError, Trainer, ops
 from corehooks._modules import reshard, unwrap
-from corehooks.callbacks import EMACallback, ProgressBarCallback
+from corehooks.callbacks import (
+    EMACallback,
+    ProfilerStepCallback,
+    ProgressBarCallback,
+    WandBCallback,
+)
 from corehooks.cli._demo_model import ByteTransformer, next_byte_loss, read_text, split_windows
 from corehooks.cli._errors import UsageError, reporting
 
@@ -28,12 +34,20 @@ def train(arguments: argparse.Namespace) -> None:
     training, held_out = split_windows(read_text(arguments.text_file))
     if arguments.fsdp and "RANK" not in os.environ:
         raise UsageError("--fsdp needs ranks: torchrun --nproc-per-node 2 -m corehooks demo --fsdp")
-    with _ranks() as device, reporting(CheckpointError):
+    with _ranks() as device, reporting(CheckpointError, ImportError), ExitStack() as stack:
         torch.manual_seed(0)
         model = _parallel(ByteTransformer().to(device), arguments.fsdp, device)
         averaging = EMACallback()
+        callbacks: list[AnyCallback] = [averaging, ProgressBarCallback()]
+        if arguments.wandb:
+            callbacks.append(WandBCallback(project="corehooks-demo"))
+        if arguments.profile and os.environ.get("RANK", "0") == "0":
+            callbacks.append(
+                ProfilerStepCallback(stack.enter_context(_profiler(arguments.profile)))
+            )
         trainer: Trainer = Trainer(
-            [averaging, ProgressBarCallback()],
+            callbacks,
+            config={"steps": arguments.steps, "batch": _BATCH},
             max_iter=arguments.steps,
             validation_iter=200,
             checkpoint_dir=arguments.checkpoint_dir,
@@ -67,6 +81,15 @@ def _held_out_loss(model: nn.Module, batches: tuple[Tensor, ...]) -> float:
     total = sum(next_byte_loss(unwrap(model), batch).item() * len(batch) for batch in batches)
     reshard(model)
     return total / sum(map(len, batches))
+
+
+def _profiler(path: Path) -> torch.profiler.profile:
+    def export(profiler: torch.profiler.profile) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        profiler.export_chrome_trace(str(path))
+
+    schedule = torch.profiler.schedule(wait=1, warmup=1, active=3, repeat=1)
+    return torch.profiler.profile(schedule=schedule, on_trace_ready=export)
 
 
 @contextmanager

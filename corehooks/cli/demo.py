@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
+from corehooks.cli._errors import UsageError
+
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
@@ -16,6 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("text_file", nargs="?", type=Path, help="by default, the documentation inside Python")
     add("--steps", type=_positive, default=600, help="optimizer steps (default: %(default)s)")
+    add("--wandb", action="store_true", help="log to Weights & Biases; WANDB_MODE=offline works")
+    add(
+        "--profile",
+        nargs="?",
+        const=Path("trace.json"),
+        type=Path,
+        metavar="FILE",
+        help="write a Chrome trace of three steps (default: %(const)s)",
+    )
     add("--checkpoint-dir", type=Path, help="save here, and resume from here")
     add("--fsdp", action="store_true", help="under torchrun, shard with FSDP2 instead of using DDP")
 
@@ -23,5 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     from corehooks.cli._demo_run import train  # Imports torch, which --help need not wait for.
 
+    # `--profile notes.txt` could be meant as the text to train on, and would overwrite it.
+    if arguments.profile and arguments.profile.suffix != ".json":
+        raise UsageError(f"--profile writes a .json file. Name {arguments.profile} before it.")
     train(arguments)
     return 0

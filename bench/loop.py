@@ -1,0 +1,75 @@
+"""What the Trainer and the built-in callbacks add to a bare loop's step."""
+
+import contextlib
+import io
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from bench.measure import Row, print_table, race
+from corehooks import Trainer
+from corehooks.callbacks import IterationLoggerCallback, JSONLLoggerCallback, ProgressBarCallback
+
+STEPS = 1000
+
+
+def run(device: torch.device, quick: bool, only: str) -> list[Row]:
+    # The smallest step there is, so that its own noise does not hide what is added.
+    model = torch.nn.Linear(1, 1, bias=False, device=device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    data = [torch.ones(1, device=device)] * STEPS
+
+    def bare() -> None:
+        for batch in data:
+            model(batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def with_trainer(make: Callable[[], list[object]]) -> Callable[[], None]:
+        def fit() -> None:
+            # One logging step, at the end.
+            trainer = Trainer(make(), max_iter=STEPS, logging_iter=STEPS)
+            trainer.fit(model, optimizer, data, step=lambda model, batch: model(batch))
+
+        return fit
+
+    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+        path = Path(folder, "metrics.jsonl")
+        contenders = {
+            "bare loop": bare,
+            "Trainer": with_trainer(list),
+            "Trainer, progress bar and both loggers": with_trainer(
+                lambda: [
+                    ProgressBarCallback(),
+                    IterationLoggerCallback(),
+                    JSONLLoggerCallback(path),
+                ]
+            ),
+        }
+        for name, function in contenders.items():
+            model.weight.data.fill_(1)
+            function()
+            if abs(model.weight.item()) > 1e-4:
+                raise SystemExit(f"{name} did not take {STEPS} steps")
+        times = race(contenders, 5 if quick else 41, device)
+    title, rows, before = "One training step", [], None
+    for name, time in times.items():
+        seconds = time["seconds"] / STEPS
+        rows.append({"case": title, "contender": name, **time, "seconds": seconds})
+        rows[-1]["added_seconds"], before = seconds - (before or seconds), seconds
+    print_table(
+        title,
+        ["Contender", "µs", "Spread", "µs more than the row above"],
+        [
+            [
+                r["contender"],
+                f"{r['seconds'] * 1e6:.1f}",
+                f"{r['spread']:.0%}",
+                f"{r['added_seconds'] * 1e6:.1f}",
+            ]
+            for r in rows
+        ],
+    )
+    return rows

@@ -1,0 +1,106 @@
+"""Metrics in Weights & Biases."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from corehooks import _checks
+from corehooks.callbacks._attached import Attached
+from corehooks.callbacks._console import say
+from corehooks.core.config import plain
+
+_STATE_VERSION = 1
+
+
+class WandBCallback(Attached):
+    """Logs every metric on rank 0, against `iteration`. A resumed job continues the same run.
+
+    A run that is already open is used and left open. Otherwise the keyword arguments go to
+    `wandb.init`, with `run.config` as the config.
+    """
+
+    def __init__(self, *, log_train_loss_to_console: bool = False, **init_arguments: Any) -> None:
+        super().__init__()
+        if find_spec("wandb") is None:
+            raise ImportError("WandBCallback needs the wandb package. Run: pip install wandb")
+        self._to_console = log_train_loss_to_console
+        self._init_arguments = init_arguments
+        self._id: str | None = None
+        self._wandb_run: Any = None
+        self._is_ours = self._aborted = self._warned = False
+
+    def on_train_start(self, model: Any, iteration: int = 0) -> None:
+        if self._run.rank == 0:
+            self._open()
+
+    def on_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None:
+        if self._run.rank != 0:
+            return
+        if self._to_console and "train/loss" in metrics:
+            say(f"Iteration {iteration}: train/loss {metrics['train/loss']:.5g}")
+        self._open()
+        try:
+            # Not as step=: W&B drops rows whose step went back, as after a resume.
+            self._wandb_run.log({**metrics, "iteration": iteration})
+        except Exception as error:
+            self._warn(error)
+
+    def on_error(self, error: BaseException, iteration: int = 0) -> None:
+        self._aborted = not (isinstance(error, SystemExit) and not error.code)
+
+    def on_app_end(self) -> None:
+        wandb_run, self._wandb_run = self._wandb_run, None
+        if wandb_run is not None and self._is_ours:
+            try:
+                wandb_run.finish(exit_code=int(self._aborted))
+            except Exception as error:
+                self._warn(error)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"version": _STATE_VERSION, "id": self._id}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        _checks.state_version("a WandBCallback's state", state, _STATE_VERSION)
+        self._id = state["id"]
+
+    def _open(self) -> None:
+        if self._wandb_run is not None:
+            return
+        wandb = import_module("wandb")
+        self._is_ours, self._aborted = wandb.run is None, False
+        arguments = dict(self._init_arguments)
+        arguments["config"] = {**_as_dict(self._run.config), **_as_dict(arguments.get("config"))}
+        if self._id is not None and not {"fork_from", "resume_from"} & set(arguments):
+            arguments = {"id": self._id, "resume": "allow", **arguments}
+        try:
+            self._wandb_run = wandb.init(**arguments) if self._is_ours else wandb.run
+        except (wandb.errors.UsageError, wandb.errors.AuthenticationError) as error:
+            raise RuntimeError(
+                f"W&B could not start: {error}\nIf it lacks a key, run 'wandb login' or set "
+                "WANDB_API_KEY. To log without one, pass mode='offline'."
+            ) from error
+        self._id = self._wandb_run.id
+        self._wandb_run.define_metric("iteration")
+        self._wandb_run.define_metric("*", step_metric="iteration")
+
+    def _warn(self, error: Exception) -> None:
+        if not self._warned:
+            self._warned = True
+            warnings.warn(f"W&B failed, and training goes on: {error!r}", stacklevel=2)
+
+
+def _as_dict(config: Any) -> dict[str, Any]:
+    config = plain(config)
+    if config is None or isinstance(config, Mapping):
+        return dict(config or {})
+    if dataclasses.is_dataclass(config) and not isinstance(config, type):
+        return dataclasses.asdict(config)
+    if hasattr(config, "__attrs_attrs__"):
+        return dict(import_module("attr").asdict(config))
+    fields = getattr(config, "__dict__", {"config": config})
+    return {name: value for name, value in fields.items() if not name.startswith("_")}

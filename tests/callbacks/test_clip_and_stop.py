@@ -1,0 +1,88 @@
+import math
+
+import pytest
+import torch
+from torch.amp import GradScaler
+
+from corehooks import FunctionCallback, MasterWeightOptimizer, Trainer
+from corehooks.callbacks import EarlyStoppingCallback, GradClipCallback
+from corehooks.testing import Recorder
+from tests.helpers import batches, mse, sgd, small_model
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("unscaled_before", [False, True])
+def test_clipping_unscales_once_and_records_the_norm(dtype, unscaled_before):
+    model, recorder = torch.nn.Linear(2, 1, bias=False).to(dtype), Recorder("on_log_metrics")
+    model.weight.data.zero_()
+    callbacks = [GradClipCallback(1), GradClipCallback(1), recorder][1 - unscaled_before :]
+    optimizer = MasterWeightOptimizer(model.parameters(), torch.optim.SGD, lr=1)
+    Trainer(callbacks, max_iter=2).fit(
+        model,
+        optimizer,
+        [torch.tensor(values, dtype=dtype) for values in ([math.inf, 0], [3, 4])],
+        step=lambda model, x: model(x).float(),
+        grad_scaler=GradScaler(model.weight.device.type, init_scale=64),
+    )
+    assert optimizer.param_groups[0]["params"][0][0].tolist() == pytest.approx(
+        [-0.6, -0.8], rel=1e-5
+    )
+    norm = recorder.calls[0].arguments["metrics"]["optim/grad_norm"]
+    assert norm == pytest.approx(3 if unscaled_before else 5)
+
+
+def test_small_and_sparse_gradients():
+    table = torch.nn.Embedding(3, 1, sparse=True)
+    table(torch.tensor([1, 1])).sum().backward()
+    for max_norm, expected in ((9, 2), (1, 1)):
+        GradClipCallback(max_norm).on_before_optimizer_step(table, sgd(table), None, None)
+        assert table.weight.grad.to_dense()[1].item() == pytest.approx(expected)
+    with pytest.raises(ValueError, match="above 0"):
+        GradClipCallback(0)
+
+
+def fit(callback, scores, validate=True, **settings):
+    scorer = FunctionCallback(
+        on_validation_end=lambda run: run.record("score", scores[run.iteration - 1])
+    )
+    settings |= {"validation_iter": 1} if validate else {}
+    trainer = Trainer([callback, scorer], **{"max_iter": len(scores), **settings})
+    trainer.fit(
+        small_model(), sgd, batches(), step=mse, val_loader=batches(1) if validate else None
+    )
+    return trainer.run.iteration
+
+
+@pytest.mark.parametrize(
+    ("options", "scores", "stop", "best"),
+    [
+        ({}, [3, 3, 2, 4, math.nan, 0], 5, 2),
+        ({"mode": "max"}, [1, 2, 3, 2, 4], 5, 4),
+        ({"min_delta": 0.5}, [3, 2.9, 2.6, 0], 3, 3),
+        ({}, [math.nan, math.nan, 1], 2, None),
+    ],
+)
+def test_early_stopping(options, scores, stop, best):
+    callback = EarlyStoppingCallback("score", 2, **options)
+    assert (fit(callback, scores), callback.best) == (stop, best)
+
+
+def test_patience_survives_a_resume_and_so_does_the_stop(tmp_path):
+    ends = [
+        fit(
+            EarlyStoppingCallback("score", 3),
+            [1, 2, 2, 2, 0, 0],
+            max_iter=n,
+            checkpoint_dir=tmp_path,
+        )
+        for n in (3, 6, 6)
+    ]
+    assert ends == [3, 4, 4]
+
+
+@pytest.mark.parametrize("validate", [True, False])
+def test_a_metric_that_never_appears(validate):
+    with pytest.raises(ValueError, match=r"'train_loss'.*Did you mean 'train/loss'.*optim/lr"):
+        fit(EarlyStoppingCallback("train_loss"), [1, 2], validate)
+    assert fit(EarlyStoppingCallback("train/loss"), [1, 2], validate) == 2

@@ -1,0 +1,129 @@
+import argparse
+import dataclasses
+import json
+import socket
+import struct
+
+import pytest
+from omegaconf import OmegaConf
+
+from corehooks import FunctionCallback, Trainer
+from corehooks.callbacks import WandBCallback
+from corehooks.cli import main
+from tests.helpers import batches, mse, sgd, small_model
+
+pytestmark = pytest.mark.usefixtures("offline_wandb")
+
+
+def records(folder):
+    """Every record that offline runs wrote: the files are LevelDB logs of protobuf messages."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    for path in sorted(folder.glob("wandb/offline-run-*/*.wandb"), key=lambda p: p.stat().st_mtime):
+        data, at, message = path.read_bytes(), 7, b""
+        while at + 7 <= len(data):
+            if (room := -at % 32768) and room < 7:
+                at += room
+            _, length, kind = struct.unpack_from("<IHB", data, at)
+            message += data[at + 7 : at + 7 + length]
+            at += 7 + length
+            if kind in (1, 4):
+                yield Record.FromString(message)
+                message = b""
+
+
+def written(folder, kind):
+    return [getattr(record, kind) for record in records(folder) if record.HasField(kind)]
+
+
+def as_dict(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def history(folder):
+    return [as_dict(row.item) for row in written(folder, "history")]
+
+
+def fit(*callbacks, step=mse, **settings):
+    trainer = Trainer(callbacks, **{"max_iter": 4, "logging_iter": 2, **settings})
+    trainer.fit(small_model(), sgd, batches(), step=step)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        OmegaConf.create({"lr": 0.1}),
+        argparse.Namespace(lr=0.1),
+        dataclasses.make_dataclass("Config", ["lr"])(0.1),
+    ],
+)
+def test_what_is_written(tmp_path, caplog, config):
+    fit(WandBCallback(project="p", config={"a": 1}, log_train_loss_to_console=True), config=config)
+    run = written(tmp_path, "run")[0]
+    assert run.project == "p"
+    assert as_dict(run.config.update).items() >= {"lr": 0.1, "a": 1}.items()
+    rows = history(tmp_path)
+    assert [(row["iteration"], row["optim/lr"]) for row in rows] == [(2, 0.1), (4, 0.1)]
+    assert f"train/loss {rows[1]['train/loss']:.5g}" in caplog.text
+    assert ("*", "iteration") in [(m.glob_name, m.step_metric) for m in written(tmp_path, "metric")]
+    assert written(tmp_path, "exit")[0].exit_code == 0
+
+
+def test_an_aborted_run_is_failed_and_resumed_under_its_id_with_no_row_lost(
+    tmp_path, offline_wandb
+):
+    def own_log(iteration):
+        offline_wandb.log({"mine": iteration})
+        if iteration == 5 and not (tmp_path / "failed").exists():
+            (tmp_path / "failed").touch()
+            raise KeyboardInterrupt
+
+    settings = {"max_iter": 6, "logging_iter": 1, "checkpoint_dir": tmp_path / "c", "save_iter": 2}
+    mine = FunctionCallback(on_before_forward=own_log)
+    with pytest.raises(KeyboardInterrupt):
+        fit(WandBCallback(), mine, **settings)
+    (tmp_path / "second").mkdir()
+    fit(WandBCallback(dir=tmp_path / "second"), mine, **settings)
+    folders = (tmp_path, tmp_path / "second")
+    assert len({written(folder, "run")[0].run_id for folder in folders}) == 1
+    assert [written(folder, "exit")[0].exit_code for folder in folders] == [1, 0]
+    rows = [row for folder in folders for row in history(folder)]
+    assert [row["iteration"] for row in rows if "train/loss" in row] == [1, 2, 3, 4, 5, 5, 6]
+    assert [row["mine"] for row in rows if "mine" in row] == [0, 1, 2, 3, 4, 5, 4, 5]
+
+
+def test_the_users_own_run_is_used_and_left_open(tmp_path, offline_wandb):
+    with offline_wandb.init() as run:
+        fit(WandBCallback())
+        run.log({"after": 1})
+    assert ["after" in row for row in history(tmp_path)] == [False, False, True]
+
+
+def test_training_goes_on_when_wandb_fails(offline_wandb):
+    steps = []
+    closer = FunctionCallback(on_before_forward=lambda: steps.append(offline_wandb.finish()))
+    with pytest.warns(UserWarning, match="training goes on") as caught:
+        fit(WandBCallback(), closer)
+    assert (len(steps), sum("W&B failed" in str(each.message) for each in caught)) == (4, 1)
+
+
+def test_a_missing_key_or_package_gets_its_cure(monkeypatch, tmp_path):
+    with socket.socket() as unanswered:  # Whatever happens, nothing leaves this machine.
+        unanswered.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{unanswered.getsockname()[1]}")
+        monkeypatch.setenv("WANDB_MODE", "online")
+        monkeypatch.setenv("NETRC", str(tmp_path / "none"))
+        monkeypatch.delenv("WANDB_API_KEY", raising=False)
+        with pytest.raises(RuntimeError, match="WANDB_API_KEY"):
+            fit(WandBCallback())
+    monkeypatch.setattr("corehooks.callbacks.wandb.find_spec", lambda name: None)
+    with pytest.raises(ImportError, match="pip install wandb"):
+        WandBCallback()
+
+
+def test_the_demo_logs_and_profiles(tmp_path):
+    assert main(["demo", "--steps", "10", "--wandb", "--profile", str(tmp_path / "t.json")]) == 0
+    assert [row["iteration"] for row in history(tmp_path)] == [10]
+    events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
+    assert [event.get("name") for event in events].count("microstep") == 3
+    assert main(["demo", "--profile", "notes.txt"]) == 2
