@@ -1,0 +1,90 @@
+"""The EMA's memory on each FSDP2 rank, and how long a save blocks training. On the CPU."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from bench.measure import CPU, Row, peak_extra_bytes, print_table
+from corehooks import EMA, FunctionCallback, Trainer
+from corehooks.callbacks import EMACallback
+
+
+def make_model() -> nn.Module:
+    return nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24)))
+
+
+def measure_this_rank() -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    dist.init_process_group("gloo")
+    model = fully_shard(make_model(), mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    peak = torch.tensor(peak_extra_bytes(lambda: EMA(model).update(), CPU))
+    dist.all_reduce(peak, dist.ReduceOp.MAX)
+    if dist.get_rank() == 0:
+        print(json.dumps(peak.item()))
+    dist.destroy_process_group()
+
+
+def memory(ranks: int) -> int:
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    env = {**os.environ, "OMP_NUM_THREADS": "1"}
+    return json.loads(subprocess.check_output([*launcher, *loopback, "-m", __name__], env=env))
+
+
+def save_seconds(async_save: bool) -> tuple[float, float]:
+    """How long training stood still, and how long until the checkpoint was whole."""
+    marks = []
+    clock = FunctionCallback(
+        on_save_checkpoint_start=lambda: marks.append(time.perf_counter()),
+        on_save_checkpoint_end=lambda: marks.append(time.perf_counter()),
+        on_save_checkpoint_success=lambda elapsed_time: marks.append(elapsed_time),
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in ("save", "check that it loads"):
+            trainer = Trainer(
+                [EMACallback(), clock], max_iter=1, checkpoint_dir=folder, async_save=async_save
+            )
+            trainer.fit(
+                make_model(),
+                lambda params: torch.optim.AdamW(params),
+                [torch.ones(1024)],
+                step=lambda m, x: m(x).sum(),
+            )
+    start, end, whole = marks
+    return end - start, whole
+
+
+def run(device: torch.device, quick: bool, only: str) -> list[Row]:
+    title = "Peak memory of building and updating an EMA of 25 million parameters"
+    peaks = {ranks: memory(ranks) for ranks in ((1, 2) if quick else (1, 2, 4))}
+    rows = [
+        {"case": title, "ranks": ranks, "bytes_per_rank": peak} for ranks, peak in peaks.items()
+    ]
+    print_table(
+        title, ["Ranks", "MB a rank"], [[str(n), f"{p / 1e6:.1f}"] for n, p in peaks.items()]
+    )
+
+    title, lines = "Saving that model, AdamW and one average (400 MB)", []
+    rounds = [[save_seconds(False), save_seconds(True)] for _ in range(1 if quick else 7)]
+    for name, samples in zip(("blocking", "async_save"), zip(*rounds, strict=True), strict=True):
+        blocked, whole = map(statistics.median, zip(*samples, strict=True))
+        rows.append(
+            {"case": title, "contender": name, "blocked_seconds": blocked, "seconds": whole}
+        )
+        lines.append([name, f"{blocked * 1e3:.0f}", f"{whole * 1e3:.0f}"])
+    print_table(title, ["Save", "ms that training waits", "ms until it is on disk"], lines)
+    return rows
+
+
+if __name__ == "__main__":
+    measure_this_rank()

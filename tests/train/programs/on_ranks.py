@@ -1,0 +1,250 @@
+"""Cases that run under torchrun. Starting ranks is slow, so one start runs several by name."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from corehooks import (
+    EMA,
+    CallbackGroup,
+    CheckpointError,
+    FunctionCallback,
+    Run,
+    Trainer,
+    callbacks,
+    ops,
+)
+from corehooks._modules import reshard
+from corehooks._tensors import local
+from corehooks.ops._reference import Reference
+from corehooks.testing import Recorder
+from tests.helpers import MastersOnlySGD, assert_same, batches, mse, sgd, small_model
+from tests.train.programs import job
+
+FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
+
+
+class Ops(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.names.append(str(function))
+        return function(*args, **(kwargs or {}))
+
+
+def resumes():
+    for name, options in {
+        "ddp": {"parallel": "ddp"},
+        "fsdp": {"parallel": "fsdp", "async_save": True, "save_iter": 2},
+        "masters": {"parallel": "fsdp", "masters": True},
+    }.items():
+        unbroken = job.train(FOLDER / name, **options)
+        # Rank 1 alone asks, and both stop.
+        stopped = job.train(FOLDER / f"{name}-broken", job.stop_at(5 if RANK else -1), **options)
+        assert stopped["iteration"] == 5
+        assert_same(job.train(FOLDER / f"{name}-broken", seed=1, **options), unbroken)
+        if RANK == 0:
+            torch.save(unbroken, FOLDER / f"{name}.pt")
+
+
+def loads_what_two_ranks_saved():
+    for saved, parallel in (("fsdp", "fsdp"), ("fsdp", "ddp"), ("ddp", "fsdp")):
+        with pytest.warns(UserWarning, match="from 2 ranks"):
+            loaded = job.train(FOLDER / saved, parallel=parallel, seed=5)
+        expected = torch.load(FOLDER / f"{saved}.pt")
+        for state in (loaded, expected):  # These two differ by rank.
+            for tensors in state["ema"]["ema"]["averages"].values():
+                for name in ("mean", "var") if RANK else ():
+                    del tensors[f"body.1.running_{name}"]
+        assert_same([loaded["ema"], loaded["optimizer"]], [expected["ema"], expected["optimizer"]])
+
+
+def ema_on_shards():
+    world = dist.get_world_size()
+    shape, names = ((2, 2), ("replicate", "shard")) if world == 4 else ((world,), ("shard",))
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
+    torch.manual_seed(0)
+    model, plain = job.Net().eval(), job.Net().eval()
+    plain.load_state_dict(model.state_dict())
+    early = EMA(model, 0.5)
+    batch_norm_policy = MixedPrecisionPolicy(torch.float32, output_dtype=torch.bfloat16)
+    fully_shard(model.body, mesh=mesh, mp_policy=batch_norm_policy)
+    fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    ema, expected, x = EMA(model, 0.5), EMA(plain, 0.5), torch.randn(3, 4)
+    for _ in range(2):
+        with torch.no_grad():
+            for parameter in (*model.parameters(), *plain.parameters()):
+                parameter.mul_(1.5)
+        ops.backend("cpu")
+        with Ops() as seen, pytest.MonkeyPatch.context() as patch:
+            patch.delattr(Reference, "sweep")
+            ema.update()
+        assert "corehooks.sweep.default" in seen.names
+        assert not [name for name in seen.names if "c10d" in name]
+        expected.update()
+        early.update()
+    for each in (ema, early):
+        assert_same(job.whole(each.state_dict()), expected.state_dict())
+    exported = ema.model_state_dict()
+    assert local(exported["head.weight"]).shape == local(model.head.weight).shape
+    assert_same(job.whole(dict(exported)), dict(expected.model_state_dict()))
+
+    with torch.no_grad():
+        raw = model(x)  # Leaves the root's parameters gathered.
+        with ema.swapped():
+            averaged = model(x)
+        assert_same(model(x), raw)
+        assert ema.update(1)
+        reshard(model)
+        assert_same(job.whole(dict(model.state_dict())), dict(plain.state_dict()))
+        ema.load_state_dict(expected.state_dict())
+        model.load_state_dict(ema.model_state_dict())
+        assert_same(model(x), averaged)
+    assert not torch.equal(raw, averaged)
+
+
+def syncs_once_a_window_and_tells_the_sampler():
+    model, calls = nn.parallel.DistributedDataParallel(small_model()), []
+    model.register_comm_hook(
+        None, lambda state, bucket: calls.append(1) or allreduce_hook(state, bucket)
+    )
+    data = batches(4)
+    sampler = torch.utils.data.DistributedSampler(data)
+    loader = torch.utils.data.DataLoader(data, None, sampler=sampler)
+    compiled = torch.compile(model, backend="eager")
+    Trainer(max_iter=2, grad_accum_iter=3).fit(compiled, sgd, loader, step=mse)
+    assert (len(calls), sampler.epoch) == (2, 2)
+    sharded = fully_shard(small_model(), mesh=init_device_mesh("cpu", (2,)))
+    reduced = FunctionCallback(
+        on_after_backward=lambda m: calls.append(
+            next(m.parameters()).grad is not None and job.is_dtensor(next(m.parameters()))
+        )
+    )
+    Trainer([reduced], max_iter=1, grad_accum_iter=3).fit(sharded, sgd, loader, step=mse)
+    assert calls[2:] == [False, False, True]
+
+
+def metrics_equal_one_process_in_float64():
+    generator = torch.Generator().manual_seed(0)
+    sizes = [[1, 5, 2, 7], [3, 3, 9, 1]]
+    losses = [[torch.rand(size, generator=generator) for size in each] for each in sizes]
+    model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1)))
+    recorder = Recorder("on_log_metrics")
+    lonely = FunctionCallback(
+        on_after_forward=lambda run: RANK and run.record("lonely", torch.ones(()))
+    )
+    loggers = [callbacks.JSONLLoggerCallback(FOLDER / "m.jsonl"), callbacks.ProgressBarCallback()]
+    Trainer([recorder, lonely, *loggers], max_iter=2, grad_accum_iter=2, logging_iter=2).fit(
+        model,
+        sgd,
+        losses[RANK],
+        step=lambda model, batch: model(torch.ones(2, 1)).sum() * 0 + batch.double().mean(),
+        val_loader=losses[RANK] * RANK,  # Rank 0 has no batch at all.
+    )
+    training, validation = (call["metrics"] for call in recorder.arguments_of("on_log_metrics"))
+    exact = [
+        torch.cat(parts).double().mean().item() for parts in (losses[0] + losses[1], losses[1])
+    ]
+    assert [training["train/loss"], validation["val/loss"]] == pytest.approx(
+        exact, rel=1e-15, abs=0
+    )
+    assert training["lonely"] == 1
+    dist.barrier()
+    assert len((FOLDER / "m.jsonl").read_text().splitlines()) == 2
+
+    own = [dist.new_group([rank]) for rank in range(2)][RANK]
+    with CallbackGroup([recorder], Run(process_group=own)) as group:
+        group.run.record("rank", RANK)
+        group.on_train_end(None)
+    assert recorder.calls[-1].arguments["metrics"]["rank"] == RANK
+
+
+def clipping_and_masters_on_dtensors():
+    results = []
+    for sharded in (False, True):
+        torch.manual_seed(0)
+        model, recorder = small_model(torch.bfloat16), Recorder("on_log_metrics")
+        if sharded:  # One layer alone, so that plain tensors and DTensors mix.
+            fully_shard(model[0], mesh=init_device_mesh("cpu", (2,)))
+        stack = [callbacks.GradClipCallback(0.01), callbacks.LowPrecisionCallback(), recorder]
+        before = job.whole(model[0].weight)
+        Trainer(stack, max_iter=1).fit(
+            model, MastersOnlySGD(model.parameters()), batches(), step=mse
+        )
+        assert not torch.equal(job.whole(model[0].weight), before)
+        results.append(
+            [job.whole(model[0].weight), recorder.calls[0].arguments["metrics"]["optim/grad_norm"]]
+        )
+    torch.testing.assert_close(*results, rtol=2**-7, atol=0)  # One step of bf16.
+
+
+def requests_and_hooks_reach_every_rank():
+    def ask(run, iteration):
+        if RANK and iteration == 2:
+            run.request_checkpoint()
+            run.block_ephemeral_checkpoints(ask)
+
+    for max_iter in (5, 6):
+        stack = [recorder := Recorder(), FunctionCallback(on_training_step_end=ask)]
+        trainer = Trainer(
+            stack, max_iter=max_iter, checkpoint_dir=FOLDER / "asked", ephemeral_save_iter=3
+        )
+        trainer.fit(small_model(), sgd, batches(), step=mse)
+        saves = [call["iteration"] for call in recorder.arguments_of("on_save_checkpoint_success")]
+        assert saves == ([2, 5] if max_iter == 5 else [6])
+    assert len({hook for hook in recorder.hooks if "checkpoint" in hook}) == 7
+
+
+def differences_that_would_hang_are_errors():
+    for extra, message in ((Recorder(), "metric listeners"), (job.PerRank(), "stateful callbacks")):
+        trainer = Trainer([extra] * RANK, max_iter=1, checkpoint_dir=FOLDER / "differing")
+        with pytest.raises(RuntimeError, match=f"differ in their {message}"):
+            trainer.fit(small_model(), sgd, batches(), step=mse)
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        pytest.raises(CheckpointError, match="ZeroDivision"),
+    ):
+        if RANK:
+            patch.setattr("corehooks.train._store.write_durably", lambda *_: 1 / 0)
+        Trainer(max_iter=1, checkpoint_dir=FOLDER / "failing").fit(
+            small_model(), sgd, batches(), step=mse
+        )
+    old = nn.Sequential(FullyShardedDataParallel(small_model(), device_id=torch.device("cpu")))
+    for use in (EMA, lambda model: Trainer(max_iter=1).fit(model, sgd, batches(), step=mse)):
+        with pytest.raises(TypeError, match=r"FSDP1.*fully_shard"):
+            use(old)
+
+
+def one_rank_raises():
+    def fail(iteration):
+        if RANK and iteration == 3:
+            raise ValueError("planned")
+
+    job.train(
+        FOLDER / "raising",
+        FunctionCallback(on_before_backward=fail),
+        parallel="ddp",
+        save_iter=1,
+        async_save=True,
+    )
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    for case in sys.argv[2:]:
+        globals()[case]()
+        dist.barrier()
+        if RANK == 0:
+            print("passed", case, flush=True)
+    dist.destroy_process_group()

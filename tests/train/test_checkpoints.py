@@ -1,0 +1,217 @@
+import json
+import os
+import resource
+import signal
+import threading
+import time
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from corehooks import CheckpointError, FunctionCallback, Trainer
+from corehooks.callbacks import EMACallback
+from corehooks.testing import Recorder
+from corehooks.train import _folders
+from tests.helpers import assert_same, batches, cloned, mse, sgd, small_model
+from tests.train.programs import job
+
+
+def fit(folder, *callbacks, model=None, optimizer=sgd, **settings):
+    trainer = Trainer(callbacks, **{"max_iter": 4, "checkpoint_dir": folder, **settings})
+    trainer.fit(model or small_model(), optimizer, batches(), step=mse)
+    return trainer
+
+
+def saved(folder):
+    return [path.name.removeprefix("step-").lstrip("0") for path in sorted(folder.iterdir())]
+
+
+def own_generator(*arguments, **options):
+    return DataLoader(*arguments, generator=torch.Generator().manual_seed(3), **options)
+
+
+@pytest.mark.parametrize("stops", [(5, 9), (7,)], ids=["mid-epoch", "at the end of an epoch"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"async_save": True, "save_iter": 1, "masters": True},
+        {"loader": own_generator},
+        {"loader": StatefulDataLoader},
+        {"loader": partial(DataLoader, num_workers=1, persistent_workers=True)},
+    ],
+    ids=["plain", "async, masters", "generator", "stateful", "workers"],
+)
+def test_a_resumed_run_ends_bit_for_bit_where_an_unbroken_one_does(tmp_path, options, stops):
+    noise = partial(
+        FunctionCallback, on_train_start=lambda: torch.rand(1), on_epoch_start=lambda: torch.rand(1)
+    )
+    unbroken = job.train(tmp_path / "a", noise(), max_iter=16, **options)
+    for seed, stop in enumerate((*stops, 16)):
+        resumed = job.train(
+            tmp_path / "b", noise(), job.stop_at(stop), max_iter=16, seed=seed, **options
+        )
+        assert resumed["iteration"] == stop
+    assert_same(resumed, unbroken)
+
+
+def test_the_hooks_of_a_save_and_a_load(tmp_path):
+    extras = {"mine": {1: torch.ones(2, dtype=torch.bfloat16), "empty": {}, "pair": (None, "1e3")}}
+    adding = FunctionCallback(on_save_checkpoint=lambda state_dict: state_dict.update(extras))
+    trainer = fit(tmp_path, first := Recorder(), adding)
+    saving = [f"on_save_checkpoint{end}" for end in ("_start", "", "_end", "_success")]
+    assert [h for h in first.hooks if "metrics" not in h][-8:-3] == [
+        "on_training_step_end",
+        *saving,
+    ]
+    assert trainer.run.last_checkpoint == str(tmp_path / "step-00000004")
+    again = fit(tmp_path, second := Recorder())
+    loading = [f"on_load_checkpoint{end}" for end in ("_start", "", "_end")]
+    assert second.hooks[3:] == [*loading, "on_train_start", "on_train_end", "on_app_end"]
+    assert_same(second.arguments_of("on_load_checkpoint")[0]["state_dict"], extras)
+    assert (again.run.iteration, again.run.last_checkpoint) == (4, trainer.run.last_checkpoint)
+    assert torch.load(tmp_path / "step-00000004/rank-0.pt", weights_only=True)["keys"]
+
+
+def test_an_async_save_reports_later_from_the_training_thread_and_holds_its_own_step(
+    tmp_path, monkeypatch
+):
+    release, reports, model, weights = threading.Event(), [], small_model(), {}
+    write = _folders.partial_for
+
+    def held_up(folder):
+        release.wait()
+        return write(folder)
+
+    def step_end(iteration):
+        weights[iteration] = cloned(model.state_dict())
+        if iteration == 3:
+            time.sleep(0.05)
+            release.set()
+
+    def success(run, iteration, elapsed_time):
+        reports.append((iteration, run.iteration, threading.current_thread(), elapsed_time))
+
+    monkeypatch.setattr(_folders, "partial_for", held_up)
+    watcher = FunctionCallback(on_training_step_end=step_end, on_save_checkpoint_success=success)
+    fit(tmp_path, watcher, model=model, save_iter=2, async_save=True)
+    assert [(report[0], report[2]) for report in reports] == [
+        (n, threading.current_thread()) for n in (2, 4)
+    ]
+    assert reports[0][1] > 2
+    assert reports[0][3] >= 0.05
+    os.rename(tmp_path / "step-00000004", tmp_path / "away")
+    fit(tmp_path, model=model, max_iter=2)
+    assert_same(dict(model.state_dict()), weights[2])
+
+
+def test_what_is_kept(tmp_path):
+    listings = {}
+
+    def step_end(run, iteration):
+        listings[iteration - 1] = saved(tmp_path)
+        if iteration == 6:
+            run.block_ephemeral_checkpoints(listings)
+        if iteration == 8:
+            run.unblock_ephemeral_checkpoints(listings)
+        if iteration == 9:
+            run.request_checkpoint()
+
+    settings = {"save_iter": 4, "keep_last": 2, "ephemeral_save_iter": 1}
+    fit(tmp_path, FunctionCallback(on_training_step_end=step_end), max_iter=11, **settings)
+    assert ["+".join(listings[n]) for n in range(1, 11)] == [
+        *["1", "2", "3", "4", "4+5", "4+5", "4+5", "4+8", "8+9", "8+9+10"]
+    ]
+    assert saved(tmp_path) == ["9", "11"]
+    with pytest.warns(UserWarning, match="no checkpoint_dir"):
+        fit(None, FunctionCallback(on_train_start=lambda run: run.request_checkpoint()))
+
+
+def test_only_what_we_wrote_is_ever_deleted(tmp_path):
+    fit(tmp_path, save_iter=2)
+    theirs = [
+        tmp_path / name / "notes.txt"
+        for name in ("step-00000001", "step-00000002", "best", ".partial")
+    ]
+    for path in theirs:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    fit(tmp_path, max_iter=5, keep_last=1)
+    assert saved(tmp_path) == [".partial", "best", "1", "2", "5"]
+    assert all(path.exists() for path in theirs)
+
+
+@pytest.mark.parametrize("async_save", [False, True])
+@pytest.mark.parametrize("room", [0, 60_000])
+def test_a_full_disk_raises_and_loses_nothing(tmp_path, async_save, room):
+    def model():
+        return nn.Sequential(nn.Linear(4, 9999), nn.Linear(9999, 1))
+
+    fit(tmp_path, model=model(), max_iter=1)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+    limits, handler = (
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN),
+    )
+    resource.setrlimit(
+        resource.RLIMIT_FSIZE, (room, limits[1])
+    )  # Writes then fail as on a full disk.
+    try:
+        with pytest.raises(CheckpointError, match="older checkpoints are untouched"):
+            fit(tmp_path, recorder := Recorder(), model=model(), keep_last=1, async_save=async_save)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert "on_save_checkpoint_success" not in recorder.hooks
+    assert recorder.hooks[-2:] == ["on_error", "on_app_end"]
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
+    assert fit(tmp_path, model=model()).run.iteration == 4
+
+
+@pytest.mark.parametrize("name", ["corehooks.json", "rank-0.pt", ".metadata", "__0_0.distcp"])
+@pytest.mark.parametrize("harm", ["truncated", "missing", "zeroed"])
+def test_a_damaged_newest_checkpoint_is_reported(tmp_path, name, harm):
+    fit(tmp_path, save_iter=2)
+    path = tmp_path / "step-00000004" / name
+    content = path.read_bytes()
+    path.unlink()
+    if harm != "missing":
+        path.write_bytes(
+            content[: len(content) // 2] if harm == "truncated" else bytes(len(content))
+        )
+    with pytest.raises(CheckpointError, match=r"(?s)00004 is damaged.*resume from step-00000002"):
+        fit(tmp_path, max_iter=9, keep_last=1)
+    assert saved(tmp_path) == ["2", "4"]
+
+
+def test_a_checkpoint_that_does_not_fit(tmp_path):
+    fit(tmp_path)
+    other = nn.Sequential(nn.Linear(4, 9), nn.Linear(9, 1))
+    before = cloned(other.state_dict())
+    with pytest.raises(CheckpointError, match=r"(?s)checkpoint: 1.w.*model: 2.w.*saved \(8, 4\)"):
+        fit(tmp_path, model=other)
+    assert_same(dict(other.state_dict()), before)
+    with pytest.raises(CheckpointError, match="another order"):
+        fit(tmp_path, optimizer=lambda model: torch.optim.SGD(list(model.parameters())[::-1]))
+    with pytest.raises(CheckpointError, match="folder above it"):
+        fit(tmp_path / "step-00000004")
+    manifest = tmp_path / "step-00000004/corehooks.json"
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format": 2, "new": 1}))
+    with pytest.raises(CheckpointError, match=r"has format 2.*Upgrade"):
+        fit(tmp_path)
+
+
+def test_callbacks_that_are_gone_or_new_are_named_and_wrappers_do_not_matter(tmp_path):
+    fit(tmp_path, job.PerRank(), model=(model := small_model()))
+    other = small_model()
+    other[0] = torch.compile(other[0], backend="eager")
+    with (
+        pytest.warns(UserWarning, match="'PerRank'"),
+        pytest.warns(UserWarning, match="'EMACallback'"),
+    ):
+        fit(tmp_path, EMACallback(), model=other)
+    assert_same(list(other.parameters()), list(model.parameters()))

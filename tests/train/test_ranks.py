@@ -1,0 +1,75 @@
+"""Real torchrun processes over gloo on loopback. The cases are in programs/on_ranks.py."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from corehooks.cli import main
+from tests.helpers import assert_same, torchrun
+from tests.train.programs import job
+
+PROGRAM = Path(job.__file__).with_name("on_ranks.py")
+
+
+def run(ranks, folder, *cases):
+    assert re.findall(r"passed (\w+)", torchrun(ranks, PROGRAM, folder, *cases).stdout) == list(
+        cases
+    )
+
+
+def test_two_ranks_resume_exactly_and_their_checkpoints_open_anywhere(tmp_path):
+    run(2, tmp_path, "resumes")
+    run(3, tmp_path, "loads_what_two_ranks_saved", "ema_on_shards")
+    for name in ("ddp", "fsdp"):
+        expected = torch.load(tmp_path / f"{name}.pt")
+        with pytest.warns(UserWarning, match="from 2 ranks"):
+            loaded = job.train(tmp_path / name, seed=5)
+        for part in ("model", "optimizer", "ema"):
+            assert_same(loaded[part], expected[part])
+        for options, weights in (([], expected["model"]), (["--ema", "1"], expected["exports"][1])):
+            out = tmp_path / "out.safetensors"
+            assert main(["export", str(tmp_path / name), str(out), *options]) == 0
+            assert_same(load_file(out), weights)
+    keys = [torch.load(tmp_path / f"ddp/step-00000012/rank-{rank}.pt")["keys"] for rank in (0, 1)]
+    same = {name: key == keys[1][name] for name, key in keys[0].items()}
+    assert (same["model/head.weight"], same["callbacks/callbacks/PerRank/0"]) == (True, False)
+
+
+def test_the_loop_metrics_and_callbacks_on_two_ranks(tmp_path):
+    cases = [
+        "syncs_once_a_window_and_tells_the_sampler",
+        "metrics_equal_one_process_in_float64",
+        "clipping_and_masters_on_dtensors",
+        "requests_and_hooks_reach_every_rank",
+        "differences_that_would_hang_are_errors",
+    ]
+    run(2, tmp_path, *cases)
+
+
+def test_a_two_dimensional_mesh(tmp_path):
+    run(4, tmp_path, "ema_on_shards")
+
+
+def test_the_job_ends_when_one_rank_raises(tmp_path):
+    result = torchrun(2, PROGRAM, tmp_path, "one_rank_raises", check=False, timeout=120)
+    assert result.returncode != 0
+    assert "ValueError: planned" in result.stderr
+    assert (tmp_path / "raising/step-00000002").exists()
+
+
+def test_sigterm_on_one_rank_stops_all(tmp_path):
+    torchrun(2, job.__file__, tmp_path, json.dumps({"parallel": "fsdp", "sigterm_at": 4}))
+    ends = [torch.load(tmp_path / f"end-{rank}.pt") for rank in (0, 1)]
+    assert [(end["iteration"], end["interrupted"]) for end in ends] == [(5, True)] * 2
+
+
+def test_the_demo_under_torchrun(tmp_path):
+    for steps, options in ((10, ["--fsdp"]), (20, [])):
+        arguments = ["demo", "--steps", steps, "--checkpoint-dir", tmp_path, *options]
+        result = torchrun(2, "-m", "corehooks", *arguments)
+        assert result.stdout.count("averaged weights") == 1
+        assert result.stderr.count(f" {steps - 10}/{steps} ") == 1
