@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
@@ -72,3 +73,9 @@ def reshard(model: nn.Module) -> None:
     """
     for module in fsdp_modules(model):
         module.reshard()  # type: ignore[operator]
+
+
+def plain_state(model: nn.Module) -> dict[str, Any]:
+    """The model's own tensors, sharded if it is, under the names that it has without wrappers."""
+    reshard(model)
+    return {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeGuard, cast
@@ -22,6 +23,14 @@ def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard of a DTensor. Any other tensor is returned as it is."""
     return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of a DTensor, which is a collective. Any other tensor is returned as it is."""
+    if not is_dtensor(tensor):
+        return tensor
+    on_mesh = sharded_like(local(tensor).detach().to(tensor.device_mesh.device_type), tensor)
+    return cast("DTensor", on_mesh).full_tensor()
 
 
 def sharded_like(shard: Tensor, like: Tensor) -> Tensor:
@@ -46,7 +55,7 @@ def shard_for(value: Tensor, like: Tensor) -> Tensor:
     if is_dtensor(value):
         if is_dtensor(like) and placement(value) == placement(like):
             return local(value)
-        value = cast("DTensor", value.to(value.device_mesh.device_type)).full_tensor()
+        value = whole(value)
     if not is_dtensor(like):
         return value
     from torch.distributed.tensor import distribute_tensor
@@ -56,6 +65,16 @@ def shard_for(value: Tensor, like: Tensor) -> Tensor:
 
 def placement(tensor: Tensor) -> object:
     return (tensor.device_mesh, tensor.placements) if is_dtensor(tensor) else None
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """Its bytes in row-major order, without numpy. For a contiguous CPU tensor, its own memory."""
+    values = tensor.detach().cpu().resolve_conj().contiguous()
+    if not values.nbytes:
+        return memoryview(bytearray())
+    memory = (ctypes.c_ubyte * values.nbytes).from_address(values.data_ptr())
+    memory.owner = values  # type: ignore[attr-defined]
+    return memoryview(memory).cast("B")
 
 
 class Layouts:

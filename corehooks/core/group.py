@@ -227,7 +227,8 @@ class CallbackGroup(Callback[M], Generic[M]):
 
     def _compile(self) -> None:
         listeners = self._listeners(self._members)
-        self.run._metrics.enabled = any(listeners[name] for name in _METRIC_HOOKS)
+        heard = any(listeners[name] for name in _METRIC_HOOKS)
+        self.run._metrics.enabled = heard or self._metrics.host_logger is not None
         own = [RankCheck(self.run), *([self._metrics] if self.run._metrics.enabled else [])]
         observers = self._listeners({f"corehooks {type(each).__name__}": each for each in own})
         self._compiled: dict[str, Callable[..., None]] = {}

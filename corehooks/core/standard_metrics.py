@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -65,6 +65,8 @@ class StandardMetrics:
         self._step_start: float | None = None
         self._saw_batch = False
         self._grad_scaler: Any = None
+        self.host_logger: Callable[[dict[str, float]], None] | None = None
+        """Set for a host that takes the metrics, and later fires the logging hooks itself."""
 
     def on_train_start(self, model: Any, iteration: int) -> None:
         self._step_start = perf_counter()
@@ -165,10 +167,16 @@ class StandardMetrics:
         names = set(metrics)
         if metrics:
             copies = {new: metrics[old] for old, new in _SECOND_NAMES.items() if old in metrics}
-            metrics = {"iteration": iteration, **copies, **metrics}
+            self._emit(copies | metrics, iteration)
+        return names
+
+    def _emit(self, metrics: dict[str, float], iteration: int) -> None:
+        if self.host_logger:
+            self.host_logger(metrics)
+        else:
+            metrics = {"iteration": iteration, **metrics}
             self._group.on_before_log_metrics(metrics, iteration)
             self._group.on_log_metrics(metrics, iteration)
-        return names
 
     def _add_time(self, name: str, start: float) -> None:
         if start:  # A loop may fire a section's last hook without its first.

@@ -1,27 +1,24 @@
-"""When to save, and the steps of a save that all ranks take together."""
+"""When the Trainer saves and resumes, and the hooks around that."""
 
 from __future__ import annotations
 
 import os
 import threading
-import time
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from typing_extensions import Self
 
 from corehooks import _checks
 from corehooks.core import ranks
 from corehooks.core.dispatch import note_failure
-from corehooks.core.run import Requests, Run
+from corehooks.core.run import Requests
 from corehooks.train import _folders, _random, _state
 from corehooks.train._folders import CheckpointError
 from corehooks.train._loop import Loop
-from corehooks.train._store import Snapshot
+from corehooks.train._save import Save
 
 
 @dataclass(frozen=True)
@@ -42,55 +39,6 @@ class SavePolicy:
             raise ValueError("checkpoint_dir must be on a file system, where renaming is atomic.")
 
 
-class _Save:
-    """Writes one checkpoint. Its collectives have their own group, so any thread may run it."""
-
-    def __init__(self, run: Run, folder: Path, iteration: int, ephemeral: bool) -> None:
-        self.folder, self.iteration, self._ephemeral = folder, iteration, ephemeral
-        self._rank, self._world_size = run.rank, run.world_size
-        alone = self._world_size == 1
-        self._group = None if alone else ranks.side_group(run.process_group, "checkpoint")
-        self._started = time.perf_counter()
-        self.elapsed = 0.0
-        self.error: BaseException | None = None
-        self.thread: threading.Thread | None = None
-
-    def write(self, snapshot: Snapshot, keep_last: int | None) -> None:
-        partial, first = _folders.partial_for(self.folder), self._rank == 0
-        try:
-            self._together(lambda: partial.mkdir() if first else None)
-            write_tensors = self._together(lambda: snapshot.write(partial, self._rank, self._group))
-            self._together(write_tensors)
-            details = self.folder, self.iteration, self._world_size, self._ephemeral
-            self._together(lambda: _folders.publish(*details) if first else None)
-            self.elapsed = time.perf_counter() - self._started
-        except BaseException as error:
-            self.error = error
-        if first:
-            try:
-                if self.error is None:
-                    _folders.prune(self.folder.parent, keep_last)
-                _folders.clear_scratch(self.folder.parent)
-            except OSError as error:
-                warnings.warn(f"An old checkpoint could not be deleted: {error}", stacklevel=1)
-
-    def _together(self, action: Callable[[], Any]) -> Any:
-        """Runs the action on each rank, and raises on all if it failed on any."""
-        result, failure = None, None
-        try:
-            result = action()
-        except Exception as error:
-            failure = error
-        causes = [failure and f"{type(failure).__name__}: {failure}"] * self._world_size
-        if self._group is not None:
-            dist.all_gather_object(causes, causes[0], group=self._group)
-        if cause := next(filter(None, causes), None):
-            raise CheckpointError(
-                f"Saving {self.folder} failed, and older checkpoints are untouched. {cause}"
-            ) from failure
-        return result
-
-
 class Checkpointer:
     """Leaving its block waits for a save that is still being written."""
 
@@ -99,7 +47,7 @@ class Checkpointer:
         self._group, self._run = loop.group, loop.group.run
         given = policy.directory
         self._directory = None if given is None else Path(given).expanduser().absolute()
-        self._pending: _Save | None = None
+        self._pending: Save | None = None
         self._saved_iteration: int | None = None
         self._random_state: dict[str, Any] | None = None
 
@@ -171,7 +119,7 @@ class Checkpointer:
             return
         self._finish()
         folder = _folders.folder_for(self._directory, loop.iteration)
-        save = _Save(self._run, folder, loop.iteration, ephemeral)
+        save = Save(self._run, folder, loop.iteration, ephemeral)
         self._group.on_save_checkpoint_start(loop.model, loop.iteration)
         extras: dict[str, Any] = {}
         self._group.on_save_checkpoint(loop.model, extras)

@@ -18,7 +18,7 @@ from corehooks.train._store import Snapshot, Stored
 
 
 def take_snapshot(loop: Loop, extras: dict[str, Any], *, copy: bool) -> Snapshot:
-    model = _model_state(loop.model)
+    model = _modules.plain_state(loop.model)
     state = {
         "model": model,
         "optimizer": loop.optimizer.state_dict(),
@@ -35,7 +35,7 @@ def take_snapshot(loop: Loop, extras: dict[str, Any], *, copy: bool) -> Snapshot
 
 def restore(loop: Loop, folder: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """Returns what `on_save_checkpoint` added, and the random state if it applies."""
-    run, manifest, model = loop.group.run, _folders.verify(folder), _model_state(loop.model)
+    run, manifest, model = loop.group.run, _folders.verify(folder), _modules.plain_state(loop.model)
     with _folders.reading(folder):
         stored = Stored(folder, run.rank % manifest.world_size)
     skeleton = dict(stored.skeleton)
@@ -71,12 +71,6 @@ def restore(loop: Loop, folder: Path) -> tuple[dict[str, Any], dict[str, Any] | 
         stacklevel=2,
     )
     return state["extras"], None
-
-
-def _model_state(model: nn.Module) -> dict[str, Any]:
-    _modules.reshard(model)
-    state = model.state_dict(keep_vars=True)
-    return {_modules.plain_name(key): value for key, value in state.items()}
 
 
 def _optimized_names(loop: Loop, model: Mapping[str, Any]) -> list[list[str]]:

@@ -7,13 +7,11 @@ state, with meta tensors in the places of the real ones.
 
 from __future__ import annotations
 
-import ctypes
 import io
 import pickle
 import sys
 import warnings
 import zlib
-from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,20 +22,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from corehooks._files import write_durably
-from corehooks._tensors import is_dtensor, local, placement, sharded_like
+from corehooks._tensors import is_dtensor, local, placement, raw_bytes, sharded_like
+from corehooks._trees import map_leaves
 from corehooks.train._folders import CheckpointError, rank_file
-
-_PLAIN = (str, int, float, bool, bytes, type(None))
-
-
-def _map_leaves(function: Callable[[Any, str], Any], value: Any, path: str) -> Any:
-    if type(value) in _PLAIN:
-        return value
-    if type(value) in (list, tuple):
-        return type(value)(_map_leaves(function, v, f"{path}/{i}") for i, v in enumerate(value))
-    if type(value) in (dict, OrderedDict, Counter):
-        return type(value)({k: _map_leaves(function, v, f"{path}/{k}") for k, v in value.items()})
-    return function(value, path)
 
 
 def _serialised(value: object) -> bytes:
@@ -67,7 +54,7 @@ class Snapshot:
         self._tensors: dict[str, Tensor] = {}
         self._records: list[dict[str, Any]] = []
         self._placeholders: dict[int, tuple[object, Tensor]] = {}
-        skeleton = {key: _map_leaves(self._take, part, key) for key, part in state.items()}
+        skeleton = {key: map_leaves(self._take, part, key) for key, part in state.items()}
         self._skeleton = _serialised({"state": skeleton, "tensors": self._records})
 
     def write(self, folder: Path, rank: int, group: dist.ProcessGroup | None) -> Callable[[], None]:
@@ -131,10 +118,7 @@ class Snapshot:
 
 
 def _checksum(tensor: Tensor) -> int:
-    values = tensor.cpu().resolve_conj().contiguous()
-    seed = zlib.crc32(f"{values.dtype}{values.shape}".encode())
-    content = (ctypes.c_char * values.nbytes).from_address(values.data_ptr())
-    return zlib.crc32(content, seed) if values.nbytes else seed
+    return zlib.crc32(raw_bytes(tensor), zlib.crc32(f"{tensor.dtype}{tensor.shape}".encode()))
 
 
 class Stored:
@@ -165,7 +149,7 @@ class Stored:
                 flat[key] = _allocate(record, model, target)
             return flat[key].numpy() if record["kind"] == "numpy" else flat[key]
 
-        filled = _map_leaves(allocate, part, "")
+        filled = map_leaves(allocate, part)
         if flat:
             with _checkpoint_api() as dcp:
                 dcp.load(flat, checkpoint_id=self._folder, no_dist=True)

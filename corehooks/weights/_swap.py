@@ -17,19 +17,38 @@ from corehooks.weights._shadow import Shadow
 _INTEGER_OF_SIZE = {4: torch.int32, 8: torch.int64}
 
 
+# The swaps that are in force, oldest first. Two EMAs may swap into one model.
+_active: list[Swap] = []
+
+
+def is_swapped(shadows: Sequence[Shadow]) -> bool:
+    return any(swap.overlaps(shadows) for swap in _active)
+
+
 class Swap:
     """Moves values, never pointers, so optimizers, DDP, FSDP2 and CUDA graphs see the average."""
 
-    def __init__(self, model: nn.Module, backup_device: torch.device | None) -> None:
-        self._model = model
+    def __init__(
+        self,
+        model: nn.Module,
+        shadows: Sequence[Shadow],
+        index: int,
+        backup_device: torch.device | None,
+    ) -> None:
+        self._model, self._shadows, self._index = model, shadows, index
         self._backup_device = backup_device
         self._undo: list[Callable[[], None]] = []
 
-    def put_in(self, shadows: Sequence[Shadow], index: int) -> None:
+    def overlaps(self, shadows: Sequence[Shadow]) -> bool:
+        ours = {id(shadow.parameter) for shadow in self._shadows if shadow.parameter is not None}
+        return any(id(shadow.parameter) in ours for shadow in shadows)
+
+    def put_in(self) -> None:
+        _active.append(self)
         try:
             with torch.inference_mode(False), torch.no_grad():
-                for shadow in shadows:
-                    self._undo.append(self._put_in(shadow.slot, local(shadow.value(index))))
+                for shadow in self._shadows:
+                    self._undo.append(self._put_in(shadow.slot, local(shadow.value(self._index))))
         except BaseException:
             self.take_out()
             raise
@@ -37,11 +56,22 @@ class Swap:
         torch.clear_autocast_cache()
 
     def take_out(self) -> None:
+        if self not in _active:
+            return
+        # Callbacks end their swaps in the order that they began, but swaps only undo in reverse.
+        later = [
+            each for each in _active[_active.index(self) + 1 :] if each.overlaps(self._shadows)
+        ]
+        for swap in reversed(later):
+            swap.take_out()
         _modules.reshard(self._model)
         with torch.inference_mode(False), torch.no_grad():
             while self._undo:
                 self._undo.pop()()
+        _active.remove(self)
         torch.clear_autocast_cache()
+        for swap in later:
+            swap.put_in()
 
     def _put_in(self, slot: Slot, average: Tensor) -> Callable[[], None]:
         tensor = slot.tensor

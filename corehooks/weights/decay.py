@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from corehooks import _checks
@@ -32,34 +31,35 @@ def power_exponent(sigma_rel: float) -> float:
     return radius * math.cos(math.acos(3 * q / (p * radius)) / 3) - 7 / 3
 
 
-@dataclass(frozen=True)
+# Neither schedule is a dataclass, which OmegaConf would take apart in a config's list.
 class PowerDecay:
     """Power-function EMA, whose length is the share `sigma_rel` of the run so far."""
 
-    sigma_rel: float
-    gamma: float = field(init=False, repr=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "gamma", power_exponent(self.sigma_rel))
+    def __init__(self, sigma_rel: float) -> None:
+        self.gamma: float = power_exponent(sigma_rel)
+        self.sigma_rel: float = float(sigma_rel)
 
     def __call__(self, t: int) -> float:
         return math.pow(1 - 1 / _checks.count("t", t), self.gamma + 1)
 
+    def __repr__(self) -> str:
+        return f"PowerDecay({self.sigma_rel})"
 
-@dataclass(frozen=True)
+
 class WarmupDecay:
     """`min(decay, (1 + t) / (warmup + t))`, which forgets the initial weights sooner."""
 
-    decay: float
-    warmup: float = 10
-
-    def __post_init__(self) -> None:
-        _checks.fraction("decay", self.decay)
-        if not _checks.number("warmup", self.warmup) >= 0:
-            raise ValueError(f"warmup must not be negative, but is {self.warmup}.")
+    def __init__(self, decay: float, warmup: float = 10) -> None:
+        self.decay: float = _checks.fraction("decay", decay)
+        self.warmup: float = _checks.number("warmup", warmup)
+        if not self.warmup >= 0:
+            raise ValueError(f"warmup must not be negative, but is {warmup}.")
 
     def __call__(self, t: int) -> float:
         return min(self.decay, (1 + _checks.count("t", t)) / (self.warmup + t))
+
+    def __repr__(self) -> str:
+        return f"WarmupDecay({self.decay}, warmup={self.warmup:g})"
 
 
 DEFAULT_DECAY = PowerDecay(0.1)

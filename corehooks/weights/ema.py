@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
 import torch
@@ -16,7 +16,7 @@ from corehooks.weights import _ema_state
 from corehooks.weights._inventory import Inventory, Slot, check_patterns, matches
 from corehooks.weights._optimizers import leaf_optimizers, master_pairs
 from corehooks.weights._shadow import Shadow, conformed, is_fractional
-from corehooks.weights._swap import Swap
+from corehooks.weights._swap import Swap, is_swapped
 from corehooks.weights._updater import Updater
 from corehooks.weights.decay import DEFAULT_DECAY, Decay, as_decays, decay_over
 from corehooks.weights.masters import MasterWeightOptimizer
@@ -58,7 +58,7 @@ class EMA:
         self._num_updates = 0
         self._steps = 0
         self._attempts = 0  # Updates made or skipped, which tells a caller that an armed one ran.
-        self._swaps: list[tuple[int, Swap]] = []
+        self._swaps: list[Swap] = []
         self._shadows: list[Shadow] = []
         self._planned: tuple[Inventory, Updater] | None = None
         self._follow_model()
@@ -106,22 +106,19 @@ class EMA:
         up on `backup_device`: by default, where the averages are.
         """
         self._check_index(index)
-        if self._swaps:
-            self._swaps[-1][1].take_out()
-        try:
-            self._follow_model()
-            swap = Swap(self._model, torch.device(backup_device) if backup_device else self._device)
-            swap.put_in(self._shadows, index)
-            self._swaps.append((index, swap))
-            try:
-                yield
-            finally:
-                self._swaps.pop()
-                swap.take_out()
-        finally:
-            if self._swaps:
-                outer_index, outer = self._swaps[-1]
-                outer.put_in(self._shadows, outer_index)
+        backup = self._device if backup_device is None else torch.device(backup_device)
+        with ExitStack() as stack:
+            if self._swaps:  # The outer block's average may be lying in the model.
+                self._swaps[-1].take_out()
+                stack.callback(self._swaps[-1].put_in)
+            else:
+                self._follow_model()
+            swap = Swap(self._model, self._shadows, index, backup)
+            swap.put_in()
+            stack.callback(swap.take_out)
+            self._swaps.append(swap)
+            stack.callback(self._swaps.pop)
+            yield
 
     def model_state_dict(self, index: int = 0) -> dict[str, Any]:
         """The unwrapped model's state dict, with views of the average in place of the weights."""
@@ -278,7 +275,7 @@ class EMA:
             raise IndexError(f"There is no average {index}: this EMA keeps {len(self._decays)}.")
 
     def _refuse_while_swapped(self, action: str) -> None:
-        if self._swaps:
+        if self._swaps or is_swapped(self._shadows):
             raise RuntimeError(
                 f"{action} is refused inside swapped(), where the average and the weights have "
                 "traded places. Do it after the block."

@@ -89,7 +89,9 @@ class MasterWeightOptimizer(Optimizer):
                 self._write_back()
             evaluations += 1
             self._lower_gradients()
+            self._busy = False  # Lightning clips inside the closure.
             loss = closure()
+            self._busy = True
             self._raise_gradients()
             return loss
 

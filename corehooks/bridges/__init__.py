@@ -1,0 +1,1 @@
+"""One module for each host: `cosmos`, `hf`, `lightning` and `olmo`. Each imports its own."""

@@ -1,0 +1,206 @@
+"""What all bridges share: the group, the hooks that come together, and wrapping a method."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any, ClassVar, Generic
+
+from corehooks import _checks
+from corehooks._loaders import length_of
+from corehooks.callbacks.function import FunctionCallback
+from corehooks.core.group import CallbackGroup, Callbacks
+from corehooks.core.hooks import M
+from corehooks.core.run import Run
+from corehooks.core.stand_ins import ConstantSchedule, disabled_scaler
+
+_STATE_VERSION = 1
+STEP_HOOKS = (
+    *("on_training_step_start", "on_training_step_batch_start"),
+    *("on_training_step_batch_end", "on_training_step_end"),
+)
+FORWARD_HOOKS = ("on_before_forward", "on_after_forward")
+BACKWARD_HOOKS = ("on_before_backward", "on_after_backward")
+LOADING_HOOKS = ("on_before_dataloading", "on_after_dataloading")
+OPTIMIZER_INIT_HOOKS = ("on_optimizer_init_start", "on_optimizer_init_end")
+VALIDATION_STEP_HOOKS = ("on_validation_step_start", "on_validation_step_end")
+
+
+class Bridge(Generic[M]):
+    """Takes what `CallbackGroup` takes. The group is `bridge.callbacks`.
+
+    The host's settings reach `run` before `on_train_start`. A `run` that you pass keeps its
+    `logging_iter` and its `config`.
+    """
+
+    _HOST: ClassVar[str]
+
+    def __init__(
+        self,
+        callbacks: Callbacks[M] = (),
+        run: Run | None = None,
+        require: type | None = None,
+        *,
+        hooks: type | None = None,
+    ) -> None:
+        self.callbacks: CallbackGroup[M] = CallbackGroup(callbacks, run, require, hooks=hooks)
+        self._run_is_given = run is not None
+        self._model: Any = None
+        self._epoch: int | None = None
+        self._stepping: tuple[Any, Any] | None = None  # The optimizer and the scheduler.
+        self._session: ExitStack | None = None
+        self._saves: deque[tuple[int, float]] = deque()  # Begun: iteration and start.
+        self._saved: deque[tuple[int, float, str | None]] = deque()  # Done, but not yet reported.
+
+    @property
+    def _group(self) -> CallbackGroup:
+        return self.callbacks
+
+    def _configure(self, logging_iter: Any, config: Any, **settings: Any) -> None:
+        run = self._group.run
+        if not self._run_is_given:
+            run.logging_iter = max(1, int(logging_iter or run.logging_iter))
+        if run.config is None:
+            run.config = config
+        for name, value in settings.items():
+            setattr(run, name, value)
+
+    def _wants(self, *hooks: str) -> bool:
+        """Whether a callback needs one of these hooks, itself or for the standard metrics."""
+        listeners = self._group._listeners(self._group._members)
+        return any(listeners[hook] for hook in (*hooks, "on_before_log_metrics", "on_log_metrics"))
+
+    def _warn_of(self, *missing: str) -> None:
+        """Names each hook of a user's callback that the host cannot fire."""
+        listeners = self._group._listeners(self._group._members)
+        for hook in missing:
+            for listener in listeners[hook]:
+                kind = type(self._group[listener.owner])
+                if kind is FunctionCallback or not kind.__module__.startswith(
+                    "corehooks.callbacks."
+                ):
+                    warnings.warn(
+                        f"{self._HOST} cannot fire {hook}, which callback {listener.owner!r} has.",
+                        stacklevel=3,
+                    )
+
+    def _begin(self) -> ExitStack:
+        """Opens a run. Whatever is wrapped through the result is undone at its end."""
+        self._session = session = ExitStack()
+        self._epoch = None
+        self._saves.clear()
+        session.enter_context(self._group)
+        return session
+
+    def _end(self, error: BaseException | None = None) -> None:
+        session, self._session = self._session, None
+        if session is not None and error is not None:
+            session.__exit__(type(error), error, error.__traceback__)
+        elif session is not None:
+            session.close()
+
+    def _start_epoch(self, epoch: int, iteration: int) -> None:
+        if self._epoch is None:
+            self._epoch = epoch
+            self._group.on_epoch_start(self._model, epoch, iteration)
+
+    def _end_epoch(self, iteration: int) -> None:
+        epoch, self._epoch = self._epoch, None
+        if epoch is not None:
+            self._group.on_epoch_end(self._model, epoch, iteration)
+
+    def _start_micro_batch(self, batch: Any, iteration: int) -> None:
+        self._group.on_training_step_start(self._model, batch, iteration)
+        self._group.on_training_step_batch_start(self._model, batch, iteration)
+
+    def _before_step(self, optimizer: Any, scheduler: Any, scaler: Any, iteration: int) -> None:
+        self._stepping = optimizer, scheduler or ConstantSchedule(optimizer)
+        scaler = scaler or disabled_scaler()
+        self._group.on_before_optimizer_step(self._model, *self._stepping, scaler, iteration)
+
+    def _after_step(self, iteration: int) -> None:
+        stepping, self._stepping = self._stepping, None
+        if stepping is not None:
+            self._group.on_before_zero_grad(self._model, *stepping, iteration)
+
+    def _record_all(self, metrics: Mapping[str, Any]) -> None:
+        """Adds the host's own results to the next metrics, for loggers and early stopping."""
+        for name, value in metrics.items():
+            single = isinstance(value, int | float) or getattr(value, "shape", None) == ()
+            if single and name not in self._group.run._metrics._series:
+                self._group.run.record(name, value, reduce="last")
+
+    def _start_save(self, iteration: int) -> None:
+        self._saves.append((iteration, time.perf_counter()))
+        self._group.on_save_checkpoint_start(self._model, iteration)
+
+    def _note_saved(self, iteration: int, path: object = None) -> None:
+        """Any thread may call this. `_report_saves` fires the hook on the training thread."""
+        starts = [start for begun, start in list(self._saves) if begun == iteration]
+        if starts:
+            where = None if path is None else str(path)
+            self._saved.append((iteration, time.perf_counter() - starts[-1], where))
+
+    def _report_saves(self) -> None:
+        while self._saved:
+            iteration, elapsed, path = self._saved.popleft()
+            while self._saves and self._saves[0][0] <= iteration:
+                self._saves.popleft()
+            self._group.run.last_checkpoint = path or self._group.run.last_checkpoint
+            self._group.on_save_checkpoint_success(iteration, elapsed)
+
+    def _gather_state(self) -> dict[str, Any]:
+        extras: dict[str, Any] = {}
+        self._group.on_save_checkpoint(self._model, extras)
+        return {"version": _STATE_VERSION, "callbacks": self._group.state_dict(), "extras": extras}
+
+    def _restore(self, state: Mapping[str, Any] | None, iteration: int, path: object) -> None:
+        """Fires the load hooks. Without state of ours, each stateful callback gets a warning."""
+        state = state or {"version": _STATE_VERSION, "callbacks": {"version": 1}, "extras": {}}
+        _checks.state_version("a bridge's state", state, _STATE_VERSION)
+        self._group.on_load_checkpoint_start(self._model)
+        self._group.load_state_dict(state["callbacks"])
+        self._group.on_load_checkpoint(self._model, state["extras"])
+        self._group.on_load_checkpoint_end(
+            self._model, iteration, None if path is None else str(path)
+        )
+
+
+def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) -> None:
+    """Has one object's method call `around(method, *args, **kwargs)`, until `undo` closes."""
+    method, was_own = getattr(owner, name), name in vars(owner)
+    active = True
+
+    @functools.wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(method, *args, **kwargs) if active else method(*args, **kwargs)
+
+    def restore() -> None:
+        nonlocal active
+        active = False  # If someone has wrapped it since, it stays, and only passes calls on.
+        if vars(owner).get(name) is wrapper:
+            setattr(owner, name, method) if was_own else delattr(owner, name)
+
+    setattr(owner, name, wrapper)
+    undo.callback(restore)
+
+
+class Loaders:
+    """Several validation loaders as the one that `on_validation_start` takes."""
+
+    def __init__(self, loaders: list[Any], lengths: list[int | None] | None = None) -> None:
+        self._loaders = loaders
+        self._lengths = [length_of(loader) for loader in loaders] if lengths is None else lengths
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.chain(*self._loaders)
+
+    def __len__(self) -> int:
+        if None in self._lengths:
+            raise TypeError("One of these loaders has no length.")
+        return sum(filter(None, self._lengths))

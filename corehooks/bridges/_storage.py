@@ -1,0 +1,92 @@
+"""A bridge's state in a host's checkpoint: inside the host's own file, or in a folder of ours."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from corehooks import _modules
+from corehooks._tensors import is_dtensor, raw_bytes, whole
+from corehooks._trees import map_leaves
+from corehooks.core import ranks
+from corehooks.core.run import Run
+from corehooks.train import _folders
+from corehooks.train._save import Save
+from corehooks.train._store import Snapshot, Stored
+
+
+def embeddable(state: dict[str, Any], run: Run) -> dict[str, Any]:
+    """A copy on the CPU that any host can pickle, now or from another thread. A collective.
+
+    Rank 0 gets sharded tensors whole, so they load on any number of ranks. The others get meta
+    tensors in their place.
+    """
+    gathered: list[str] = []
+
+    def copied(value: Any, path: str) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if is_dtensor(value):
+            gathered.append(path)
+            return whole(value).to("meta" if run.rank else "cpu")
+        return value.detach().to("cpu", copy=True)
+
+    return {**map_leaves(copied, state), "gathered": gathered}
+
+
+def shared_from_rank_0(state: dict[str, Any], run: Run) -> dict[str, Any]:
+    """For a host whose ranks each read their own copy of an embedded state."""
+    gathered = set(state.get("gathered", ())) if run.world_size > 1 else set()
+
+    def received(value: Any, path: str) -> Any:
+        if path not in gathered:
+            return value
+        tensor = (
+            torch.empty(value.shape, dtype=value.dtype, device="cpu")
+            if run.rank
+            else value.contiguous()
+        )
+        if tensor.numel():
+            content = torch.frombuffer(raw_bytes(tensor), dtype=torch.uint8)
+            dist.broadcast(content, group=ranks.side_group(run.process_group), group_src=0)
+        return tensor
+
+    filled: dict[str, Any] = map_leaves(received, state)
+    return filled
+
+
+def write_folder(
+    state: dict[str, Any], directory: Path, model: nn.Module, run: Run, iteration: int
+) -> None:
+    """Keeps each rank's own state, and shards as shards. A collective."""
+    if not any(ranks.gather(run, bool(state["callbacks"]["callbacks"] or state["extras"]))):
+        return
+    folder = _folders.folder_for(directory, iteration)
+    if run.rank == 0:
+        directory.mkdir(parents=True, exist_ok=True)
+        _folders.clear_scratch(directory)
+        if (folder / _folders.MANIFEST).exists():  # The host is saving this step again.
+            shutil.rmtree(folder)
+    save = Save(run, folder, iteration, ephemeral=False)
+    save.write(Snapshot(state, _modules.plain_state(model), copy=False), keep_last=None)
+    if save.error is not None:
+        raise save.error
+
+
+def read_folder(
+    directory: Path, model: nn.Module, run: Run, iteration: int
+) -> dict[str, Any] | None:
+    folder = _folders.folder_for(directory, iteration)
+    if not folder.exists():
+        return None
+    manifest, first = _folders.verify(folder), next(model.parameters(), None)
+    with _folders.reading(folder):
+        stored = Stored(folder, run.rank % manifest.world_size)
+        device = None if first is None else first.device
+        state: dict[str, Any] = stored.read(stored.skeleton, _modules.plain_state(model), device)
+    return state

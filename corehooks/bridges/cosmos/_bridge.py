@@ -1,0 +1,289 @@
+"""corehooks callbacks inside NVIDIA Cosmos.
+
+Cosmos has had several package names, so this imports none, and uses the one that is loaded.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from typing_extensions import Self
+
+from corehooks import _modules
+from corehooks.bridges import _storage
+from corehooks.bridges._base import Bridge, wrap
+from corehooks.core.config import build_callbacks, locate
+from corehooks.core.hooks import M
+from corehooks.core.run import Run
+
+_KEY = "corehooks"
+_DEPRECATED = ("config", "trainer")
+
+
+def loaded_hosts() -> list[Any]:
+    named = (
+        module for name, module in list(sys.modules.items()) if name.endswith("utils.callback")
+    )
+    return [module for module in named if {"Callback", "CallBackGroup"} <= vars(module).keys()]
+
+
+@functools.cache
+def _native(bases: tuple[type, ...]) -> type:
+    """Older releases take only subclasses of their own Callback."""
+    return type(bases[0].__name__, bases, {"__module__": bases[0].__module__})
+
+
+def is_ours(entry: Any, name: object) -> bool:
+    if not (isinstance(entry, Mapping) and "_target_" in entry):
+        return False
+    target = locate(entry["_target_"], f"Callback {name!r}")
+    return getattr(target, "__module__", "").startswith("corehooks.")
+
+
+def without_deprecated(entry: Any, name: object) -> Any:
+    if not is_ours(entry, name) or not set(_DEPRECATED) & set(entry):
+        return entry
+    warnings.warn(
+        f"Callback {name!r} needs no config= or trainer=. Remove them.", FutureWarning, stacklevel=4
+    )
+    return {key: entry[key] for key in entry if key not in _DEPRECATED}
+
+
+class CosmosBridge(Bridge[M]):
+    """A `_target_` in `config.trainer.callbacks`. Its callbacks may be `_target_` entries too."""
+
+    _HOST = "Cosmos"
+    config: Any = None
+    _trainer: Any = None
+    _saved_step = -1
+    _last_step: tuple[Any, ...] = ()  # What a requested save needs.
+    _step_end: tuple[Any, ...] | None = None  # Its arguments, once the optimizer has stepped.
+    _state: dict[str, Any] | None = None  # On its way into or out of Cosmos's own file.
+    _stepped = _fetching = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        theirs = [host.Callback for host in loaded_hosts() if not issubclass(cls, host.Callback)]
+        bases: Any = (cls, *theirs)
+        return object.__new__(_native(bases) if theirs else cls)
+
+    def __init__(
+        self,
+        callbacks: Any = (),
+        run: Run | None = None,
+        require: type | None = None,
+        *,
+        hooks: type | None = None,
+    ) -> None:
+        if isinstance(callbacks, Mapping):
+            entries: Any = {key: without_deprecated(each, key) for key, each in callbacks.items()}
+        else:
+            entries = [without_deprecated(each, key) for key, each in enumerate(callbacks)]
+        Bridge.__init__(self, build_callbacks(entries), run, require, hooks=hooks)
+        self._warn_of("on_epoch_start", "on_epoch_end")
+
+    @property
+    def trainer(self) -> Any:
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Any) -> None:
+        """Cosmos's group sets this. It fires nothing after an error, so `train` is wrapped."""
+        self._trainer = trainer
+        if hasattr(trainer, "train"):
+            wrap(undo := ExitStack(), trainer, "train", functools.partial(self._train, undo))
+        else:
+            self._warn_of("on_error")
+
+    def _train(self, undo: ExitStack, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with undo:
+            self._open()
+            try:
+                return train(*args, **kwargs)
+            except BaseException as error:
+                self._end(error)
+                raise
+
+    def _open(self) -> ExitStack:
+        if self._session is not None:
+            return self._session
+        if (settings := getattr(self.config, "trainer", None)) is not None:
+            names = ("max_iter", "max_val_iter", "grad_accum_iter")
+            found = {name: getattr(settings, name) for name in names if hasattr(settings, name)}
+            self._configure(getattr(settings, "logging_iter", None), self.config, **found)
+        return self._begin()
+
+    def on_optimizer_init_start(self) -> None:
+        self._open()
+        self._group.on_optimizer_init_start()
+
+    def on_optimizer_init_end(self) -> None:
+        self._group.on_optimizer_init_end()
+
+    def on_train_start(self, model: Any, iteration: int = 0) -> None:
+        self._open()
+        self._model = _modules.unwrap(model)
+        self._group.on_train_start(self._model, iteration)
+        self._follow_requests(iteration)
+
+    def on_before_dataloading(self, iteration: int = 0) -> None:
+        # Cosmos fetches one more batch after its last step.
+        last = getattr(getattr(self.config, "trainer", None), "max_iter", None)
+        self._fetching = last is None or iteration < last
+        if self._fetching:
+            self._group.on_before_dataloading(iteration)
+
+    def on_after_dataloading(self, iteration: int = 0) -> None:
+        if self._fetching:
+            self._group.on_after_dataloading(iteration)
+
+    def on_training_step_start(self, model: Any, data: Any, iteration: int = 0) -> None:
+        self._group.on_training_step_start(self._model, data, iteration)
+
+    def on_training_step_batch_start(self, model: Any, data: Any, iteration: int = 0) -> None:
+        self._group.on_training_step_batch_start(self._model, data, iteration)
+
+    def on_before_forward(self, iteration: int = 0) -> None:
+        self._group.on_before_forward(iteration)
+
+    def on_after_forward(self, iteration: int = 0) -> None:
+        self._group.on_after_forward(iteration)
+
+    def on_before_backward(self, model: Any, loss: Any, iteration: int = 0) -> None:
+        self._group.on_before_backward(self._model, loss, iteration)
+
+    def on_after_backward(self, model: Any, iteration: int = 0) -> None:
+        self._group.on_after_backward(self._model, iteration)
+
+    def on_before_optimizer_step(
+        self, model: Any, optimizer: Any, scheduler: Any, grad_scaler: Any, iteration: int = 0
+    ) -> None:
+        self._last_step = optimizer, scheduler, grad_scaler
+        self._before_step(optimizer, scheduler, grad_scaler, iteration)
+
+    def on_before_zero_grad(
+        self, model: Any, optimizer: Any, scheduler: Any, iteration: int = 0
+    ) -> None:
+        self._stepped = True
+        self._after_step(iteration)
+
+    def on_training_step_batch_end(
+        self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int = 0
+    ) -> None:
+        self._group.on_training_step_batch_end(
+            self._model, data_batch, output_batch, loss, iteration
+        )
+        if self._stepped:
+            self._step_end = data_batch, output_batch, loss, iteration + 1
+
+    def on_training_step_end(
+        self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int = 0
+    ) -> None:
+        if self._stepped:
+            self._step_end = data_batch, output_batch, loss, iteration
+        self._finish_step()
+        self._report_saves()
+        self._follow_requests(iteration)
+
+    def _finish_step(self) -> None:
+        arguments, self._step_end, self._stepped = self._step_end, None, False
+        if arguments is not None:
+            self._group.on_training_step_end(self._model, *arguments)
+
+    def on_validation_start(self, model: Any, dataloader_val: Any, iteration: int = 0) -> None:
+        self._model = _modules.unwrap(model)
+        self._group.on_validation_start(self._model, dataloader_val, iteration)
+
+    def on_validation_step_start(self, model: Any, data: Any, iteration: int = 0) -> None:
+        self._group.on_validation_step_start(self._model, data, iteration)
+
+    def on_validation_step_end(
+        self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int = 0
+    ) -> None:
+        self._group.on_validation_step_end(self._model, data_batch, output_batch, loss, iteration)
+
+    def on_validation_end(self, model: Any, iteration: int = 0) -> None:
+        self._group.on_validation_end(self._model, iteration)
+        self._follow_requests(iteration)
+
+    def on_save_checkpoint_start(self, model: Any, iteration: int = 0) -> None:
+        # The state is gathered here, as Cosmos may fire on_save_checkpoint on rank 0 alone.
+        self._finish_step()  # It saves before it ends the step.
+        self._saved_step = iteration
+        self._start_save(iteration)
+        state, run = self._gather_state(), self._group.run
+        if (folder := self._own_folder()) is not None:
+            _storage.write_folder(state, folder, self._model, run, iteration)
+        else:
+            self._state = _storage.embeddable(state, run)
+
+    def on_save_checkpoint(self, model: Any, state_dict: dict[str, Any]) -> None:
+        if self._state is not None:
+            state_dict[_KEY] = self._state
+
+    def on_save_checkpoint_end(self, model: Any, iteration: int = 0) -> None:
+        self._state = None
+        self._group.on_save_checkpoint_end(self._model, iteration)
+
+    def on_save_checkpoint_success(self, iteration: int = 0, elapsed_time: float = 0) -> None:
+        self._note_saved(iteration)
+
+    def on_load_checkpoint_start(self, model: Any) -> None:
+        self._state = None  # Cosmos fires this even when there is nothing to load.
+
+    def on_load_checkpoint(self, model: Any, state_dict: dict[str, Any]) -> None:
+        self._state = state_dict.get(_KEY)
+
+    def on_load_checkpoint_end(
+        self, model: Any, iteration: int = 0, checkpoint_path: str | None = None
+    ) -> None:
+        state, self._state, self._model = self._state, None, _modules.unwrap(model)
+        if iteration:  # Otherwise only the weights were loaded, if anything.
+            if (folder := self._own_folder()) is not None:
+                state = _storage.read_folder(folder, self._model, self._group.run, iteration)
+            self._saved_step = iteration
+            self._restore(state, iteration, checkpoint_path)
+
+    def on_train_end(self, model: Any, iteration: int = 0) -> None:
+        self._report_saves()
+        self._group.on_train_end(self._model, iteration)
+
+    def on_app_end(self) -> None:
+        self._report_saves()
+        self._end()
+
+    def _own_folder(self) -> Path | None:
+        """Checkpointers other than the plain one do not give back what a callback added."""
+        if getattr(getattr(self.config, "checkpoint", None), "type", None) is None:
+            return None
+        return Path(self.config.job.path_local, "checkpoints", _KEY)
+
+    def _follow_requests(self, iteration: int) -> None:
+        requests = self._group.run.poll()
+        # A stop brings a save of its own.
+        if (
+            requests.checkpoint
+            and not requests.stop
+            and self._last_step
+            and self._saved_step != iteration
+        ):
+            self._trainer.checkpointer.save(self._model, *self._last_step, iteration=iteration)
+        if requests.stop:
+            settings = self.config.trainer  # Its loop reads max_iter before each step.
+            self._open().callback(_force, settings, "max_iter", settings.max_iter)
+            _force(settings, "max_iter", iteration)
+
+
+def _force(settings: Any, name: str, value: object) -> None:
+    """Cosmos freezes its config."""
+    omegaconf = sys.modules.get("omegaconf")
+    if omegaconf and omegaconf.OmegaConf.is_config(settings):
+        with omegaconf.read_write(settings):
+            settings[name] = value
+    else:
+        object.__setattr__(settings, name, value)

@@ -1,0 +1,249 @@
+"""corehooks callbacks inside the Hugging Face Trainer."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import get_last_checkpoint
+from typing_extensions import Self
+
+from corehooks import _modules
+from corehooks.bridges import _base, _storage
+from corehooks.bridges._base import Bridge, Loaders, wrap
+from corehooks.core.hooks import M
+
+__all__ = ["HFBridge"]
+
+_FOLDER = "corehooks"
+
+
+class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
+    """`Trainer(callbacks=[HFBridge([...])])`, or `HFBridge([...]).attach(trainer)` afterwards.
+
+    The Trainer's own callbacks see no batch, loss, error or start of an evaluation. So this wraps
+    its `train` and `evaluate` until `detach`, and while those run, other methods as needed.
+    """
+
+    _HOST = "Hugging Face"
+    _trainer: Any = None
+    _resume_from: str | None = None
+    _saving_to: Path | None = None
+    _micro_batch: tuple[Any, Any, Any] = (None, None, None)  # The batch, output and loss.
+    _in_step = _validating = False
+
+    def attach(self, trainer: Trainer) -> Self:
+        if trainer is self._trainer:
+            return self
+        if self._trainer is not None:
+            raise RuntimeError(
+                "This HFBridge serves another trainer. Detach it, or make a new one."
+            )
+        if self not in trainer.callback_handler.callbacks:
+            trainer.add_callback(self)
+        self._trainer, self._attachment = trainer, ExitStack()
+        wrap(self._attachment, trainer, "train", self._train)
+        wrap(self._attachment, trainer, "evaluate", self._evaluate)
+        return self
+
+    def detach(self) -> None:
+        """Leaves the trainer as it was."""
+        trainer, self._trainer = self._trainer, None
+        if trainer is not None:
+            self._attachment.close()
+            trainer.remove_callback(self)
+
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # The Trainer never hands itself to a callback, but its constructor is calling this one.
+        frame = inspect.currentframe()
+        while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
+            frame = frame.f_back
+        if frame is not None:
+            self.attach(frame.f_locals["self"])
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._session is None:
+            raise RuntimeError("Use HFBridge([...]).attach(trainer) in place of add_callback.")
+        self._model, iteration = _modules.unwrap(self._trainer.model), state.global_step
+        settings = {
+            "max_iter": state.max_steps,
+            "grad_accum_iter": args.gradient_accumulation_steps,
+        }
+        self._configure(state.logging_steps, args.to_dict(), **settings)
+        if self._resume_from is not None:
+            folder = Path(self._resume_from, _FOLDER)
+            saved = _storage.read_folder(folder, self._model, self._group.run, iteration)
+            self._restore(saved, iteration, self._resume_from)
+        self._group.on_train_start(self._model, iteration)
+        self._follow_requests()
+
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._start_epoch(int(state.epoch or 0), state.global_step)
+
+    def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._group.on_training_step_batch_end(self._model, *self._micro_batch, state.global_step)
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        trainer = self._trainer
+        optimizer = getattr(
+            trainer.optimizer, "optimizer", trainer.optimizer
+        )  # Without accelerate's.
+        self._before_step(
+            optimizer, trainer.lr_scheduler, trainer.accelerator.scaler, state.global_step
+        )
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._after_step(state.global_step)
+        self.on_substep_end(args, state, control)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._group.on_training_step_end(self._model, *self._micro_batch, state.global_step)
+        self._follow_requests()
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._group.on_save_checkpoint_end(self._model, state.global_step)
+        self._note_saved(state.global_step, self._saving_to)
+        self._report_saves()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._end_epoch(state.global_step)
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._group.on_train_end(self._model, state.global_step)
+
+    @contextmanager
+    def _running(self) -> Iterator[ExitStack]:
+        try:
+            yield self._begin()
+        except BaseException as error:
+            self._end(error)
+            raise
+        self._end()
+
+    def _train(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        trainer = self._trainer
+        resume = args[0] if args else kwargs.get("resume_from_checkpoint")
+        self._resume_from = (
+            get_last_checkpoint(trainer.args.output_dir) if resume is True else resume or None
+        )
+        wrappers = [
+            (_base.OPTIMIZER_INIT_HOOKS, trainer, "create_optimizer", self._create_optimizer),
+            (_base.OPTIMIZER_INIT_HOOKS, trainer, "create_scheduler", self._create_scheduler),
+            (_base.LOADING_HOOKS, trainer, "get_batch_samples", self._fetch),
+            ((*_base.STEP_HOOKS, *_base.FORWARD_HOOKS), trainer, "training_step", self._step),
+            (_base.FORWARD_HOOKS, trainer, "compute_loss", self._forward),
+            (_base.BACKWARD_HOOKS, trainer.accelerator, "backward", self._backward),
+        ]
+        with self._running() as session:
+            # The first thing that a save does. Its callback comes after old checkpoints are gone.
+            wrap(session, trainer, "save_model", self._save_model)
+            for hooks, owner, name, around in wrappers:
+                if self._wants(*hooks):
+                    wrap(session, owner, name, around)
+            return train(*args, **kwargs)
+
+    def _create_optimizer(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._group.on_optimizer_init_start()
+        return create(*args, **kwargs)
+
+    def _create_scheduler(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        scheduler = create(*args, **kwargs)
+        self._group.on_optimizer_init_end()
+        return scheduler
+
+    def _fetch(self, fetch: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._group.on_before_dataloading(self._iteration)
+        window = fetch(*args, **kwargs)
+        self._group.on_after_dataloading(self._iteration)
+        return window
+
+    def _step(
+        self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._start_micro_batch(inputs, self._iteration)
+        self._in_step = True
+        try:
+            share = step(model, inputs, *args, **kwargs)
+        finally:
+            self._in_step = False
+        self._micro_batch = inputs, {}, self._undivided(share)
+        return share
+
+    def _forward(self, compute_loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._in_step:  # Evaluation calls it too.
+            return compute_loss(*args, **kwargs)
+        self._group.on_before_forward(self._iteration)
+        loss = compute_loss(*args, **kwargs)
+        self._group.on_after_forward(self._iteration)
+        return loss
+
+    def _backward(self, backward: Callable[..., None], loss: Any, **kwargs: Any) -> None:
+        self._group.on_before_backward(self._model, self._undivided(loss), self._iteration)
+        backward(loss, **kwargs)
+        self._group.on_after_backward(self._model, self._iteration)
+
+    def _undivided(self, share: Any) -> Any:
+        return share * self._trainer.current_gradient_accumulation_steps
+
+    def _evaluate(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._validating:  # It calls itself for each of several data sets.
+            return evaluate(*args, **kwargs)
+        trainer, group, training = self._trainer, self._group, self._session is not None
+        given = args[0] if args else kwargs.get("eval_dataset")
+        data = trainer.eval_dataset if given is None else given
+        with ExitStack() as stack:
+            if not training:
+                self._model = _modules.unwrap(trainer.model)
+                stack.enter_context(self._running())
+            if self._wants(*_base.VALIDATION_STEP_HOOKS):
+                wrap(stack, trainer, "prediction_step", self._predict)
+            self._validating = True
+            stack.callback(setattr, self, "_validating", False)
+            if isinstance(data, dict):
+                parts = data if given is None else data.values()
+                loader = Loaders([trainer.get_eval_dataloader(part) for part in parts])
+            else:
+                loader = trainer.get_eval_dataloader(given)
+            group.on_validation_start(self._model, loader, self._iteration)
+            metrics = evaluate(*args, **kwargs)
+            self._record_all(metrics)
+            group.on_validation_end(self._model, self._iteration)
+        if training:
+            self._follow_requests()
+        return metrics
+
+    def _predict(
+        self, predict: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._group.on_validation_step_start(self._model, inputs, self._iteration)
+        result = loss, logits, labels = predict(model, inputs, *args, **kwargs)
+        output = {"logits": logits, "labels": labels}
+        self._group.on_validation_step_end(self._model, inputs, output, loss, self._iteration)
+        return result
+
+    def _save_model(
+        self, save: Callable[..., None], output_dir: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        iteration, folder = self._iteration, Path(output_dir or "")
+        if kwargs.get("_internal_call") and folder.name == f"checkpoint-{iteration}":
+            self._saving_to = folder
+            self._start_save(iteration)
+            state = self._gather_state()
+            if not self._trainer.args.save_only_model:
+                _storage.write_folder(
+                    state, folder / _FOLDER, self._model, self._group.run, iteration
+                )
+        save(output_dir, *args, **kwargs)
+
+    @property
+    def _iteration(self) -> int:
+        return int(self._trainer.state.global_step)
+
+    def _follow_requests(self) -> None:
+        requests, control = self._group.run.poll(), self._trainer.control
+        control.should_training_stop |= requests.stop
+        control.should_save |= requests.checkpoint

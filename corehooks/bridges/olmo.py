@@ -1,0 +1,238 @@
+"""corehooks callbacks inside OLMo-core."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from olmo_core.train.callbacks import Callback, CheckpointerCallback, EvaluatorCallback
+from olmo_core.train.train_module import TransformerTrainModule
+
+from corehooks import _modules
+from corehooks._tensors import local
+from corehooks.bridges import _base, _storage
+from corehooks.bridges._base import Bridge, Loaders, wrap
+from corehooks.core.hooks import M
+
+__all__ = ["OlmoBridge"]
+
+_MICRO_BATCH_HOOKS = (*_base.STEP_HOOKS, *_base.FORWARD_HOOKS, *_base.BACKWARD_HOOKS)
+# OLMo-core's checkpointer has 1, and must find the step finished.
+_LOWEST_PRIORITY = 2
+
+
+class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
+    """`TrainerConfig(...).with_callback("corehooks", OlmoBridge([...]))`.
+
+    The metrics are OLMo-core's, with ours among them, and are logged when and where it logs.
+    """
+
+    _HOST = "OLMo-core"
+    _loaded: dict[str, Any] | None = None
+    _iteration = 0  # Its own counter is raised before the step.
+    _saved_step = -1
+    _micro_batch: tuple[Any, Any, Any] = (None, None, None)  # The batch, output and loss.
+    _fetching = _in_step = _in_backward = _checkpoint_is_due = False
+    __eq__, __hash__ = object.__eq__, object.__hash__  # Its base is a dataclass with no fields.
+
+    @property
+    def priority(self) -> float:
+        """That of the callback with the highest plain number."""
+        given = [getattr(each, "priority", 0) for each in self._group]
+        return max([_LOWEST_PRIORITY, *(each for each in given if isinstance(each, int | float))])
+
+    def post_attach(self) -> None:
+        module = self.trainer.train_module
+        if not (hasattr(module, "model") and hasattr(module, "optim")):
+            raise TypeError(
+                f"OlmoBridge needs one model and optimizer, which {type(module).__name__} lacks."
+            )
+        self._model = _modules.unwrap(module.model)
+        self._warn_of(*_base.OPTIMIZER_INIT_HOOKS)
+        if not isinstance(module, TransformerTrainModule):
+            self._warn_of(*_base.STEP_HOOKS[:2], *_base.FORWARD_HOOKS, *_base.BACKWARD_HOOKS)
+
+    def state_dict(self) -> dict[str, Any]:
+        return _storage.embeddable(self._gather_state(), self._group.run)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._loaded = _storage.shared_from_rank_0(state_dict, self._group.run)
+
+    def post_checkpoint_loaded(self, path: Any) -> None:
+        loaded, self._loaded = self._loaded, None
+        if loaded is not None or self.step:  # Otherwise only the weights were loaded.
+            self._restore(loaded, self.step, path)
+
+    def pre_train(self) -> None:
+        trainer, module, session = self.trainer, self.trainer.train_module, self._begin()
+        self._configure(trainer.metrics_collect_interval, None, max_iter=trainer.max_steps)
+        self._log_through(self._record)
+        for name in ("save_checkpoint", "save_checkpoint_async"):
+            wrap(session, trainer, name, self._save)
+        if isinstance(module, TransformerTrainModule) and self._wants(*_MICRO_BATCH_HOOKS):
+            wrap(session, module, "model_forward", self._forward)
+        for callback in trainer.callbacks.values():
+            if isinstance(callback, EvaluatorCallback):
+                wrap(session, callback, "perform_eval", partial(self._evaluate, callback))
+        self._group.on_train_start(self._model, self.step)
+        self._follow_requests()
+
+    def pre_epoch(self) -> None:
+        self._start_epoch(self.trainer.epoch - 1, self.step)
+
+    def pre_load_batch(self) -> None:
+        # Only now is it sure that the checkpointer will not save this step as the last.
+        self._save_if_due()
+        if not self._fetching:  # Else the last fetch found the epoch's end.
+            self._fetching = True
+            self._group.on_before_dataloading(self.step)
+
+    def pre_step(self, batch: dict[str, Any]) -> None:
+        self._iteration, self._micro_batch = self.step - 1, (batch, {}, None)
+        self._end_fetch(self._iteration)
+        self._in_step = True  # The dry run and evaluation call model_forward too.
+
+    def pre_optim_step(self) -> None:
+        self._end_backward()
+        self._in_step = False
+        self._before_step(self.trainer.train_module.optim, None, None, self._iteration)
+
+    def post_train_batch(self) -> None:
+        group, self._in_step = self._group, False
+        self._after_step(self._iteration)
+        group.on_training_step_batch_end(self._model, *self._micro_batch, self._iteration)
+        group.on_training_step_end(self._model, *self._micro_batch, self.step)
+        self._report_saves()
+        self._follow_requests()
+
+    def post_epoch(self) -> None:
+        self._end_epoch(self.step)
+
+    def pre_log_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        self._group.on_before_log_metrics(metrics, step)
+
+    def log_metrics(self, step: int, metrics: dict[str, float]) -> None:
+        self._group.on_log_metrics({"iteration": step, **metrics}, step)
+
+    def post_checkpoint_saved(self, path: Any) -> None:
+        if found := re.search(r"(\d+)/?$", str(path)):
+            self._note_saved(int(found[1]), path)
+
+    def post_train(self) -> None:
+        self._end_fetch(self.step)
+        self._group._metrics.log(self.step)
+        savers = [c for c in self.trainer.callbacks.values() if isinstance(c, CheckpointerCallback)]
+        if self.trainer.no_checkpoints or not any(saver.enabled for saver in savers):
+            self._save_if_due()
+
+    def on_error(self, exc: BaseException) -> None:
+        self._log_through(None)
+        self._end(exc)
+
+    def close(self) -> None:
+        # Not in post_train, after which the last evaluation and save are still to come.
+        if self._session is None:
+            return
+        try:
+            self._log_through(None)
+            self._report_saves()
+            self._end_epoch(self.step)
+            self._group.on_train_end(self._model, self.step)
+        except BaseException as error:
+            self._end(error)
+            raise
+        self._end()
+
+    def _log_through(self, logger: Callable[[dict[str, float]], None] | None) -> None:
+        self._group._metrics.host_logger = logger
+        self._group._compile()
+
+    def _record(self, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
+            self.trainer.record_metric(name, value)
+
+    def _end_fetch(self, iteration: int) -> None:
+        if self._fetching:
+            self._fetching = False
+            self._group.on_after_dataloading(iteration)
+
+    def _forward(self, forward: Callable[..., Any], input_ids: Any, **kwargs: Any) -> Any:
+        if not self._in_step:
+            return forward(input_ids, **kwargs)
+        group, iteration = self._group, self._iteration
+        if self._end_backward():  # The micro-batch before this one was not the window's last.
+            group.on_training_step_batch_end(self._model, *self._micro_batch, iteration)
+        batch = {"input_ids": input_ids, **kwargs}
+        self._start_micro_batch(batch, iteration)
+        group.on_before_forward(iteration)
+        output = forward(**batch)
+        group.on_after_forward(iteration)
+        # It comes as a sum that is divided by the tokens of the whole window.
+        loss = (
+            local(output.loss)
+            * batch["loss_div_factor"]
+            / self._tokens(batch["labels"], output.loss)
+        )
+        group.on_before_backward(self._model, loss, iteration)
+        self._micro_batch, self._in_backward = (batch, {}, loss.detach()), True
+        return output
+
+    def _end_backward(self) -> bool:
+        was_open, self._in_backward = self._in_backward, False
+        if was_open:
+            self._group.on_after_backward(self._model, self._iteration)
+        return was_open
+
+    def _tokens(self, labels: Any, beside: Any) -> Any:
+        counted = labels != self.trainer.train_module.label_ignore_index
+        return counted.sum().clamp(min=1).to(beside.device)
+
+    def _evaluate(
+        self, callback: Any, evaluate: Callable[..., None], *args: Any, **kwargs: Any
+    ) -> None:
+        loader = Loaders(callback.evaluators, [each.total_batches for each in callback.evaluators])
+        with ExitStack() as stack:
+            wrap(stack, self.trainer.train_module, "eval_batch", self._evaluate_batch)
+            self._group.on_validation_start(self._model, loader, self.step)
+            evaluate(*args, **kwargs)
+        self._group.on_validation_end(self._model, self.step)
+        self._follow_requests()
+
+    def _evaluate_batch(self, evaluate: Callable[..., Any], batch: Any, labels: Any) -> Any:
+        self._group.on_validation_step_start(self._model, batch, self.step)
+        seen = dict(batch)  # The train module takes entries out of it.
+        output = evaluate(batch, labels=labels)
+        loss = local(output.ce_loss).sum() / self._tokens(labels, output.ce_loss)
+        self._group.on_validation_step_end(self._model, seen, output._asdict(), loss, self.step)
+        return output
+
+    def _save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._checkpoint_is_due &= bool(args[0] if args else kwargs.get("ephemeral"))
+        try:
+            self._report_saves()
+            self._start_save(self.step)
+            result = save(*args, **kwargs)
+            self._group.on_save_checkpoint_end(self._model, self.step)
+            self._report_saves()
+        except BaseException as error:
+            self.on_error(error)  # OLMo-core would not, for the save after training.
+            raise
+        self._saved_step = self.step
+        return result
+
+    def _save_if_due(self) -> None:
+        if self._checkpoint_is_due and self._saved_step != self.step:
+            self.trainer.save_checkpoint()
+
+    def _follow_requests(self) -> None:
+        requests = self._group.run.poll()
+        if requests.stop:
+            self.trainer.cancel_run("a corehooks callback asked to stop", no_sync=True)
+        self._checkpoint_is_due |= requests.checkpoint
+        if requests.ephemeral_blocked:
+            self.block_ephemeral_checkpoints()
+        else:
+            self.unblock_ephemeral_checkpoints()

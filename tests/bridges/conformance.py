@@ -1,0 +1,233 @@
+"""The promise that every bridge makes, as tests that each host's file inherits."""
+
+import copy
+import json
+import re
+import warnings
+
+import pytest
+import torch
+
+from corehooks import FunctionCallback, PowerDecay, callbacks
+from corehooks.core.contract import HOOKS
+from corehooks.testing import Recorder
+from tests.helpers import ROOT, assert_same, cloned
+from tests.pages import run_page
+
+STEPS, SAVE_EVERY, DECAY = 7, 3, PowerDecay(0.2)
+
+MICRO = (
+    "(before_dataloading (epoch_end epoch_start )?after_dataloading )*training_step_start "
+    "training_step_batch_start before_forward after_forward before_backward after_backward "
+)
+STEP = (
+    f"({MICRO}training_step_batch_end )*{MICRO}before_optimizer_step before_zero_grad "
+    "training_step_batch_end training_step_end "
+)
+VALIDATION = "validation_start (validation_step_start validation_step_end )+validation_end "
+SAVE = "save_checkpoint_start save_checkpoint save_checkpoint_end "
+RUN = (
+    "attach (optimizer_init_start optimizer_init_end )?"
+    "(load_checkpoint_start load_checkpoint load_checkpoint_end )?train_start "
+    f"({STEP}|{VALIDATION}|{SAVE}|epoch_start |epoch_end )+train_end app_end "
+)
+
+
+def documented_as_missing(host):
+    rows = [
+        line.split("|")[1:-1] for line in (ROOT / "docs/hosts/README.md").read_text().splitlines()
+    ]
+    header, _, *body = [[cell.strip() for cell in row] for row in rows if len(row) == 5]
+    cells = {
+        hook: row[header.index(host)] for row in body for hook in re.findall(r"`(on_\w+)`", row[0])
+    }
+    assert set(cells) == set(HOOKS)
+    return {hook for hook, cell in cells.items() if cell == "no"}
+
+
+class Watcher:
+    """Keeps the weights of each step and validation, and some state of its own."""
+
+    def __init__(self):
+        self.after, self.validated, self.steps, self.loaded = {}, {}, 0, None
+
+    def on_training_step_end(self, model, data_batch, output_batch, loss, iteration):
+        self.after[iteration] = cloned(model.state_dict())
+        self.steps += 1
+
+    def on_validation_step_start(self, model, data, iteration):
+        self.validated[iteration] = cloned(model.state_dict())
+
+    def on_save_checkpoint(self, model, state_dict):
+        state_dict["mine"] = torch.tensor(self.steps)
+
+    def on_load_checkpoint(self, model, state_dict):
+        self.loaded = state_dict["mine"].item()
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+
+
+def failing_at(step):
+    """The error comes from inside the host's own forward pass."""
+
+    def install(model, run):
+        def fail(module, arguments):
+            if run.iteration == step and torch.is_grad_enabled():
+                raise ZeroDivisionError
+
+        next(
+            m for m in model.modules() if isinstance(m, torch.nn.Linear)
+        ).register_forward_pre_hook(fail)
+
+    return FunctionCallback(on_train_start=install)
+
+
+@pytest.mark.filterwarnings("ignore:.* cannot fire")
+class Conformance:
+    """A host trains for STEPS with accumulation, over epochs that the window does not divide.
+
+    It validates now and then, saves every SAVE_EVERY steps, and resumes by itself.
+    """
+
+    host: str
+    page: str
+    micro_batches: list[int]  # In each step.
+
+    def launch(self, folder, members):
+        """Returns the model."""
+        raise NotImplementedError
+
+    def true_loss(self, model, batch):
+        raise NotImplementedError
+
+    def saved_weights(self, folder, model):
+        """By iteration, as the host itself stored them."""
+        raise NotImplementedError
+
+    def test_order_iterations_and_the_undivided_loss(self, tmp_path):
+        losses = []
+
+        def measure(model, data):
+            with torch.no_grad():
+                losses.append(self.true_loss(model, data).item())
+
+        recorder = Recorder()
+        model = self.launch(
+            tmp_path, [recorder, FunctionCallback(on_training_step_batch_start=measure)]
+        )
+        calls = [c for c in recorder.calls if "metrics" not in c.hook and "success" not in c.hook]
+        assert re.fullmatch(RUN, "".join(f"{call.hook[3:]} " for call in calls)), recorder.hooks
+        done = 0
+        for hook, arguments in calls:
+            done += hook == "on_training_step_end"
+            assert arguments.get("iteration", done) == done, hook
+            assert arguments.get("model", model) is model, hook
+        assert done == STEPS
+        windows = [call["iteration"] for call in recorder.arguments_of("on_after_backward")]
+        assert [windows.count(step) for step in range(STEPS)] == self.micro_batches
+        for hook in ("on_before_backward", "on_training_step_batch_end"):
+            assert [call["loss"].item() for call in recorder.arguments_of(hook)] == pytest.approx(
+                losses, rel=1e-5
+            )
+        epochs = [
+            [c["epoch"] for c in recorder.arguments_of(f"on_epoch_{end}")]
+            for end in ("start", "end")
+        ]
+        assert epochs[0] == epochs[1] == list(range(len(epochs[0])))
+        run = recorder.calls[0].arguments["run"]
+        assert (run.max_iter, run.iteration) == (STEPS, STEPS)
+
+    def test_the_average_equals_a_float64_replay_and_never_takes_the_raw_weights_place(
+        self, tmp_path
+    ):
+        watcher, ema = Watcher(), callbacks.EMACallback(DECAY)
+        model = self.launch(tmp_path, [watcher, ema])
+        replay, validations = {}, 0
+        for t in range(1, STEPS + 1):
+            for name, weight in watcher.after[t].items():
+                replay[name] = DECAY(t) * replay.get(name, 0) + (1 - DECAY(t)) * weight.double()
+            if t in watcher.validated:
+                validations += 1
+                torch.testing.assert_close(
+                    watcher.validated[t], replay, check_dtype=False, rtol=1e-6, atol=1e-7
+                )
+        assert validations >= 2
+        average = dict(ema.ema.model_state_dict())
+        torch.testing.assert_close(average, replay, check_dtype=False, rtol=1e-6, atol=1e-7)
+        assert_same(cloned(model.state_dict()), watcher.after[STEPS])
+        saved = self.saved_weights(tmp_path, model)
+        assert {3, 6} <= set(saved)
+        for iteration in set(saved) - {0}:
+            assert_same(saved[iteration], watcher.after[iteration])
+
+    def test_an_error_then_a_resume_equals_an_unbroken_run_and_the_table_is_true(self, tmp_path):
+        def members():
+            return {
+                "watcher": Watcher(),
+                "ema": callbacks.EMACallback(DECAY, 2),
+                "recorder": Recorder(),
+            }
+
+        unbroken, broken, resumed = members(), members(), members()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            expected = self.launch(tmp_path / "a", unbroken).state_dict()
+        with pytest.raises(ZeroDivisionError):
+            self.launch(tmp_path / "b", {**broken, "failing": failing_at(4)})
+        assert broken["recorder"].hooks[-2:] == ["on_error", "on_app_end"]
+        assert broken["recorder"].calls[-2].arguments["iteration"] == 4
+        assert_same(self.launch(tmp_path / "b", resumed).state_dict(), expected)
+        assert_same(resumed["ema"].state_dict(), copy.deepcopy(unbroken["ema"].state_dict()))
+        assert (resumed["watcher"].loaded, resumed["watcher"].steps) == (3, STEPS)
+        assert resumed["recorder"].arguments_of("on_train_start")[0]["iteration"] == 3
+
+        missing = documented_as_missing(self.host)
+        assert {*broken["recorder"].hooks, *resumed["recorder"].hooks} == set(HOOKS) - missing
+        warned = re.findall(
+            r"cannot fire (\w+), which callback '(\w+)'",
+            str([str(w.message) for w in caught]).replace("\\'", "'"),
+        )
+        assert sorted(warned) == sorted((hook, "recorder") for hook in missing)
+
+    def test_requests_are_honoured(self, tmp_path):
+        def ask(run, iteration):
+            if iteration == 1:
+                run.request_checkpoint()
+            if iteration == 4:
+                run.request_stop()
+
+        recorder = Recorder()
+        self.launch(tmp_path, [FunctionCallback(on_training_step_end=ask), recorder])
+        saves = recorder.arguments_of("on_save_checkpoint_success")
+        assert {1, 3} <= {call["iteration"] for call in saves}
+        assert all(call["elapsed_time"] > 0 for call in saves)
+        assert recorder.arguments_of("on_train_end")[0]["iteration"] == 4
+
+    def test_the_built_ins(self, tmp_path, capsys):
+        members = [
+            callbacks.EMASnapshotCallback(tmp_path / "snapshots", 2),
+            callbacks.EarlyStoppingCallback("val/loss", 99),
+            callbacks.GradClipCallback(1.0),
+            callbacks.IterationLoggerCallback(),
+            callbacks.JSONLLoggerCallback(tmp_path / "m.jsonl"),
+            callbacks.LowPrecisionCallback(),
+            callbacks.NVTXCallback(),
+            callbacks.ProgressBarCallback(),
+        ]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".* cannot fire")
+            self.launch(tmp_path / "run", members)
+        rows = [json.loads(line) for line in (tmp_path / "m.jsonl").read_text().splitlines()]
+        names = {"train/loss", "val/loss", "optim/lr", "optim/grad_norm", "timer/forward"}
+        assert names <= {name for row in rows for name in row}
+        assert max(row["iteration"] for row in rows if "train/loss" in row) == STEPS
+        assert len(list((tmp_path / "snapshots").glob("snapshot-*"))) == 4
+        assert f"{STEPS}/{STEPS}" in capsys.readouterr().err
+
+    def test_the_page_runs(self, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        assert run_page(ROOT / "docs/hosts" / self.page)

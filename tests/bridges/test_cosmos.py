@@ -1,0 +1,218 @@
+"""Cosmos's own loop, group, checkpointer and callbacks. Only its moves to the GPU are left out."""
+
+import contextlib
+import copy
+import signal
+import types
+
+import pytest
+import torch
+from imaginaire.config import CheckpointConfig, Config, JobConfig, TrainerConfig
+from imaginaire.lazy_config import PLACEHOLDER, LazyDict
+from imaginaire.lazy_config import LazyCall as L
+from imaginaire.model import ImaginaireModel
+from imaginaire.trainer import ImaginaireTrainer
+from imaginaire.utils import callback as cosmos
+from imaginaire.utils import misc
+from imaginaire.utils.checkpointer import Checkpointer
+from imaginaire.utils.ema import FastEmaModelUpdater, PowerEMATracker
+
+from corehooks import CallbackGroup, CosmosHooks, Trainer, callbacks, missing_hooks
+from corehooks.bridges.cosmos import CallBackGroup, CosmosBridge, EMAModelCallback, FusedEMAUpdater
+from tests.bridges.conformance import SAVE_EVERY, STEPS, Conformance, Watcher
+from tests.helpers import MastersOnlySGD, assert_same, batches, mse, perturb, sgd, small_model
+
+DATA = [{"x": x, "y": y} for x, y in batches(3)]
+
+
+class Model(ImaginaireModel):
+    def __init__(self, precision=torch.float32, ema=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net, self.precision = small_model(precision), precision
+        self.pipe = types.SimpleNamespace(ema_scope=lambda **_: contextlib.nullcontext())
+        self.config = types.SimpleNamespace(ema=types.SimpleNamespace(enabled=ema))
+        if ema:
+            self.ema = PowerEMATracker(self)
+
+    def to(self, *arguments, **options):
+        return self
+
+    def init_optimizer_scheduler(self, *configs):
+        low = self.precision != torch.float32
+        optimizer = (MastersOnlySGD if low else torch.optim.AdamW)(self.parameters())
+        return optimizer, torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0)
+
+    def training_step(self, data, iteration):
+        return {}, mse(self.net, [data["x"], data["y"]])
+
+    validation_step = training_step
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    move = misc.to
+    # A copy, as a move between devices is: the checkpointer's thread relies on that.
+    monkeypatch.setattr(misc, "to", lambda data, device=None, **_: copy.deepcopy(move(data, "cpu")))
+    yield
+    signal.alarm(0)
+
+
+def train(folder, entries, group=cosmos.CallBackGroup, model=None, checkpointer=None, **settings):
+    settings = {
+        "max_iter": STEPS,
+        "grad_accum_iter": 2,
+        "validation_iter": 2,
+        "logging_iter": 2,
+        **settings,
+    }
+    config = Config(
+        *[None] * 5,
+        job=JobConfig("p", "g", "n"),
+        trainer=TrainerConfig(callbacks=entries, distributed_parallelism="fsdp", **settings),
+        checkpoint=CheckpointConfig(type=checkpointer, save_iter=SAVE_EVERY),
+    )
+    config.freeze()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("IMAGINAIRE_OUTPUT_ROOT", str(folder))
+        trainer = ImaginaireTrainer.__new__(ImaginaireTrainer)  # Its constructor starts NCCL.
+        trainer.config, trainer.training_timer = config, misc.TrainingTimer()
+        trainer.callbacks = group(config=config, trainer=trainer)
+        trainer.checkpointer = (checkpointer or Checkpointer)(
+            config.checkpoint, config.job, trainer.callbacks
+        )
+        try:
+            trainer.train(model := model or Model(), DATA, DATA)
+        finally:
+            trainer.checkpointer.finalize()
+    assert ("train" in vars(trainer), config.trainer.max_iter) == (False, settings["max_iter"])
+    return trainer, model
+
+
+class TestConformance(Conformance):
+    host, page, micro_batches = "Cosmos", "cosmos.md", [2] * STEPS
+
+    def launch(self, folder, members):
+        return train(folder, {"ours": {"_target_": lambda: CosmosBridge(members)}})[1]
+
+    def true_loss(self, model, batch):
+        return model.training_step(batch, 0)[1]
+
+    def saved_weights(self, folder, model):
+        saved = [torch.load(path) for path in folder.rglob("iter_*.pt")]
+        return {each["iteration"]: dict(each["model"]) for each in saved}
+
+
+class Forgetful(Checkpointer):
+    """Hands callbacks an empty dict on loading, as Cosmos's distributed checkpointer does."""
+
+    def __init__(self, config, job, group):
+        members = {name: getattr(group, name) for name in missing_hooks(None)}
+        members["on_load_checkpoint"] = lambda model, state_dict: group.on_load_checkpoint(
+            model, {}
+        )
+        super().__init__(config, job, types.SimpleNamespace(**members))
+
+
+@pytest.mark.parametrize("checkpointer", [None, Forgetful])
+@pytest.mark.parametrize("group", [cosmos.CallBackGroup, CallBackGroup])
+def test_a_lazy_config_and_state_under_each_group_and_checkpointer(tmp_path, group, checkpointer):
+    def run(name, max_iter):
+        members = {"ema": L(callbacks.EMACallback)(decay=[0.5, 0.9]), "watcher": L(Watcher)()}
+        entries = LazyDict({"ours": L(CosmosBridge)(callbacks=members)})
+        trainer, _ = train(tmp_path / name, entries, group, None, checkpointer, max_iter=max_iter)
+        return trainer.callbacks._callbacks[0].callbacks.state_dict()
+
+    run("b", 3)
+    assert_same(run("b", STEPS), run("a", STEPS))
+
+
+class Custom(cosmos.Callback):
+    def on_train_start(self, model, iteration=0):
+        self.seen = self.config.trainer.max_iter, self.trainer
+
+    def on_fork_event(self, value):
+        self.value = value
+
+
+def test_our_group_runs_cosmos_callbacks_unchanged(tmp_path):
+    def entries(low_precision, ema):
+        old = {"config": PLACEHOLDER, "trainer": PLACEHOLDER}
+        return LazyDict(
+            {
+                "ema": L(ema)(),
+                "low": L(low_precision)(update_iter=1, **old),
+                "custom": L(Custom)(),
+                "half": {"a": 1},
+            }
+        )
+
+    theirs = entries(cosmos.LowPrecisionCallback, cosmos.EMAModelCallback)
+    _, expected = train(tmp_path / "a", theirs, model=Model(torch.bfloat16, ema=True))
+    mixed = entries(cosmos.LowPrecisionCallback, EMAModelCallback)
+    ours = entries(callbacks.LowPrecisionCallback, EMAModelCallback)
+    for name, config in (("b", theirs), ("c", mixed), ("d", ours)):
+        with pytest.warns(Warning) as caught:
+            trainer, model = train(
+                tmp_path / name, config, CallBackGroup, Model(torch.bfloat16, ema=True)
+            )
+        messages = " ".join(str(each.message) for each in caught)
+        assert "on_fork_event" in messages
+        assert "'half' has no _target_" in messages
+        assert ("needs no config= or trainer=" in messages) == (config is ours)
+        assert_same(dict(model.state_dict()), dict(expected.state_dict()))
+        trainer.callbacks.on_fork_event(5)
+        assert (trainer.callbacks["custom"].seen, trainer.callbacks["custom"].value) == (
+            (STEPS, trainer),
+            5,
+        )
+    # Ours has updated before the checkpoint, where Cosmos's own is one step behind.
+    ends = [
+        torch.load(next((tmp_path / name).rglob("iter_000000003.pt")))["model"] for name in "ad"
+    ]
+    _, at_three = train(tmp_path / "e", theirs, model=Model(torch.bfloat16, ema=True), max_iter=3)
+    assert_same(dict(ends[1]), dict(at_three.state_dict()))
+    assert not torch.equal(ends[0]["ema.net-0-weight"], ends[1]["ema.net-0-weight"])
+
+
+def test_cosmos_callbacks_run_in_our_trainer_and_the_bridge_has_all_of_their_hooks():
+    assert missing_hooks(cosmos.Callback()) == missing_hooks(CosmosBridge([Watcher()])) == []
+    assert len([name for name in dir(cosmos.Callback) if name.startswith("on_")]) == 28
+    assert all(name in vars(CosmosBridge) for name in missing_hooks(None))
+    CallbackGroup(
+        [cosmos.IterationLoggerCallback(), cosmos.ProgressBarCallback()], require=CosmosHooks
+    )
+    model = Model(torch.bfloat16, ema=True)
+    members = [cosmos.LowPrecisionCallback(None, None, 1), cosmos.EMAModelCallback()]
+    Trainer(members, max_iter=2).fit(
+        model, sgd, DATA, step=lambda m, data: m.training_step(data, 0)
+    )
+    assert model.ema.beta == pytest.approx((2 / 3) ** (model.ema.exp + 1))
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_a_model_whose_ema_contradicts_its_config(enabled):
+    model = Model(ema=not enabled)
+    model.config.ema.enabled = enabled
+    with pytest.raises(ValueError, match=f"enabled is {enabled}"):
+        EMAModelCallback().on_train_start(model)
+
+
+def test_the_updater_matches_that_of_cosmos_and_runs_the_kernel(launches):
+    source, ours, updater = small_model(torch.bfloat16), small_model(), FusedEMAUpdater()
+    theirs = copy.deepcopy(ours)
+    for each, target in ((updater, ours), (FastEmaModelUpdater(), theirs)):
+        each.update_average(source, target, 0.9)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+    assert len(launches) == 1
+    before = copy.deepcopy(source.state_dict())
+    updater.cache(source.parameters(), is_cpu=True)
+    updater.copy_to(ours, source)
+    assert_same(source[0].weight, ours[0].weight.bfloat16())
+    perturb(source)
+    updater.restore(source.parameters())
+    assert_same(source.state_dict(), before)
+    with pytest.raises(TypeError, match="float32"):
+        updater.update_average(ours, source)
+    with pytest.raises(ValueError, match=r"2\.bias, 2\.weight"):
+        updater.update_average(source, ours[:1])

@@ -1,0 +1,176 @@
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.profiler import profile, schedule
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+
+from corehooks import FunctionCallback
+from corehooks.bridges.hf import HFBridge
+from corehooks.callbacks import EarlyStoppingCallback, EMACallback, ProfilerStepCallback
+from corehooks.testing import Recorder
+from tests.bridges.conformance import SAVE_EVERY, STEPS, Conformance, Watcher
+from tests.helpers import assert_same, batches, cloned, mse, small_model, torchrun
+
+DATA = [{"x": x, "labels": y} for xs, ys in batches(5) for x, y in zip(xs, ys, strict=True)]
+
+
+class Model(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = small_model()
+
+    def forward(self, x, labels):
+        return {"loss": mse(self.net, [x, labels])}
+
+
+def arguments(folder, **settings):
+    defaults = {
+        "max_steps": STEPS,
+        "gradient_accumulation_steps": 2,
+        "per_device_train_batch_size": 4,
+        "learning_rate": 0.05,
+        "eval_strategy": "steps",
+        "eval_steps": 3,
+        "save_steps": SAVE_EVERY,
+        "logging_steps": 2,
+    }
+    return TrainingArguments(
+        folder, use_cpu=True, disable_tqdm=True, report_to=[], **defaults | settings
+    )
+
+
+def build(folder, *callbacks, eval_dataset=DATA, **settings):
+    data = {"train_dataset": DATA, "eval_dataset": eval_dataset}
+    return Trainer(Model(), arguments(folder, **settings), callbacks=list(callbacks), **data)
+
+
+def wrapped(trainer):
+    return {
+        name
+        for owner in (trainer, trainer.accelerator)
+        for name, v in vars(owner).items()
+        if hasattr(v, "__wrapped__")
+    }
+
+
+class TestConformance(Conformance):
+    host, page, micro_batches = "Hugging Face", "hugging-face.md", [2, 2, 1, 2, 2, 1, 2]
+
+    def launch(self, folder, members):
+        trainer = build(folder, HFBridge(members), restore_callback_states_from_checkpoint=True)
+        trainer.train(resume_from_checkpoint=any(folder.glob("checkpoint-*")))
+        return trainer.model
+
+    def true_loss(self, model, batch):
+        return model(**batch)["loss"]
+
+    def saved_weights(self, folder, model):
+        return {int(p.parent.name[11:]): load_file(p) for p in folder.glob("*/model.safetensors")}
+
+
+def test_only_what_is_needed_is_wrapped_and_it_is_undone(tmp_path):
+    during, trainer = [], build(tmp_path)
+    before = wrapped(trainer)
+    look = FunctionCallback(on_train_start=lambda: during.append(wrapped(trainer) - before))
+    bridge = HFBridge([EMACallback(), look]).attach(trainer)
+    trainer.train()
+    assert during == [{"train", "evaluate", "save_model"}]
+    assert wrapped(trainer) - before == {"train", "evaluate"}
+    bridge.detach()
+    assert wrapped(trainer) == before
+    trainer.add_callback(HFBridge([EMACallback()]))
+    with pytest.raises(RuntimeError, match=r"attach\(trainer\)"):
+        trainer.train()
+
+
+def test_evaluation_uses_the_average_also_after_training_and_on_several_data_sets(tmp_path):
+    ema, recorder = EMACallback(0.9), Recorder("on_validation_start")
+    bridge = HFBridge([ema, recorder, EarlyStoppingCallback("eval_b_loss")])
+    trainer = build(tmp_path, bridge, eval_dataset={"a": DATA[:8], "b": DATA})
+    trainer.train()
+    raw, result = cloned(trainer.model.state_dict()), trainer.evaluate()
+    assert_same(cloned(trainer.model.state_dict()), raw)
+    assert [len(call.arguments["dataloader_val"]) for call in recorder.calls] == [1 + 3] * 4
+    bridge.detach()
+    assert trainer.evaluate()["eval_b_loss"] != result["eval_b_loss"]
+    trainer.model.load_state_dict(ema.ema.model_state_dict())
+    assert trainer.evaluate()["eval_b_loss"] == result["eval_b_loss"]
+
+
+def test_state_is_written_before_older_checkpoints_are_rotated_away(tmp_path, monkeypatch):
+    def die(**arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("transformers.trainer.rotate_checkpoints", die)
+    with pytest.raises(KeyboardInterrupt):
+        build(tmp_path / "a", HFBridge([Watcher()]), save_total_limit=1).train()
+    monkeypatch.undo()
+    moved = (tmp_path / "a/checkpoint-3").rename(tmp_path / "moved")
+    build(tmp_path / "b", HFBridge([watcher := Watcher()])).train(str(moved))
+    assert (watcher.loaded, watcher.steps) == (3, STEPS)
+
+
+def test_a_checkpoint_from_before_the_bridge_gets_a_warning(tmp_path):
+    build(tmp_path, max_steps=3).train()
+    with pytest.warns(UserWarning, match="'EMACallback' has no saved state"):
+        build(tmp_path, HFBridge([ema := EMACallback()])).train(True)
+    assert ema.ema.num_updates == STEPS - 3
+
+
+def test_the_profiler_steps_once_a_step_with_a_range_for_each_micro_batch(tmp_path):
+    with profile(schedule=schedule(wait=0, warmup=1, active=2, repeat=1)) as profiler:
+        build(tmp_path, HFBridge([ProfilerStepCallback(profiler)])).train()
+    assert profiler.step_num == STEPS
+    assert [event.name for event in profiler.events()].count("microstep") == 2 + 1
+
+
+def test_distilgpt2_in_bf16(tmp_path):
+    name = "distilbert/distilgpt2"
+    tokens = AutoTokenizer.from_pretrained(name)(
+        "An average of the weights is calmer than they are."
+    )
+    data = [{"input_ids": tokens.input_ids, "labels": tokens.input_ids}] * 4
+    model, ema, recorder = (
+        AutoModelForCausalLM.from_pretrained(name),
+        EMACallback(0.5),
+        Recorder("on_before_backward"),
+    )
+    inputs = torch.tensor([tokens.input_ids])
+    start = model(inputs, labels=inputs).loss.item()
+    settings = {
+        "max_steps": 3,
+        "bf16": True,
+        "learning_rate": 1e-4,
+        "per_device_train_batch_size": 1,
+    }
+    args = arguments(tmp_path, save_strategy="no", eval_strategy="no", **settings)
+    trainer = Trainer(model, args, train_dataset=data, callbacks=[HFBridge([ema, recorder])])
+    trainer.train()
+    with ema.ema.swapped():
+        trainer.save_model(tmp_path / "averaged")
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "averaged")
+    assert_same(cloned(loaded.state_dict()), dict(ema.ema.model_state_dict()))
+    assert loaded.lm_head.weight is loaded.transformer.wte.weight
+    assert not torch.equal(loaded.lm_head.weight, model.lm_head.weight)
+    assert loaded(inputs, labels=inputs).loss < start
+    # This model divides by the window's tokens itself. Dropout explains the margin.
+    assert recorder.calls[0].arguments["loss"].item() == pytest.approx(start, rel=0.2)
+
+
+def test_two_ranks(tmp_path):
+    assert torchrun(2, __file__, tmp_path).stdout.count("passed") == 2
+
+
+if __name__ == "__main__":
+    averages = [EMACallback(), EMACallback()]
+    for resume, average in zip(
+        (None, str(Path(sys.argv[1], "checkpoint-3"))), averages, strict=True
+    ):
+        build(sys.argv[1], HFBridge([average]), ddp_backend="gloo").train(resume)
+        torch.distributed.barrier()
+    assert_same(*(average.state_dict() for average in averages))
+    print("passed")

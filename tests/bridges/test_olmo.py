@@ -1,0 +1,130 @@
+import torch
+from olmo_core.data import DataLoaderBase
+from olmo_core.data.utils import get_labels
+from olmo_core.distributed.checkpoint import load_model_and_optim_state
+from olmo_core.eval import Evaluator
+from olmo_core.nn.transformer import TransformerConfig
+from olmo_core.optim import AdamWConfig
+from olmo_core.train import Duration, TrainerConfig
+from olmo_core.train.callbacks import Callback, CheckpointerCallback, EvaluatorCallback
+from olmo_core.train.common import StepSkipRange
+from olmo_core.train.train_module import TransformerTrainModuleConfig
+
+from corehooks import FunctionCallback
+from corehooks.bridges.olmo import OlmoBridge
+from corehooks.callbacks import EMACallback
+from corehooks.testing import Recorder
+from tests.bridges.conformance import SAVE_EVERY, STEPS, Conformance
+from tests.helpers import cloned
+
+LENGTH = 8
+TOKENS = torch.randint(32, (5, 3, LENGTH), generator=torch.Generator().manual_seed(0))
+
+
+class Loader(DataLoaderBase):
+    total_batches = len(TOKENS)
+
+    def state_dict(self):
+        return {"batches_processed": self.batches_processed, "epoch": self._epoch}
+
+    def load_state_dict(self, state):
+        self.batches_processed, self._epoch = state["batches_processed"], state["epoch"]
+
+    def reshuffle(self, epoch=None, **options):
+        self._epoch = epoch
+
+    def _iter_batches(self):
+        return ({"input_ids": tokens} for tokens in TOKENS[self.batches_processed :])
+
+    def get_mock_batch(self):
+        return {"input_ids": TOKENS[0]}
+
+
+class Silent(Evaluator):
+    def update_metrics(self, batch, ce_loss, logits): ...
+    def reset_metrics(self): ...
+
+    def compute_metrics(self):
+        return {"score": torch.tensor(0.5)}
+
+
+def fit(folder, bridge, *others, saver=None, **settings):
+    config = TransformerConfig.llama_like(d_model=16, vocab_size=32, n_layers=1, n_heads=2)
+    # Three sequences in micro-batches of two: OLMo-core ends each window with its batch.
+    module = TransformerTrainModuleConfig(2 * LENGTH, LENGTH, AdamWConfig(lr=0.01)).build(
+        config.build(), device=torch.device("cpu")
+    )
+    evaluator = Silent(name="held out", batches=[{"input_ids": TOKENS[0]}])
+    callbacks = {
+        "checkpointer": CheckpointerCallback(
+            SAVE_EVERY, **{"max_checkpoints": None, **(saver or {})}
+        ),
+        "evaluator": EvaluatorCallback([evaluator], eval_interval=3),
+        "corehooks": bridge,
+        **{str(index): other for index, other in enumerate(others)},
+    }
+    settings |= {"max_duration": Duration.steps(STEPS), "metrics_collect_interval": 2}
+    trainer = TrainerConfig(str(folder), device="cpu", callbacks=callbacks, **settings).build(
+        module, Loader(work_dir=folder, global_batch_size=4 * LENGTH)
+    )
+    trainer.fit()
+    assert not {"model_forward", "save_checkpoint"} & {*vars(module), *vars(trainer)}
+    return trainer
+
+
+class TestConformance(Conformance):
+    host, page, micro_batches = "OLMo-core", "olmo-core.md", [2] * STEPS
+
+    def launch(self, folder, members):
+        return fit(folder, OlmoBridge(members)).train_module.model
+
+    def true_loss(self, model, batch):
+        logits, labels = model(batch["input_ids"]), get_labels({"input_ids": batch["input_ids"]})
+        return torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    def saved_weights(self, folder, model):
+        saved = {}
+        for path in folder.glob("step*"):
+            load_model_and_optim_state(path / "model_and_optim", model)
+            saved[int(path.name[4:])] = cloned(model.state_dict())
+        return saved
+
+
+class Logger(Callback):
+    def log_metrics(self, step, metrics):
+        self.seen = {**getattr(self, "seen", {}), **metrics}
+
+
+def test_metrics_pass_both_ways(tmp_path):
+    def edit(metrics):
+        metrics["added"] = 1.0
+
+    recording = FunctionCallback(on_after_forward=lambda run: run.record("mine", 2.0))
+    fit(tmp_path / "a", OlmoBridge([recording]), alone := Logger())
+    assert alone.seen["mine"] == 2
+    members = [FunctionCallback(on_before_log_metrics=edit), recorder := Recorder("on_log_metrics")]
+    fit(tmp_path / "b", OlmoBridge(members), logger := Logger())
+    rows = [call.arguments["metrics"] for call in recorder.calls]
+    assert {"train/CE loss", "eval/held out/score", "added"} <= {
+        name for row in rows for name in row
+    }
+    assert {"added", "train/loss", "val/loss"} <= set(logger.seen)
+
+
+def test_priorities_ephemeral_blocking_and_async_saves(tmp_path):
+    def block(run, iteration):
+        (run.block_ephemeral_checkpoints if iteration < 5 else run.unblock_ephemeral_checkpoints)(
+            block
+        )
+
+    recorder = Recorder("on_save_checkpoint_success")
+    bridge = OlmoBridge([FunctionCallback(on_training_step_end=block, priority=50), recorder])
+    trainer = fit(tmp_path, bridge, saver={"ephemeral_save_interval": 1, "save_async": True})
+    assert [call.arguments["iteration"] for call in recorder.calls] == [0, 3, 5, 6, 7]
+    assert (bridge.priority, next(iter(trainer.callbacks))) == (50, "corehooks")
+    assert bridge.callbacks.run.last_checkpoint.endswith("step7")
+
+
+def test_a_skipped_step_is_not_averaged(tmp_path):
+    fit(tmp_path, OlmoBridge([ema := EMACallback()]), steps_to_skip=[StepSkipRange(2, 4)])
+    assert ema.ema.num_updates == STEPS - 2
