@@ -7,7 +7,8 @@ inside = env=$$(scripts/env.sh $(1)) && PATH="$$env/bin:$$PATH"
 dev = $(call inside,dev)
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
-.PHONY: build demo test lint format test-cuda bench gpu-check
+.PHONY: build demo test lint format test-cuda test-hosts test-kill test-wheel test-install
+.PHONY: bench gpu-check
 
 build:
 	@$(dev) python setup.py --quiet build_ext --inplace
@@ -33,6 +34,20 @@ format:
 # Builds, loads and disassembles the CUDA library. Needs nvcc, but no GPU.
 test-cuda:
 	$(call inside,cuda) python -m pytest tests/cuda_build
+
+test-hosts: build
+	$(call inside,hosts) python -m pytest -n 2 tests/bridges --ignore tests/bridges/test_olmo.py
+	$(call inside,olmo) python -m pytest -n 2 tests/bridges/test_olmo.py
+
+test-kill: build
+	$(dev) COREHOOKS_KILL_MOMENTS=20 python -m pytest -n 2 tests/train/test_signals.py
+
+test-wheel:
+	$(dev) python -m pytest -n 2 tests/install/test_wheel.py
+
+# Every way to install, and the oldest and newest Python and torch. Downloads several gigabytes.
+test-install:
+	$(dev) python -m pytest tests/install
 
 bench: build
 	@$(call inside,hosts) python -m bench $(ARGS)

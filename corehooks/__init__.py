@@ -57,6 +57,7 @@ if TYPE_CHECKING:
     from corehooks.weights.decay import PowerDecay, WarmupDecay
     from corehooks.weights.ema import EMA
     from corehooks.weights.masters import MasterWeightOptimizer
+    from corehooks.weights.posthoc import reconstruct_ema
 else:
     # Names load on first use, so that the mypy plugin imports no torch.
     _HOMES = {
@@ -74,11 +75,12 @@ else:
         "PowerDecay": "weights.decay",
         "WarmupDecay": "weights.decay",
         "EMA": "weights.ema",
+        "reconstruct_ema": "weights.posthoc",
         "MasterWeightOptimizer": "weights.masters",
     }
 
     def __getattr__(name: str) -> object:
-        if name in ("bridges", "callbacks", "ops", "testing"):
+        if name in ("callbacks", "ops"):
             return import_module(f"corehooks.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'corehooks' has no attribute {name!r}")
@@ -143,4 +145,5 @@ __all__ = [
     "callback",
     "check_callback",
     "missing_hooks",
+    "reconstruct_ema",
 ]

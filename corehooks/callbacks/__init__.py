@@ -10,10 +10,12 @@ from corehooks.callbacks.low_precision import LowPrecisionCallback
 from corehooks.callbacks.nvtx import NVTXCallback
 from corehooks.callbacks.profiler import ProfilerStepCallback
 from corehooks.callbacks.progress import ProgressBarCallback
+from corehooks.callbacks.snapshots import EMASnapshotCallback
 from corehooks.callbacks.wandb import WandBCallback
 
 __all__ = [
     "EMACallback",
+    "EMASnapshotCallback",
     "EarlyStoppingCallback",
     "FunctionCallback",
     "GradClipCallback",

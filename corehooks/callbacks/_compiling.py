@@ -16,7 +16,8 @@ _STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step"
 class Compiler:
     """Makes `torch.compile` work as a hook. The loop holds the model, so that is changed."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, steps_only: bool = False) -> None:
+        self._steps_only = steps_only
         self._replaced: list[tuple[nn.Module, str, Any]] = []
 
     def take_result(self, hook: str, model: Any, result: object) -> None:
@@ -37,7 +38,8 @@ class Compiler:
             if callable(method := getattr(model, name, None)):
                 self._replace(model, name, compile_function(method))
         # Module.compile() uses this slot too, but leaves torch's own classes uncompiled.
-        self._replace(model, "_compiled_call_impl", compile_function(_caller(model)))
+        if not self._steps_only:
+            self._replace(model, "_compiled_call_impl", compile_function(_caller(model)))
 
     def undo(self) -> None:
         """Compiled methods would keep the model from being pickled or copied."""

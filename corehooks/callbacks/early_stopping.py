@@ -39,7 +39,8 @@ class EarlyStoppingCallback(Attached):
         self.best: float | None = None
         self._waited = 0
         self._known: set[str] = set()
-        self._validated = self._completed = False
+        self._validated_at = math.inf
+        self._completed = False
 
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
         self._completed = False
@@ -47,12 +48,12 @@ class EarlyStoppingCallback(Attached):
             self._stop(iteration)
 
     def on_validation_end(self, model: Any, iteration: int = 0) -> None:
-        self._validated = True
+        self._validated_at = min(self._validated_at, iteration)
 
     def on_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None:
         self._known.update(metrics)
         if self._metric not in metrics:
-            if self._validated:
+            if iteration >= self._validated_at:  # A host may log earlier steps late.
                 self._require_metric()
             return
         value = float(metrics[self._metric])

@@ -60,7 +60,8 @@ class EMACallback:
             "device": None if device is None else torch.device(device),
             "skip_nonfinite": skip_nonfinite,
         }
-        self.priority = {
+        self.priority: dict[str, float] = {
+            "on_load_checkpoint_end": _priorities.EMA_UPDATE,
             "on_train_start": _priorities.EMA_UPDATE,
             "on_before_optimizer_step": _priorities.EMA_ARM,
             "on_before_zero_grad": _priorities.EMA_UPDATE,
@@ -85,10 +86,16 @@ class EMACallback:
             )
         return self._ema
 
+    def on_load_checkpoint_end(
+        self, model: nn.Module, iteration: int = 0, checkpoint_path: str | None = None
+    ) -> None:
+        self._start_if_loaded(model)
+
     def on_train_start(self, model: nn.Module, iteration: int = 0) -> None:
         if self._ema is not None and self._ema._model is not _modules.unwrap(model):
             raise RuntimeError("This EMACallback averages another model. Make a new one for each.")
-        if self._ema is None and (self._loaded is not None or iteration >= self._start_iter):
+        self._start_if_loaded(model)
+        if self._ema is None and iteration >= self._start_iter:
             self._start(model)
         elif self._ema is None:
             # Now, rather than hours later at start_iter.
@@ -114,8 +121,7 @@ class EMACallback:
         self, model: nn.Module, optimizer: Any, scheduler: Any, iteration: int = 0
     ) -> None:
         self._idle_since = None
-        if self._ema is None and self._loaded is not None:
-            self._start(model, optimizer)
+        self._start_if_loaded(model)
         if self._ema is None:
             if iteration + 1 >= self._start_iter:
                 self._start(model, optimizer)
@@ -133,8 +139,7 @@ class EMACallback:
     def on_validation_start(
         self, model: nn.Module, dataloader_val: Any, iteration: int = 0
     ) -> None:
-        if self._ema is None and self._loaded is not None:
-            self._start(model)
+        self._start_if_loaded(model)
         self._swap.close()
         # Until its first update, the average is an old copy that the live weights have overtaken.
         if self._ema is not None and self._ema.num_updates and self._validate_with is not None:
@@ -175,6 +180,10 @@ class EMACallback:
         else:
             self._ema.load_state_dict(saved)
         self._pending_steps = int(state["pending_steps"])
+
+    def _start_if_loaded(self, model: nn.Module) -> None:
+        if self._loaded is not None:
+            self._start(model)
 
     def _start(self, model: nn.Module, optimizer: object = None) -> None:
         ema = EMA(model, self._decays, optimizer=optimizer, **self._options)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from corehooks import _checks
-from corehooks._tensors import is_dtensor, local, placement
+from corehooks._tensors import local, placement, whole
 from corehooks.callbacks import _priorities
 from corehooks.callbacks._attached import Attached
 from corehooks.weights._optimizers import leaf_optimizers
@@ -68,4 +68,4 @@ class GradClipCallback(Attached):
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
         norm = torch.nn.utils.get_total_norm(gradients, self._norm_type)
-        return (norm.full_tensor() if is_dtensor(norm) else norm).float()
+        return whole(norm).float()

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -19,11 +20,13 @@ from corehooks import AnyCallback, CheckpointError, Trainer, ops
 from corehooks._modules import reshard, unwrap
 from corehooks.callbacks import (
     EMACallback,
+    EMASnapshotCallback,
     ProfilerStepCallback,
     ProgressBarCallback,
     WandBCallback,
 )
 from corehooks.cli._demo_model import ByteTransformer, next_byte_loss, read_text, split_windows
+from corehooks.cli._demo_sweep import sweep
 from corehooks.cli._errors import UsageError, reporting
 
 _BATCH = 32
@@ -39,6 +42,11 @@ def train(arguments: argparse.Namespace) -> None:
         model = _parallel(ByteTransformer().to(device), arguments.fsdp, device)
         averaging = EMACallback()
         callbacks: list[AnyCallback] = [averaging, ProgressBarCallback()]
+        if arguments.sweep:
+            folder = arguments.checkpoint_dir or Path(stack.enter_context(TemporaryDirectory()))
+            callbacks.append(
+                EMASnapshotCallback(folder / "snapshots", max(1, arguments.steps // 30))
+            )
         if arguments.wandb:
             callbacks.append(WandBCallback(project="corehooks-demo"))
         if arguments.profile and os.environ.get("RANK", "0") == "0":
@@ -74,6 +82,9 @@ def train(arguments: argparse.Namespace) -> None:
             print(f"  raw weights:      {raw:.4f}")
             print(f"  averaged weights: {averaged:.4f}")
             print(f"Backend: {ops.backend(device)}")
+        if rank == 0 and arguments.sweep:
+            evaluate = partial(_held_out_loss, batches=batches)
+            sweep(folder / "snapshots", ByteTransformer().to(device), evaluate, raw, arguments.plot)
 
 
 @torch.no_grad()

@@ -18,6 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("text_file", nargs="?", type=Path, help="by default, the documentation inside Python")
     add("--steps", type=_positive, default=600, help="optimizer steps (default: %(default)s)")
+    add("--sweep", action="store_true", help="end with held-out loss against EMA length")
+    add("--plot", type=Path, default=Path("sweep.png"), help="its plot (default: %(default)s)")
     add("--wandb", action="store_true", help="log to Weights & Biases; WANDB_MODE=offline works")
     add(
         "--profile",

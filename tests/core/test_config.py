@@ -4,7 +4,7 @@ import pytest
 import yaml
 from omegaconf import OmegaConf
 
-from corehooks import CallbackError, CallbackGroup, PowerDecay, Run, build_callbacks
+from corehooks import CallbackError, CallbackGroup, Run, build_callbacks
 from corehooks.callbacks import EMACallback, ProgressBarCallback
 
 LOADERS = [yaml.safe_load, OmegaConf.create]
@@ -50,7 +50,10 @@ function:
 """.replace("\n", "\r\n")
     built = build_callbacks(load(text))
     assert list(built) == ["ema", "bar", "named", "function"]
-    assert (built["ema"]._decays, built["ema"]._start_iter) == ((0.999, PowerDecay(0.05)), 1000)
+    assert (repr(built["ema"]._decays), built["ema"]._start_iter) == (
+        "(0.999, PowerDecay(0.05))",
+        1000,
+    )
     assert built["named"] == Named("1e-3", 0.001)
     assert isinstance(CallbackGroup(built)["bar"], ProgressBarCallback)
 

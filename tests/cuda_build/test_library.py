@@ -64,3 +64,18 @@ def test_every_kernel_moves_128_bits_and_uses_no_local_memory(checkout, architec
         assert stores and stores % (copy_bits + 32 * int(averages)) == 0, name
     usage = cuobjdump(checkout, "-res-usage", "-arch", architecture)
     assert re.findall(r"STACK:(\d+) SHARED:(\d+) LOCAL:(\d+)", usage) == [("0", "0", "0")] * KERNELS
+
+
+@pytest.mark.parametrize(
+    ("demand", "reason"), [("0", "COREHOOKS_CUDA=0"), ("", "compiling failed"), ("1", None)]
+)
+def test_a_cuda_build_that_is_skipped_or_fails(checkout, tmp_path, demand, reason):
+    folder = shutil.copytree(checkout, tmp_path / "copy")
+    (folder / "csrc/cuda/sweep.cu").write_text("#error broken")
+    result = python(
+        "setup.py", "build_ext", "--inplace", cwd=folder, check=False, COREHOOKS_CUDA=demand
+    )
+    assert (result.returncode != 0) == (reason is None)
+    if reason:
+        info = python("-m", "corehooks", "info", cwd=folder).stdout
+        assert re.search(f"(?s)CPU library: +loaded.*was not built: {reason}", info)

@@ -44,6 +44,8 @@ def test_the_loop_metrics_and_callbacks_on_two_ranks(tmp_path):
         "syncs_once_a_window_and_tells_the_sampler",
         "metrics_equal_one_process_in_float64",
         "clipping_and_masters_on_dtensors",
+        "snapshots_from_shards",
+        "embedded_state_loads_on_every_rank",
         "requests_and_hooks_reach_every_rank",
         "differences_that_would_hang_are_errors",
     ]

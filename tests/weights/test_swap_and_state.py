@@ -130,3 +130,24 @@ def test_state_that_does_not_fit_is_listed_and_none_of_it_loads():
         with pytest.raises(ValueError, match=message):
             ema.load_state_dict(other)
     assert_same(ema.state_dict(), before)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_two_emas_may_end_their_swaps_in_either_order(dtype):
+    model, first = trained(dtype)
+    second = EMA(model)
+    perturb(model)
+    raw, states = (
+        cloned(model.state_dict()),
+        copy.deepcopy([first.state_dict(), second.state_dict()]),
+    )
+    expected = rounded(second.model_state_dict(), raw)
+    outer, inner = first.swapped(), second.swapped()
+    outer.__enter__()
+    with pytest.raises(RuntimeError, match="refused inside"):
+        second.update()
+    inner.__enter__()
+    outer.__exit__(None, None, None)
+    assert_same(model.state_dict(), expected)
+    inner.__exit__(None, None, None)
+    assert_same([model.state_dict(), first.state_dict(), second.state_dict()], [raw, *states])

@@ -22,9 +22,11 @@ from corehooks import (
     Trainer,
     callbacks,
     ops,
+    reconstruct_ema,
 )
 from corehooks._modules import reshard
 from corehooks._tensors import local
+from corehooks.bridges import _storage
 from corehooks.ops._reference import Reference
 from corehooks.testing import Recorder
 from tests.helpers import MastersOnlySGD, assert_same, batches, mse, sgd, small_model
@@ -187,6 +189,24 @@ def clipping_and_masters_on_dtensors():
             [job.whole(model[0].weight), recorder.calls[0].arguments["metrics"]["optim/grad_norm"]]
         )
     torch.testing.assert_close(*results, rtol=2**-7, atol=0)  # One step of bf16.
+
+
+def snapshots_from_shards():
+    snapshots = callbacks.EMASnapshotCallback(FOLDER / "snapshots", 4)
+    job.train(None, snapshots, parallel="fsdp")
+    tracked = job.whole(dict(snapshots.ema.model_state_dict(1)))
+    dist.barrier()
+    if RANK == 0:  # Buffers differ between the ranks.
+        torch.testing.assert_close(reconstruct_ema(FOLDER / "snapshots", 0.1), tracked)
+
+
+def embedded_state_loads_on_every_rank():
+    mesh = init_device_mesh("cpu", (2,))
+    saved, other = (EMA(fully_shard(small_model(), mesh=mesh)) for _ in range(2))
+    state = _storage.embeddable(saved.state_dict(), Run())
+    assert state["averages"]["0"]["0.weight"].is_meta == bool(RANK)
+    other.load_state_dict(_storage.shared_from_rank_0(state, Run()))
+    assert_same(job.whole(other.state_dict()), job.whole(saved.state_dict()))
 
 
 def requests_and_hooks_reach_every_rank():

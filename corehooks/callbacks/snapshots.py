@@ -1,0 +1,134 @@
+"""Snapshots from which an average of any length can be rebuilt after training."""
+
+from __future__ import annotations
+
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from corehooks import _checks, _modules
+from corehooks._tensors import whole
+from corehooks.callbacks._attached import Attached
+from corehooks.callbacks.ema import EMACallback
+from corehooks.weights import _snapshots
+from corehooks.weights.decay import PowerDecay
+
+_DTYPES = {"float32": torch.float32, "float16": torch.float16}
+
+
+class EMASnapshotCallback(EMACallback, Attached):
+    """Keeps power-function averages, and writes them every so many steps and at the end.
+
+    `reconstruct_ema` reads the snapshots. When training starts, those of steps that will be run
+    again move to `directory/abandoned-N`. Validation is left to the raw weights.
+
+    Args:
+        dtype: float16 halves the files, and costs precision.
+        device: Where to keep the averages. By default, beside the weights.
+    """
+
+    def __init__(
+        self,
+        directory: str | os.PathLike[str],
+        every: int,
+        sigma_rels: Sequence[float] = (0.05, 0.10),
+        *,
+        dtype: torch.dtype | str = torch.float32,
+        device: torch.device | str | None = None,
+    ) -> None:
+        if not isinstance(sigma_rels, Sequence) or len(set(sigma_rels)) < max(1, len(sigma_rels)):
+            raise ValueError(f"sigma_rels must be a list of different lengths, not {sigma_rels!r}.")
+        decays = [PowerDecay(sigma_rel) for sigma_rel in sigma_rels]
+        EMACallback.__init__(self, decays, device=device, validate_with=None)
+        Attached.__init__(self)
+        _checks.choice("dtype", name := str(dtype).removeprefix("torch."), tuple(_DTYPES))
+        self._dtype = _DTYPES[name]
+        self._exponents = [decay.gamma for decay in decays]
+        self._directory = Path(directory).expanduser().absolute()
+        self._every = _checks.count("every", every)
+        self._previous: int | None = None  # The last snapshot's iteration,
+        self._previous_steps = 0  # and the average's own step in it.
+        self._frozen: tuple[list[str], str | None] = [], None  # The names in a file of their own.
+
+    def on_train_start(self, model: nn.Module, iteration: int = 0) -> None:
+        super().on_train_start(model, iteration)
+        if self._run.rank != 0:
+            return
+        self._directory.mkdir(parents=True, exist_ok=True)
+        later = [
+            path
+            for path in self._directory.glob("*.zip")
+            if _snapshots.iteration_of(path) > iteration
+        ]
+        if later:
+            folders = (self._directory / f"abandoned-{number}" for number in itertools.count(1))
+            (folder := next(each for each in folders if not each.exists())).mkdir()
+            for path in sorted(later, reverse=True):
+                path.rename(folder / path.name)
+
+    def on_training_step_end(
+        self, model: nn.Module, data_batch: Any, output_batch: Any, loss: Any, iteration: int = 0
+    ) -> None:
+        if iteration % self._every == 0:
+            self._take(iteration)
+
+    def on_train_end(self, model: nn.Module, iteration: int = 0) -> None:
+        super().on_train_end(model, iteration)
+        self._take(iteration)
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"previous": self._previous, "steps": self._previous_steps, "frozen": self._frozen}
+        return {**super().state_dict(), "snapshots": {**own, "exponents": self._exponents}}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        own = state.get("snapshots", {})
+        if [round(each, 9) for each in own.get("exponents", ())] != [
+            round(e, 9) for e in self._exponents
+        ]:
+            raise ValueError("This state has other sigma_rels. Resume with those that the run had.")
+        super().load_state_dict(state)
+        self._previous, self._previous_steps = own["previous"], own["steps"]
+        self._frozen = list(own["frozen"][0]), own["frozen"][1]
+
+    def _take(self, iteration: int) -> None:
+        state = self.ema.state_dict()
+        if state["steps"] == self._previous_steps:
+            return  # Every step since was skipped.
+        tracked = {*state["averages"]["0"], *state["buffers"], *state["aliases"]}
+        live = _modules.plain_state(self.ema._model)
+        frozen = {n: t for n, t in live.items() if n not in tracked and isinstance(t, Tensor)}
+        if list(frozen) != self._frozen[0]:  # Stored once, as they may be most of the model.
+            path = _snapshots.path_for(self._directory, iteration, "frozen")
+            self._write(path, {}, (("frozen", name, whole(t)) for name, t in frozen.items()))
+            self._frozen = list(frozen), path.name
+        fields = {
+            "steps": state["steps"],
+            "exponents": self._exponents,
+            "previous": self._previous,
+            "aliases": state["aliases"],
+            "frozen": self._frozen[1],
+        }
+        self._write(_snapshots.path_for(self._directory, iteration), fields, self._tensors(state))
+        self._previous, self._previous_steps = iteration, state["steps"]
+
+    def _tensors(self, state: dict[str, Any]) -> Iterator[tuple[str, str, Tensor]]:
+        for section, averages in state["averages"].items():
+            for name, average in averages.items():
+                narrow = self._dtype == torch.float16 and average.is_floating_point()
+                yield section, name, whole(average).half() if narrow else whole(average)
+        for name, buffer in state["buffers"].items():
+            yield "buffers", name, whole(buffer)
+
+    def _write(
+        self, path: Path, fields: dict[str, Any], tensors: Iterable[tuple[str, str, Tensor]]
+    ) -> None:
+        if self._run.rank == 0:
+            _snapshots.write(path, fields, tensors)
+        else:
+            for _ in tensors:  # Gathering a tensor's shards takes every rank.
+                pass

@@ -1,0 +1,137 @@
+"""Rebuilds an average of any length from snapshots, after training."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import overload
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from corehooks import _checks
+from corehooks.weights import _profiles, _snapshots
+from corehooks.weights.decay import power_exponent
+
+# Of the squared error: a profile that is a tenth off.
+_ROUGH = 0.01
+
+
+@dataclass(frozen=True)
+class _Entry:
+    path: Path
+    profiles: list[_profiles.Profile]
+
+
+@overload
+def reconstruct_ema(
+    directory: str | os.PathLike[str], sigma_rel: float, iteration: int | None = None
+) -> dict[str, Tensor]: ...
+@overload
+def reconstruct_ema(
+    directory: str | os.PathLike[str], sigma_rel: Sequence[float], iteration: int | None = None
+) -> list[dict[str, Tensor]]: ...
+def reconstruct_ema(
+    directory: str | os.PathLike[str],
+    sigma_rel: float | Sequence[float],
+    iteration: int | None = None,
+) -> dict[str, Tensor] | list[dict[str, Tensor]]:
+    """The model's state dict, on the CPU, with a power-function average of length `sigma_rel`.
+
+    A list of lengths gives a list of state dicts, from one pass over the snapshots. `iteration`
+    is that of a snapshot; by default, the newest.
+    """
+    several = isinstance(sigma_rel, Sequence) and not isinstance(sigma_rel, str)
+    lengths: list[float] = list(sigma_rel) if several else [sigma_rel]  # type: ignore[arg-type, list-item]
+    exponents = [power_exponent(length) for length in lengths]
+    if not exponents:
+        raise ValueError("sigma_rel is an empty list. Give at least one length.")
+    folder = Path(directory).expanduser()
+    entries, reach = _history(folder, iteration)
+    wanted = [(entries[0].profiles[0][0], exponent) for exponent in exponents]
+    weights = {}
+    for count in sorted({*reach.values(), len(entries)}):
+        stored = [profile for entry in entries[:count] for profile in entry.profiles]
+        weights[count], errors = _profiles.solve(stored, wanted)
+    for length, error in zip(lengths, errors.tolist(), strict=True):
+        if error > _ROUGH:
+            warnings.warn(
+                f"These snapshots give sigma_rel={length} only roughly: its profile is "
+                f"{error**0.5:.0%} off. That takes more snapshots, or a length nearer to theirs.",
+                stacklevel=2,
+            )
+
+    results: list[dict[str, Tensor]] = [{} for _ in lengths]
+    row = 0
+    for age, entry in enumerate(tqdm(entries, desc="Snapshots", leave=False)):
+        with _snapshots.reading(entry.path) as reader:
+            for section in map(str, range(len(entry.profiles))):
+                for name in (name for name, count in reach.items() if age < count):
+                    _accumulate(
+                        results, name, reader.tensor(section, name), weights[reach[name]][row]
+                    )
+                row += 1
+    _add_the_rest(results, entries[0].path)
+    return results if several else results[0]
+
+
+def _history(folder: Path, iteration: int | None) -> tuple[list[_Entry], dict[str, int]]:
+    """The snapshots of one run, newest first, and how many of them have each tensor.
+
+    Each names the one before it, which shows up gaps and leaves out other runs.
+    """
+    present = _snapshots.iterations_in(folder)
+    if not present:
+        raise FileNotFoundError(
+            f"There are no snapshots in {folder}. EMASnapshotCallback writes them."
+        )
+    current = present[-1] if iteration is None else _checks.count("iteration", iteration)
+    if current not in present:
+        closest = min(present, key=lambda each: abs(each - current))
+        raise FileNotFoundError(
+            f"{folder} has no snapshot of iteration {current}. The nearest is {closest}."
+        )
+    entries: list[_Entry] = []
+    while True:
+        path = _snapshots.path_for(folder, current)
+        with _snapshots.reading(path) as reader:
+            manifest, shapes = reader.manifest, reader.shapes("0")
+            if not entries:
+                newest, reach = shapes, dict.fromkeys(shapes, 0)
+            for name in reach:  # A parameter that was unfrozen or resized has a shorter history.
+                reach[name] += reach[name] == len(entries) and shapes.get(name) == newest[name]
+            profiles = [(manifest["steps"], exponent) for exponent in manifest["exponents"]]
+            entries.append(_Entry(path, profiles))
+            if manifest["previous"] is None:
+                return entries, reach
+            if not manifest["previous"] < current:
+                raise ValueError(f"{path} has been renamed. Give it its own name back.")
+            current = manifest["previous"]
+
+
+def _accumulate(
+    results: list[dict[str, Tensor]], name: str, value: Tensor, weights: Tensor
+) -> None:
+    for result, weight in zip(results, weights.tolist(), strict=True):
+        if name not in result:
+            result[name] = torch.zeros_like(
+                value, dtype=torch.promote_types(value.dtype, torch.float32)
+            )
+        result[name].add_(value, alpha=weight)
+
+
+def _add_the_rest(results: list[dict[str, Tensor]], newest: Path) -> None:
+    """Buffers as they were in the newest snapshot, frozen parameters, and tied names."""
+    with _snapshots.reading(newest) as reader:
+        rest = {name: reader.tensor("buffers", name) for name in reader.shapes("buffers")}
+        aliases, frozen = reader.manifest["aliases"], reader.manifest["frozen"]
+    if frozen:
+        with _snapshots.reading(newest.with_name(frozen)) as reader:
+            rest |= {name: reader.tensor("frozen", name) for name in reader.shapes("frozen")}
+    for result in results:
+        result.update(rest)
+        result.update({alias: result[name] for alias, name in aliases.items()})

@@ -1,0 +1,34 @@
+import shutil
+import subprocess
+
+import pytest
+
+from tests.helpers import ROOT, python
+
+
+@pytest.fixture(scope="session")
+def source(tmp_path_factory):
+    """A git repository of the working tree, without anything that was built in it."""
+    folder = tmp_path_factory.mktemp("source")
+    listing = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
+    for name in subprocess.check_output(listing, cwd=ROOT, text=True).splitlines():
+        if (ROOT / name).exists():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Everything"]):
+        subprocess.run(["git", *command], cwd=folder, check=True, capture_output=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def sdist(source):
+    python("-m", "build", "--sdist", "--no-isolation", cwd=source, PYTHONPATH="")
+    return next(source.glob("dist/*.tar.gz"))
+
+
+@pytest.fixture(scope="session")
+def wheel(sdist):
+    options = ["--no-deps", "--no-build-isolation", "--no-cache-dir", "-w", sdist.parent]
+    python("-m", "pip", "wheel", *options, sdist, PYTHONPATH="")
+    return next(sdist.parent.glob("*.whl"))

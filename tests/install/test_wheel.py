@@ -1,0 +1,31 @@
+"""`make test-wheel`: the installs that are quick enough for every change."""
+
+import zipfile
+
+from tests.install.user import User
+
+
+def test_the_wheel_runs_the_demo_on_a_native_backend(wheel, tmp_path):
+    assert "-cp310-abi3-" in wheel.name
+    assert {"corehooks/py.typed", "corehooks/ops/_cpu.abi3.so"} <= set(
+        zipfile.ZipFile(wheel).namelist()
+    )
+    user = User(tmp_path)
+    user.install(wheel)
+    assert "Backend: cpu-" in user.demo().stdout
+    assert str(tmp_path) in user.run("corehooks", "info").stdout
+
+
+def test_without_a_compiler_the_install_succeeds_and_says_so(sdist, tmp_path):
+    user = User(tmp_path)
+    user.install(sdist, CC="no-such-compiler", CXX="no-such-compiler")
+    demo = user.demo()
+    assert "Backend: reference" in demo.stdout
+    assert demo.stderr.count("FallbackWarning") == 1
+    assert "compiling failed" in demo.stderr
+
+
+def test_a_cuda_build_that_is_demanded_but_impossible_is_an_error(sdist, tmp_path):
+    result = User(tmp_path).install(sdist, check=False, COREHOOKS_CUDA="1", PATH="/nowhere")
+    assert result.returncode != 0
+    assert "COREHOOKS_CUDA=1, but" in result.stdout + result.stderr

@@ -1,0 +1,51 @@
+import pytest
+
+from corehooks.core.contract import HOOKS
+from tests.helpers import ROOT, python
+from tests.pages import run_page
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
+)
+def test_the_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run_page(page)
+
+
+def test_the_page_of_hooks_follows_from_the_protocols():
+    page = (ROOT / "docs/hooks.md").read_text()
+    rows = [line for line in page.splitlines() if line.startswith("| `on_")]
+    assert rows == [
+        f"| `{str(hook).replace('self, ', '').replace('self', '')}` | {hook.declaration.__doc__} |"
+        for hook in sorted(
+            HOOKS.values(), key=lambda hook: hook.declaration.__code__.co_firstlineno
+        )
+    ]
+
+
+def test_using_the_package_loads_no_extra_and_nothing_slow():
+    program = """
+import sys, torch
+before = set(sys.modules)
+from corehooks import *
+import corehooks.callbacks, corehooks.bridges.cosmos
+print(*sorted(set(sys.modules) - before))
+"""
+    loaded = python("-c", program).stdout.split()
+    extras = [
+        "wandb",
+        "lightning",
+        "transformers",
+        "olmo_core",
+        "omegaconf",
+        "matplotlib",
+        "safetensors",
+        "nvtx",
+        "mypy",
+    ]
+    slow = ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.tensor"]
+    assert "corehooks.weights.ema" in loaded
+    assert not {*extras, *slow} & set(loaded)
