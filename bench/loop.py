@@ -1,7 +1,10 @@
-"""What the Trainer and the built-in callbacks add to a bare loop's step."""
+"""What the Trainer and the built-in callbacks add to a bare loop's step, and to start-up."""
 
 import contextlib
 import io
+import statistics
+import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -72,4 +75,20 @@ def run(device: torch.device, quick: bool, only: str) -> list[Row]:
             for r in rows
         ],
     )
+    return rows + import_seconds()
+
+
+def import_seconds() -> list[Row]:
+    """After `import torch`, in new processes."""
+    statements = ["import corehooks", "from corehooks import *; import corehooks.callbacks"]
+    program = (
+        "import time, torch\nstart = time.perf_counter()\n{}\nprint(time.perf_counter() - start)"
+    )
+    title, rows = "Importing, after torch", []
+    for statement in statements:
+        command = [sys.executable, "-c", program.format(statement)]
+        seconds = statistics.median(float(subprocess.check_output(command)) for _ in range(5))
+        rows.append({"case": title, "contender": statement, "seconds": seconds})
+    lines = [[f"`{row['contender']}`", f"{row['seconds'] * 1e3:.1f}"] for row in rows]
+    print_table(title, ["Statement", "ms"], lines)
     return rows

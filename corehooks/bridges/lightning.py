@@ -155,6 +155,9 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
                 checkpoint.get(_KEY, {}).get(self._place(trainer)),
                 checkpoint["global_step"],
             )
+        # In a fit, that waits for the optimizer and for the model to reach its device.
+        if trainer.state.fn == "validate":
+            self._apply_loaded(trainer)
 
     def _apply_loaded(self, trainer: Any) -> None:
         loaded, self._loaded = self._loaded, None

@@ -56,7 +56,7 @@ class Plan:
                 self._extents.setdefault(tensor.device, []).append((index, extent(tensor)))
         self._launches: list[_Launch] = []
         self._reference_rows: list[int] = []
-        self._staged_rows: list[int] = []
+        self._staged_rows: dict[int, Sweep] = {}
         self._sort_rows(tensors)
         self._reference = Reference()
         self._tables: list[tuple[list[int], list[Tensor]]] = []  # By addresses, newest first.
@@ -89,8 +89,8 @@ class Plan:
             else:
                 copy_tensor = targets.pop(0) if self._job == "copy" else None
                 self._reference.sweep(source_tensor, copy_tensor, targets, weights)
-        for row in self._staged_rows:
-            self._run_staged(tensors[row :: self._rows], weights)
+        for row, sweep in self._staged_rows.items():
+            self._run_staged(sweep, tensors[row :: self._rows], weights)
 
     def _sort_rows(self, tensors: list[Tensor]) -> None:
         groups: dict[tuple[torch.device, torch.dtype, torch.dtype | None], list[int]] = {}
@@ -100,8 +100,8 @@ class Plan:
             source = cells[0]
             if source.numel() == 0:
                 continue
-            if any(cell.device != source.device for cell in cells):
-                self._staged_rows.append(row)
+            if _spans_devices(cells):
+                self._staged_rows[row] = Sweep("refresh" if self._job == "refresh" else "average")
                 continue
             if source.device not in backends:
                 backends[source.device] = _native.kernels_for(source.device)
@@ -175,17 +175,19 @@ class Plan:
         self._tables = [(addresses, tables), *self._tables][:_REMEMBERED]
         return tables
 
-    def _run_staged(self, cells: list[Tensor], weights: Sequence[float]) -> None:
-        """Brings one source to its destinations' device, so memory grows by one tensor at most."""
+    def _run_staged(self, sweep: Sweep, cells: list[Tensor], weights: Sequence[float]) -> None:
+        """Brings one source to its destinations' device, through memory that all rows share."""
         source, *targets = cells
         with torch.no_grad():
             if self._job == "copy":
                 targets.pop(0).copy_(source)
             if targets:
-                staged = [[source.to(targets[0].device)], *([target] for target in targets)]
-                Plan("refresh" if self._job == "refresh" else "average", staged).run(
-                    staged, weights
-                )
+                staged = self._reference.scratch_beside(targets[0], source.dtype).copy_(source)
+                sweep([[staged], *([target] for target in targets)], weights)
+
+
+def _spans_devices(cells: list[Tensor]) -> bool:
+    return any(cell.device != cells[0].device for cell in cells)
 
 
 def _end_to_end(columns: Columns) -> list[Tensor]:

@@ -53,6 +53,12 @@ class Reference:
             wide = self._widened("source", parameter_piece, master.dtype)
             torch.where(current, master_piece, wide, out=master_piece)
 
+    def scratch_beside(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """Memory on the tensor's device and in its order, which is good until the next call."""
+        strides = torch.empty_like(tensor, device="meta").stride()
+        memory = self._memory("staging", tensor.device, dtype, tensor.numel())
+        return memory.as_strided(tensor.shape, strides)
+
     def _blend(self, average: Tensor, source: Tensor, weight: float) -> None:
         if source.dtype == torch.float32:
             weight = _to_float32(weight)

@@ -7,8 +7,8 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 from corehooks import _tensors, ops
-from corehooks.ops import FallbackWarning, _native
-from tests.helpers import ROOT, assert_same, python
+from corehooks.ops import FallbackWarning, _native, _plan
+from tests.helpers import ROOT, allocations, assert_same, python
 
 USE = """
 import torch, corehooks.ops as ops
@@ -62,6 +62,21 @@ def test_a_list_is_grouped_by_dtype_and_device(launches):
         ops.ema_update_([*meta[:2], *averages], [meta[2], torch.ones(5), *sources], 0.5)
     assert [len(table) for table, *_ in launches] == [3, 3, 3]
     assert all((average == 2).all() for average in averages)
+
+
+def test_sources_from_another_device_share_one_staging_buffer(monkeypatch, launches):
+    sources = [torch.randn(2, 3, 4, 5).bfloat16(), torch.randn(500).bfloat16()]
+    averages = [torch.zeros(2, 3, 4, 5).to(memory_format=torch.channels_last), torch.zeros(500)]
+    # As if the sources were on a GPU. The marked test below has the real thing.
+    ours = set(map(id, sources))
+    monkeypatch.setattr(_plan, "_spans_devices", lambda cells: id(cells[0]) in ours)
+    for _ in range(2):
+        ops.ema_update_(averages, sources, 1)
+    with allocations() as sizes:
+        ops.ema_update_(averages, sources, 0.5)
+    assert_same(averages, [source.float() / 2 for source in sources])
+    assert sizes == []
+    assert len({table[0, 1].item() for table, *_ in launches[-2:]}) == 1
 
 
 def test_the_ops_pass_opcheck(backend):

@@ -35,6 +35,17 @@ class Sub(Callback[Net]):
     def on_train_start(self, model: Other, iteration: int = 0) -> None: ...  # wrong
 
 
+class Unnoticed(NoModel):
+    """Only the plugin finds these."""
+
+    def on_before_forward(self, iteration: str = "") -> None: ...
+    def on_trian_end(self) -> None: ...
+
+
+class NoDefault:
+    def on_before_forward(self, iteration: int) -> None: ...
+
+
 def step(model: Net, batch: Any) -> Tensor:
     return torch.zeros(())
 
@@ -43,6 +54,8 @@ mixed: list[AnyCallback[Net]] = [ForNet(), NoModel(), Sub(), EMACallback()]
 trainer = Trainer([EMACallback(), ProgressBarCallback(), ForNet(), NoModel()], max_iter=1)
 trainer.fit(Net(), partial(torch.optim.AdamW, lr=1e-3), [], step=step)
 CallbackGroup({"a": NoModel(), "b": ForNet()})
+CallbackGroup([Unnoticed()])
+CallbackGroup([NoDefault()])  # wrong
 CallbackGroup(corehooks.build_callbacks({}))
 with CallbackGroup[Net](mixed, run=Run(max_iter=1)) as group:
     group.on_train_start(Net(), iteration=0)
