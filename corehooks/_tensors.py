@@ -72,6 +72,8 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     values = tensor.detach().cpu().resolve_conj().contiguous()
     if not values.nbytes:
         return memoryview(bytearray())
+    if not values.data_ptr():
+        raise TypeError(f"A {type(tensor).__name__} has no bytes of its own. Store a plain tensor.")
     memory = (ctypes.c_ubyte * values.nbytes).from_address(values.data_ptr())
     memory.owner = values  # type: ignore[attr-defined]
     return memoryview(memory).cast("B")

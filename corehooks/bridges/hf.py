@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing_extensions import Self
 from corehooks import _modules
 from corehooks.bridges import _base, _storage
 from corehooks.bridges._base import Bridge, Loaders, wrap
+from corehooks.callbacks import EMACallback, EMASnapshotCallback
 from corehooks.core.hooks import M
 
 __all__ = ["HFBridge"]
@@ -113,7 +115,30 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         self._end_epoch(state.global_step)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.load_best_model_at_end and state.best_model_checkpoint is not None:
+            self._load_best_averages(Path(state.best_model_checkpoint))
         self._group.on_train_end(self._model, state.global_step)
+
+    def _load_best_averages(self, checkpoint: Path) -> None:
+        """The Trainer chose that checkpoint by the average, but has loaded only its raw weights."""
+        averaging = {
+            name: callback
+            for name, callback in self._group._stateful().items()
+            if isinstance(callback, EMACallback) and not isinstance(callback, EMASnapshotCallback)
+        }
+        if not averaging:
+            return
+        iteration = int(checkpoint.name.rpartition("-")[2])
+        saved = _storage.read_folder(checkpoint / _FOLDER, self._model, self._group.run, iteration)
+        states = saved["callbacks"]["callbacks"] if saved else {}
+        for name, callback in averaging.items():
+            if name in states:
+                callback.load_state_dict(states[name])
+            else:
+                warnings.warn(
+                    f"{checkpoint} has no average, so {name!r} keeps that of the last step.",
+                    stacklevel=2,
+                )
 
     @contextmanager
     def _running(self) -> Iterator[ExitStack]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from corehooks import _checks, _modules
-from corehooks._tensors import whole
+from corehooks._tensors import local, whole
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks.ema import EMACallback
+from corehooks.core import ranks
 from corehooks.weights import _snapshots
 from corehooks.weights.decay import PowerDecay
 
@@ -53,7 +55,7 @@ class EMASnapshotCallback(EMACallback, Attached):
         self._every = _checks.count("every", every)
         self._previous: int | None = None  # The last snapshot's iteration,
         self._previous_steps = 0  # and the average's own step in it.
-        self._frozen: tuple[list[str], str | None] = [], None  # The names in a file of their own.
+        self._frozen: tuple[int | None, str | None] = None, None  # A fingerprint and a file.
 
     def on_train_start(self, model: nn.Module, iteration: int = 0) -> None:
         super().on_train_start(model, iteration)
@@ -93,19 +95,13 @@ class EMASnapshotCallback(EMACallback, Attached):
             raise ValueError("This state has other sigma_rels. Resume with those that the run had.")
         super().load_state_dict(state)
         self._previous, self._previous_steps = own["previous"], own["steps"]
-        self._frozen = list(own["frozen"][0]), own["frozen"][1]
+        self._frozen = own["frozen"][0], own["frozen"][1]
 
     def _take(self, iteration: int) -> None:
         state = self.ema.state_dict()
         if state["steps"] == self._previous_steps:
             return  # Every step since was skipped.
-        tracked = {*state["averages"]["0"], *state["buffers"], *state["aliases"]}
-        live = _modules.plain_state(self.ema._model)
-        frozen = {n: t for n, t in live.items() if n not in tracked and isinstance(t, Tensor)}
-        if list(frozen) != self._frozen[0]:  # Stored once, as they may be most of the model.
-            path = _snapshots.path_for(self._directory, iteration, "frozen")
-            self._write(path, {}, (("frozen", name, whole(t)) for name, t in frozen.items()))
-            self._frozen = list(frozen), path.name
+        self._write_frozen({*state["averages"]["0"], *state["aliases"]}, iteration)
         fields = {
             "steps": state["steps"],
             "exponents": self._exponents,
@@ -115,6 +111,20 @@ class EMASnapshotCallback(EMACallback, Attached):
         }
         self._write(_snapshots.path_for(self._directory, iteration), fields, self._tensors(state))
         self._previous, self._previous_steps = iteration, state["steps"]
+
+    def _write_frozen(self, averaged: set[str], iteration: int) -> None:
+        """They may be most of the model, so they are stored again only if they have changed."""
+        named = self.ema._model.named_parameters(remove_duplicate=False)
+        plain = {_modules.plain_name(name): parameter.detach() for name, parameter in named}
+        frozen = {name: tensor for name, tensor in plain.items() if name not in averaged}
+        sums = {name: local(t).real.sum(dtype=torch.float32).item() for name, t in frozen.items()}
+        fingerprint = zlib.crc32(repr(ranks.gather(self._run, sums)).encode())
+        if not frozen:
+            self._frozen = None, None
+        elif fingerprint != self._frozen[0]:
+            path = _snapshots.path_for(self._directory, iteration, "frozen")
+            self._write(path, {}, (("frozen", name, whole(t)) for name, t in frozen.items()))
+            self._frozen = fingerprint, path.name
 
     def _tensors(self, state: dict[str, Any]) -> Iterator[tuple[str, str, Tensor]]:
         for section, averages in state["averages"].items():

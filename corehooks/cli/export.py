@@ -36,6 +36,11 @@ def run(arguments: argparse.Namespace) -> int:
         weights = stored.skeleton["model"]
         if arguments.ema is not None:
             average = _average(stored.skeleton["callbacks"]["callbacks"], arguments.ema)
+            if strays := [name for name in average if name not in weights]:
+                raise UsageError(
+                    f"the model stores {_checks.some_of(strays)} in another form, which takes its "
+                    "code to make. Resume the run, and save ema.model_state_dict()."
+                )
             weights = {name: average.get(name, raw) for name, raw in weights.items()}
         with _folders.reading(folder):
             state = stored.read(weights, model={})

@@ -32,11 +32,12 @@ class _Total:
         if isinstance(value, Tensor):
             if isinstance(weight, Tensor):
                 total = self._beside(weight if value.is_cpu else value)
-                total.add_(value.to(total.dtype) * weight)
+                total.add_(torch.where(weight != 0, value.to(total.dtype) * weight, 0))
             else:
                 self._beside(value).add_(value, alpha=weight)
         elif isinstance(weight, Tensor):
-            self.add(weight, value)
+            total = self._beside(weight)
+            total.add_(torch.where(weight != 0, weight.to(total.dtype) * value, 0))
         else:
             self.number += value * weight
 

@@ -98,6 +98,7 @@ class Stream:
             "epoch": self.epoch,
             "position": self._position,
             "pass_start": self._pass_start,
+            "generators": self._generator_states(),
             "loader": self._loader.state_dict() if self._stateful else None,
         }
 
@@ -114,6 +115,7 @@ class Stream:
         else:
             self._wind_forward(self._pass_start)
         _random.set_state(random_state, self._device)
+        self._set_generators(state["generators"])  # Others may draw from them too.
 
     def restart_workers(self) -> None:
         """Goes on from the same place, after the loader's worker processes have died."""
@@ -127,8 +129,7 @@ class Stream:
         if self.epoch and getattr(self._loader, "persistent_workers", False):
             iter(self._loader)  # Such a loader draws its workers' seed in its first pass alone.
         _random.set_state(start["random"], self._device)
-        for generator, state in zip(self._generators(), start["generators"], strict=False):
-            generator.set_state(state)
+        self._set_generators(start["generators"])
         self._iterator = iter(self._loader)
         found = sum(1 for _ in itertools.islice(self._iterator, self._position))
         if found < self._position:
@@ -141,7 +142,7 @@ class Stream:
         if self._iterator is None:
             self._pass_start = {
                 "random": _random.get_state(self._device),
-                "generators": [generator.get_state() for generator in self._generators()],
+                "generators": self._generator_states(),
             }
             self._iterator = iter(self._loader)
         return next(self._iterator, END)
@@ -155,6 +156,13 @@ class Stream:
     def _generators(self) -> list[torch.Generator]:
         found = (getattr(part, "generator", None) for part in self._parts())
         return [generator for generator in found if isinstance(generator, torch.Generator)]
+
+    def _generator_states(self) -> list[Tensor]:
+        return [generator.get_state() for generator in self._generators()]
+
+    def _set_generators(self, states: list[Tensor]) -> None:
+        for generator, state in zip(self._generators(), states, strict=False):
+            generator.set_state(state)
 
     def _empty_error(self) -> ValueError:
         if self.epoch:

@@ -12,11 +12,14 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from corehooks._tensors import is_dtensor
 from corehooks.core.stand_ins import ConstantSchedule
 
 
 def device_of(model: nn.Module) -> torch.device:
     first = next(itertools.chain(model.parameters(), model.buffers()), None)
+    if is_dtensor(first):  # FSDP2 may keep the shards on the CPU, and compute on the GPU.
+        return torch.empty(0, device=first.device_mesh.device_type).device
     return torch.device("cpu") if first is None else first.device
 
 

@@ -71,7 +71,10 @@ class Snapshot:
 
         def write_tensors() -> None:
             with _checkpoint_api() as dcp:
-                dcp.save(flat, checkpoint_id=folder, process_group=group, no_dist=group is None)
+                # Copying ahead would start CUDA on a new thread, and so on GPU 0 from every rank.
+                options = {"per_thread_copy_ahead": 0} if self._copy else {}
+                writer = dcp.FileSystemWriter(folder, **options)
+                dcp.save(flat, storage_writer=writer, process_group=group, no_dist=group is None)
 
         return write_tensors
 

@@ -50,7 +50,8 @@ class EMA:
         self._decays = as_decays(decay)
         self._average_buffers = buffers == "average"
         self._exclude = [exclude] if isinstance(exclude, str) else list(exclude)
-        self._device = None if device is None else torch.device(device)
+        # As a tensor reports it: "cuda" compares unequal to "cuda:0".
+        self._device = None if device is None else torch.empty(0, device=device).device
         self._skip_nonfinite = skip_nonfinite
         self._check_arguments(model, self._exclude)
         self._model = _modules.unwrap(model)
@@ -125,14 +126,13 @@ class EMA:
         self._check_index(index)
         self._refuse_while_swapped("model_state_dict")
         self._follow_model()
-        by_tensor = {id(shadow.slot.tensor): shadow for shadow in self._shadows}
-        by_name = {name: shadow for shadow in self._shadows for name in shadow.slot.names}
-        state = self._model.state_dict(keep_vars=True)
-        for key, value in state.items():
-            if isinstance(value, Tensor):
-                shadow = by_name.get(_modules.plain_name(key)) or by_tensor.get(id(value))
-                state[key] = (shadow.value(index) if shadow else value).detach()
-        return state
+        # Put in the weights' places for a moment, so that state-dict hooks work on the average.
+        with ExitStack() as restore:
+            for shadow in self._shadows:
+                for holder, key in shadow.slot.places:
+                    restore.callback(holder.__setitem__, key, holder[key])
+                    holder[key] = shadow.value(index)
+            return self._model.state_dict()
 
     def state_dict(self) -> dict[str, Any]:
         """Views of the averages, and the counts. It loads with `weights_only=True`."""

@@ -77,6 +77,7 @@ class MasterWeightOptimizer(Optimizer):
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
+        self._check_model_is_as_it_was()
         # Only the values tell whether someone loaded or changed the weights: a write through
         # .data leaves the version counter alone, and an EMA swap bumps it.
         self._refresh([self._parameters, self._masters])
@@ -122,7 +123,7 @@ class MasterWeightOptimizer(Optimizer):
         for key, master in self._masters_by_key(state).items():
             state["state"][key] = {**state["state"].get(key, {}), "master_weight": master.detach()}
         for group in state["param_groups"]:
-            # Here it survives torch's helpers, which keep only "state" and "param_groups".
+            # Here it survives code that keeps only "state" and "param_groups".
             group["master_weight_format"] = _STATE_VERSION
         return state
 
@@ -196,6 +197,17 @@ class MasterWeightOptimizer(Optimizer):
         keys = [key for group in state["param_groups"] for key in group["params"]]
         tensors = [tensor for group in self.param_groups for tensor in group.get("params", ())]
         return {key: t for key, t in zip(keys, tensors, strict=False) if id(t) in masters}
+
+    def _check_model_is_as_it_was(self) -> None:
+        stepped = (tensor for group in self.param_groups for tensor in group.get("params", ()))
+        pairs = zip(self._parameters, self._masters, strict=True)
+        if any(tensor.dtype in _LOW_PRECISION for tensor in stepped) or any(
+            parameter.device != master.device for parameter, master in pairs
+        ):
+            raise RuntimeError(
+                "The model was cast or moved after its MasterWeightOptimizer was built, so the "
+                "masters do not match it. Build the optimizer after model.to(...)."
+            )
 
     def _quietly(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Calls something that looks at the masters, but not for their gradients."""

@@ -101,6 +101,18 @@ def test_evaluation_uses_the_average_also_after_training_and_on_several_data_set
     assert trainer.evaluate()["eval_b_loss"] == result["eval_b_loss"]
 
 
+def test_the_best_checkpoint_comes_back_with_its_average(tmp_path):
+    # The first checkpoint counts as best here, as its loss is the greatest.
+    best = {
+        "load_best_model_at_end": True,
+        "metric_for_best_model": "loss",
+        "greater_is_better": True,
+    }
+    trainer = build(tmp_path, HFBridge([ema := EMACallback(0.9)]), **best)
+    trainer.train()
+    assert (ema.ema.num_updates, trainer.evaluate()["eval_loss"]) == (3, trainer.state.best_metric)
+
+
 def test_state_is_written_before_older_checkpoints_are_rotated_away(tmp_path, monkeypatch):
     def die(**arguments):
         raise KeyboardInterrupt

@@ -100,7 +100,7 @@ def test_a_checkpoint_after_validation_two_bridges_and_validating_alone(tmp_path
     assert_same(
         dict(torch.load(best.best_model_path)["state_dict"]), first[0].callbacks["Watcher"].after[5]
     )
-    pl.Trainer(callbacks=second, **QUIET).validate(
+    pl.Trainer(callbacks=[*second], **QUIET).validate(
         Module(), loader(), best.best_model_path, verbose=False
     )
     for ours, theirs in zip(first, second, strict=True):

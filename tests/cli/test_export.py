@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from corehooks import Trainer
+from corehooks.callbacks import EMACallback
 from corehooks.cli import main
 from tests.helpers import assert_same, batches, mse, sgd, small_model
 from tests.train.programs import job
@@ -14,6 +15,18 @@ def test_raw_and_averaged_weights_load_strictly(tmp_path):
         assert_same(torch.load(out, weights_only=True), expected)
         job.Net().load_state_dict(torch.load(out))
     assert main(["export", str(tmp_path), str(out), "--ema", "2"]) == 2
+
+
+def test_an_average_that_the_model_stores_in_another_form_is_refused(tmp_path, capsys):
+    model = small_model()
+    model.register_state_dict_post_hook(
+        lambda module, state, *_: state.update(b=state.pop("0.bias"))
+    )
+    Trainer([EMACallback()], max_iter=1, checkpoint_dir=tmp_path).fit(
+        model, sgd, batches(), step=mse
+    )
+    assert main(["export", str(tmp_path), str(tmp_path / "out.pt"), "--ema"]) == 2
+    assert "stores 0.bias in another form" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,9 @@ def test_the_reductions(backend, wrap):
     for value, weight in ((-1.0, 1), (-5.0, wrap(3.0)), (-4.0, 4)):
         for how in ("mean", "sum", "max", "last"):
             group.run.record(how, value if weight == 1 else wrap(value), weight, how)
-    group.run.record("empty", wrap(math.nan), 0)
+    for nothing in (0, torch.tensor(0)):
+        group.run.record("empty", wrap(math.nan), nothing)
+        group.run.record("mean", wrap(math.nan), nothing)
     for value in (1.0, math.nan, 2.0):
         group.run.record("nan", wrap(value), reduce="max")
     for _ in range(2):

@@ -59,6 +59,21 @@ def test_a_resumed_run_ends_bit_for_bit_where_an_unbroken_one_does(tmp_path, opt
     assert_same(resumed, unbroken)
 
 
+def test_a_generator_that_others_draw_from_too(tmp_path):
+    def run(name, max_iter):
+        torch.manual_seed(0)
+        model, shared = small_model(), torch.Generator().manual_seed(0)
+        training, validation = (
+            DataLoader(batches(), None, True, generator=shared) for _ in range(2)
+        )
+        trainer = Trainer(max_iter=max_iter, validation_iter=2, checkpoint_dir=tmp_path / name)
+        trainer.fit(model, sgd, training, step=mse, val_loader=validation)
+        return model.state_dict()
+
+    run("b", 5)
+    assert_same(run("b", 14), run("a", 14))
+
+
 def test_the_hooks_of_a_save_and_a_load(tmp_path):
     extras = {"mine": {1: torch.ones(2, dtype=torch.bfloat16), "empty": {}, "pair": (None, "1e3")}}
     adding = FunctionCallback(on_save_checkpoint=lambda state_dict: state_dict.update(extras))

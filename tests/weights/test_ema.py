@@ -223,6 +223,25 @@ def test_a_renamed_parameter_keeps_its_history():
     assert values(ema)["weight_orig"] == 0.5
 
 
+def test_state_dict_hooks_work_on_the_average():
+    def split(module, state, prefix, metadata):
+        state["q"], state["k"] = state.pop("weight").chunk(2)
+
+    model = filled(nn.Linear(2, 2, bias=False), 0)
+    model.register_state_dict_post_hook(split)
+    ema, weight = EMA(model, 0.5), model.weight
+    filled(model, 1)
+    ema.update()
+    assert values(ema) == {"q": 0.5, "k": 0.5}
+    assert model.weight is weight
+
+
+def test_averages_stay_where_they_are_however_the_device_is_spelled(backend):
+    ema = EMA(small_model(), device="cuda" if backend == "cuda" else "cpu:0")
+    first, second = (ema.model_state_dict()["0.weight"] for _ in range(2))
+    assert first.data_ptr() == second.data_ptr()
+
+
 def test_a_model_that_is_built_on_the_meta_device():
     model = nn.Linear(2, 2, device="meta")
     ema = EMA(model, 0.5)

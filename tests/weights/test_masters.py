@@ -101,6 +101,17 @@ def test_mixed_dtypes_names_and_a_group_added_later():
     assert optimizer.param_groups[0]["params"][2] is model[1].weight
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_that_is_cast_or_moved_later_is_an_error(dtype):
+    model, optimizer = pair(dtype)
+    if dtype == torch.float32:
+        model.bfloat16()
+    else:
+        torch.utils.swap_tensors(model[0].bias, nn.Parameter(model[0].bias.detach().to("meta")))
+    with pytest.raises(RuntimeError, match="Build the optimizer after"):
+        optimizer.step()
+
+
 def test_closures_and_sparse_gradients():
     model = small_model(torch.bfloat16)
     optimizer = MasterWeightOptimizer(model.parameters(), LBFGS, max_iter=10)

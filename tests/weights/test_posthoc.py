@@ -117,6 +117,17 @@ def test_a_parameter_that_thaws_midway(tmp_path):
     assert len(list(tmp_path.glob("frozen-*"))) == 2
 
 
+def test_a_frozen_parameter_that_is_changed_by_hand(tmp_path):
+    model = small_model()
+    codebook = model[0].bias.requires_grad_(False)
+    change = FunctionCallback(
+        on_after_backward=lambda iteration: codebook.data.add_(iteration == 25)
+    )
+    fit(EMASnapshotCallback(tmp_path, 2), change, model=model)
+    assert_same(reconstruct_ema(tmp_path, 0.08)["0.bias"], codebook)
+    assert len(list(tmp_path.glob("frozen-*"))) == 2
+
+
 def test_snapshots_are_streamed_with_a_progress_bar(tmp_path, monkeypatch, capsys):
     fit(EMASnapshotCallback(tmp_path, 1))
     read, alive, most = _snapshots.Reader.tensor, [], []
