@@ -75,6 +75,8 @@ def update(shapes: str, dtype: torch.dtype, device: torch.device, thorough: bool
     else:
         runs["cast, _foreach_lerp_"] = lambda: cast_and_lerp(averages, sources)
         runs["cast, lerp_, tensor by tensor"] = tensor_by_tensor
+    if shapes == "1.2B":  # It is there to show how ours scales, and the others take minutes.
+        runs = {name: runs[name] for name in ("EMA.update()", "ops.ema_update_")}
     if thorough:
         runs["torch.compile"] = compiled(cast_and_lerp, averages, sources)
     contenders = {name: Contender(run, [averages]) for name, run in runs.items()}
@@ -136,15 +138,21 @@ def cases(device: torch.device, quick: bool) -> Iterator[tuple[str, Callable[[],
     yield "Master copy with EMA, GPT-2", lambda: write_back(device, True, not quick)
 
 
+def pieces(tensor: Tensor) -> tuple[Tensor, ...]:
+    """On a CPU, large temporaries cost more in page faults than the check itself."""
+    return tensor.flatten().split(1 << (18 if tensor.is_cpu else 26))
+
+
 def is_right(contender: Contender, sources: list[Tensor]) -> bool:
     """Sources lie in [1, 2] and averages start at 3, so every element must move by a known step."""
     for tensor in (*contender.copies, *(each for column in contender.averages for each in column)):
         tensor.fill_(3)
     contender.run()
     return all(
-        (average.double() - (3 + weight * (source.double() - 3))).abs().max() < 1e-6
+        (ours.double() - (3 + weight * (theirs.double() - 3))).abs().max() < 1e-6
         for column, weight in zip(contender.averages, WEIGHTS, strict=False)
         for average, source in zip(column, sources, strict=True)
+        for ours, theirs in zip(pieces(average), pieces(source), strict=True)
     ) and all(
         torch.equal(copy, source.to(copy.dtype))
         for copy, source in zip(contender.copies, sources, strict=False)
