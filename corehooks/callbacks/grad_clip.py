@@ -28,7 +28,7 @@ class GradClipCallback(Attached):
             raise ValueError(
                 f"max_norm and norm_type must be above 0, not {max_norm} and {norm_type}."
             )
-        self.priority = {"on_before_optimizer_step": _priorities.CLIP}
+        self.priority: dict[str, float] = {"on_before_optimizer_step": _priorities.CLIP}
 
     @torch.no_grad()
     def on_before_optimizer_step(

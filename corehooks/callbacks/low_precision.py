@@ -56,7 +56,7 @@ class LowPrecisionCallback:
         self._exclude = {exclude} if isinstance(exclude, str) else set(exclude)
         self._copy = Sweep("copy")
         self._behind: Any = None  # The optimizer whose masters are ahead of the parameters.
-        self.priority = {
+        self.priority: dict[str, float] = {
             "on_training_step_start": _priorities.BATCH_CAST,
             "on_validation_step_start": _priorities.BATCH_CAST,
             "on_before_zero_grad": _priorities.MASTER_COPY,

@@ -41,7 +41,7 @@ class NVTXCallback:
             "before_zero_grad",
             "error",
         )
-        self.priority = {
+        self.priority: dict[str, float] = {
             **{f"on_before_{name}": _priorities.LAST for name in opening},
             **{f"on_{name}": _priorities.FIRST for name in (*closing, "training_step_end")},
         }

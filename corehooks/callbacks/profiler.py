@@ -28,7 +28,7 @@ class ProfilerStepCallback:
         self._recorded = False
 
         # The range encloses other callbacks' work, and lies outside any range that they open.
-        self.priority = {
+        self.priority: dict[str, float] = {
             "on_training_step_batch_start": _priorities.FIRST,
             "on_training_step_batch_end": _priorities.LAST,
             "on_training_step_end": _priorities.LAST,

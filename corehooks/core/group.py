@@ -74,7 +74,7 @@ class CallbackGroup(Callback[M], Generic[M]):
             raise TypeError(f"run must be a corehooks.Run, not a {type(run).__name__}.")
         if isinstance(callbacks, str) or not isinstance(callbacks, Iterable):
             raise TypeError("callbacks must be a list or a dict. Put a single one in brackets.")
-        self.run = Run() if run is None else run
+        self.run: Run = Run() if run is None else run
         self._require = require
         self._hooks = known_hooks(require, hooks)
         self._members: dict[str, Any] = {}

@@ -77,14 +77,14 @@ class Run:
     ) -> None:
         if not callable(batch_size):
             raise TypeError(f"batch_size must be a function of the batch, not {batch_size!r}.")
-        self.max_iter = _checks.optional_count("max_iter", max_iter, 0)
-        self.max_val_iter = _checks.optional_count("max_val_iter", max_val_iter)
-        self.logging_iter = _checks.count("logging_iter", logging_iter)
-        self.grad_accum_iter = _checks.count("grad_accum_iter", grad_accum_iter)
+        self.max_iter: int | None = _checks.optional_count("max_iter", max_iter, 0)
+        self.max_val_iter: int | None = _checks.optional_count("max_val_iter", max_val_iter)
+        self.logging_iter: int = _checks.count("logging_iter", logging_iter)
+        self.grad_accum_iter: int = _checks.count("grad_accum_iter", grad_accum_iter)
         self.config = config
         self.process_group = process_group
         self.batch_size = batch_size
-        self.iteration = 0
+        self.iteration: int = 0
         self.last_checkpoint: str | None = None
         self._metrics = Metrics()
         self._stop = self._checkpoint = False

@@ -73,7 +73,7 @@ class Trainer(Generic[M]):
         self._policy = SavePolicy(
             checkpoint_dir, save_iter, keep_last, ephemeral_save_iter, async_save
         )
-        self.run = Run(
+        self.run: Run = Run(
             max_iter=max_iter,
             max_val_iter=max_val_iter,
             logging_iter=logging_iter,
@@ -83,7 +83,7 @@ class Trainer(Generic[M]):
             batch_size=batch_size,
         )
         self.callbacks: CallbackGroup[M] = CallbackGroup(callbacks, self.run, hooks=hooks)
-        self.interrupted = False
+        self.interrupted: bool = False
         """Whether SIGTERM, on any rank, ended the last `fit` early."""
 
     def fit(
