@@ -15,6 +15,9 @@ namespace corehooks::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+// Allows a thread 64 registers, or 128 for many averages. Left to choose, the compiler spills.
+template <class K>
+constexpr int kBlocksPerProcessor = K::kAverages <= 2 ? 4 : 2;
 constexpr int kVectorBytes = 16;
 
 template <class T, int Count>
@@ -53,12 +56,12 @@ struct PackedLanes {
     return to;
   }
 
-  // Left to itself, the compiler splits a pack's load or store into its elements.
+  // The compiler splits plain loads and stores. These also keep data used once out of the cache.
   template <class T>
   static __device__ __forceinline__ Floats load(const T* from) {
     uint4 words[Count * sizeof(T) / kVectorBytes];
     for (size_t i = 0; i < sizeof(words) / kVectorBytes; ++i) {
-      words[i] = reinterpret_cast<const uint4*>(from)[i];
+      words[i] = __ldcs(reinterpret_cast<const uint4*>(from) + i);
     }
     Pack<T, Count> pack;
     memcpy(&pack, words, sizeof(words));
@@ -70,7 +73,6 @@ struct PackedLanes {
     uint4 words[sizeof(pack) / kVectorBytes];
     memcpy(words, &pack, sizeof(words));
     for (size_t i = 0; i < sizeof(words) / kVectorBytes; ++i) {
-      // The compiler splits a plain store here. This one also spares the cache.
       __stcs(reinterpret_cast<uint4*>(to) + i, words[i]);
     }
   }
@@ -107,7 +109,8 @@ struct Batch {
 
 // __grid_constant__ lets the batch be indexed where it lies, without a copy in local memory.
 template <class K>
-__global__ void __launch_bounds__(kThreads) sweep_kernel(const __grid_constant__ Batch<K> batch) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerProcessor<K>)
+    sweep_kernel(const __grid_constant__ Batch<K> batch) {
   // Enough elements for 128 bits of the narrowest dtype.
   constexpr bool kAllFloat = std::is_same_v<typename K::Source, float> &&
                              (!K::kCopies || std::is_same_v<typename K::Copy, float>);

@@ -13,7 +13,7 @@
 #define __device__
 #define __forceinline__ inline
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __builtin_assume(condition)
 
 #define EXPECT(condition) \
@@ -23,6 +23,7 @@
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
+inline uint4 __ldcs(const uint4* from) { return *from; }
 inline void __stcs(uint4* to, uint4 value) { *to = value; }
 
 struct dim3 {
