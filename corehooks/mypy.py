@@ -14,7 +14,7 @@ from mypy.errorcodes import ErrorCode
 from mypy.nodes import CallExpr, Context, Expression, MemberExpr, TypeInfo
 from mypy.plugin import FunctionContext, FunctionSigContext, MethodContext, MethodSigContext, Plugin
 from mypy.subtypes import is_subtype
-from mypy.types import CallableType, Instance, Type, get_proper_type
+from mypy.types import CallableType, Instance, NoneType, Type, get_proper_type
 
 from corehooks._static import syntax
 from corehooks._static.judge import ANY, CALLBACK, Judge
@@ -24,6 +24,7 @@ __all__ = ["plugin"]
 _CODE = ErrorCode("callback", "Check corehooks callbacks", "corehooks")
 _GROUP, _TRAINER = "corehooks.core.group.CallbackGroup", "corehooks.train.trainer.Trainer"
 _TAKERS = (_GROUP, _TRAINER, "corehooks.bridges._base.Bridge")
+_COSMOS_BRIDGE = "corehooks.bridges.cosmos._bridge.CosmosBridge"
 _DECORATORS = ("corehooks.core.check.callback", "corehooks.core.check._Mark.__call__")
 
 Call = FunctionContext | MethodContext
@@ -110,13 +111,21 @@ def _report(call: Call, problems: list[str], where: Context) -> None:
 def _check_construction(call: FunctionContext) -> Type:
     checker, built = _checker(call), get_proper_type(call.default_return_type)
     given = _argument(call, "callbacks")
+    takes_entries = isinstance(built, Instance) and built.type.has_base(_COSMOS_BRIDGE)
     judge = Judge(checker, _model_of(built), _argument(call, "hooks"), _argument(call, "require"))
     for expression, callback in syntax.elements(checker, given) if given else ():
-        _report(call, judge.problems(callback), expression)
+        if not (takes_entries and _is_config_entry(callback)):
+            _report(call, judge.problems(callback), expression)
     # Without an annotation, the model type is the narrowest that the callbacks ask for.
     if isinstance(built, Instance) and len(built.args) == 1:
         return built.copy_modified(args=[judge.model])
     return built
+
+
+def _is_config_entry(given: Type) -> bool:
+    proper = get_proper_type(given)
+    is_mapping = isinstance(proper, Instance) and proper.type.has_base("typing.Mapping")
+    return is_mapping or isinstance(proper, NoneType)
 
 
 def _check_add(call: MethodContext) -> Type:

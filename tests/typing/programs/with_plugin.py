@@ -6,6 +6,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from corehooks import AnyCallback, Callback, CallbackGroup, CosmosHooks, Trainer, callback
+from corehooks.bridges.cosmos import CosmosBridge
+from corehooks.bridges.hf import HFBridge
 from corehooks.callbacks import EMACallback
 
 
@@ -82,6 +84,9 @@ def places(
     CallbackGroup([*some, Typo()])  # on_ap_end
     CallbackGroup(Typo() for _ in range(2))  # on_ap_end
     Trainer(callbacks=[ForNet(), Typo()], max_iter=1)  # on_ap_end
+    HFBridge([ForNet(), Typo()])  # on_ap_end
+    CosmosBridge({"a": Typo()})  # on_ap_end
+    CosmosBridge({"a": {"_target_": "mine.Callback"}, "b": None})
     listed = [EMACallback(), Typo()]  # on_ap_end
     Trainer(listed, max_iter=1)
     fine = [EMACallback(), ForNet()]
