@@ -1,4 +1,4 @@
-"""Builds the CPU and CUDA kernel libraries. Everything else is in pyproject.toml.
+"""Builds the native libraries. Everything else is in pyproject.toml.
 
 COREHOOKS_CUDA=1 makes a failed CUDA build an error and =0 skips it. Otherwise a library that
 cannot be built is left out, and the reason is stored for the run-time warning: pip would hide it.
@@ -31,7 +31,7 @@ if not {"CUDA_HOME", "CUDA_PATH"} & set(os.environ) and (toolkit := toolkit_of_n
 import torch  # noqa: E402
 from torch.utils import cpp_extension  # noqa: E402
 
-CPU, CUDA = "corehooks.ops._cpu", "corehooks.ops._cuda"
+CPU, CUDA, FINGERPRINT = (f"corehooks.ops._{name}" for name in ("cpu", "cuda", "fingerprint"))
 WANT_CUDA = os.environ.get("COREHOOKS_CUDA", "")
 if WANT_CUDA not in ("", "0", "1"):
     sys.exit(f"COREHOOKS_CUDA must be 0, 1 or unset, not {WANT_CUDA!r}")
@@ -39,7 +39,7 @@ if WANT_CUDA not in ("", "0", "1"):
 STABLE_ABI = ["-DTORCH_TARGET_VERSION=0x020a000000000000"]  # torch 2.10 and later
 # Without contraction every backend rounds alike; without traps the portable loop vectorises.
 GNU_FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-trapping-math", "-fvisibility=hidden"]
-CXX_FLAGS = STABLE_ABI + (["/O2"] if sys.platform == "win32" else GNU_FLAGS)
+CXX_FLAGS = ["/O2"] if sys.platform == "win32" else GNU_FLAGS
 HEADERS = [str(path) for path in sorted(Path("csrc").rglob("*.h"))]
 not_built: dict[str, str] = {}
 
@@ -59,6 +59,14 @@ def extensions() -> list[Extension]:
         CPU,
         ["csrc/cpu/ops.cpp", "csrc/cpu/portable.cpp", "csrc/cpu/avx2.cpp"],
         depends=HEADERS,
+        extra_compile_args={"cxx": [*STABLE_ABI, *CXX_FLAGS]},
+        py_limited_api=True,
+    )
+    # A library of its own, because it alone needs Python's headers. It uses no symbol of torch's,
+    # only the copy of DLPack's header, which STABLE_ABI would lock.
+    fingerprint = cpp_extension.CppExtension(
+        FINGERPRINT,
+        ["csrc/fingerprint.cpp"],
         extra_compile_args={"cxx": list(CXX_FLAGS)},
         py_limited_api=True,
     )
@@ -66,7 +74,7 @@ def extensions() -> list[Extension]:
         if WANT_CUDA == "1":
             sys.exit(f"COREHOOKS_CUDA=1, but {obstacle}")
         not_built[CUDA] = obstacle
-        return [cpu]
+        return [cpu, fingerprint]
     if not torch.cuda.is_available():
         # torch asks the GPU for its architecture, and fails where there is none.
         blackwell = tuple(map(int, torch.version.cuda.split("."))) >= (12, 8)
@@ -78,12 +86,12 @@ def extensions() -> list[Extension]:
         ["csrc/cuda/ops.cpp", "csrc/cuda/sweep.cu"],
         depends=HEADERS,
         extra_compile_args={
-            "cxx": [*CXX_FLAGS, "-DUSE_CUDA"],
+            "cxx": [*STABLE_ABI, *CXX_FLAGS, "-DUSE_CUDA"],
             "nvcc": [*STABLE_ABI, "-DUSE_CUDA", "-O3", "--fmad=false"],
         },
         py_limited_api=True,
     )
-    return [cpu, cuda]
+    return [cpu, fingerprint, cuda]
 
 
 class BuildWhatWeCan(cpp_extension.BuildExtension):
@@ -96,13 +104,15 @@ class BuildWhatWeCan(cpp_extension.BuildExtension):
                 super().build_extensions()
                 built.append(extension)
             except Exception as error:
-                if WANT_CUDA == "1":
+                if WANT_CUDA == "1" and extension.name != FINGERPRINT:
                     raise
-                not_built[extension.name] = f"compiling failed: {str(error).strip()[-300:]}"
+                not_built[extension.name] = (
+                    f"compiling failed ('pip install -v' shows why): {str(error).strip()[-300:]}"
+                )
         self.extensions = built
 
     def get_export_symbols(self, extension: Extension) -> list[str]:
-        return []  # torch loads these libraries; they are not Python modules.
+        return []  # The kernel libraries are no Python modules, and the other exports its own.
 
     def run(self) -> None:
         super().run()

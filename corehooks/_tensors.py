@@ -1,13 +1,11 @@
-"""Shards of DTensors, and noticing cheaply that tensors have changed."""
+"""Shards of DTensors, and the memory behind a tensor."""
 
 from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, TypeGuard, cast
 
-import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
@@ -23,6 +21,14 @@ def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard of a DTensor. Any other tensor is returned as it is."""
     return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def local_shards(tensors: list[Tensor]) -> list[Tensor]:
+    """`local` for each, without the cost of a call."""
+    if (module := sys.modules.get("torch.distributed.tensor")) is None:
+        return tensors
+    sharded = module.DTensor
+    return [each._local_tensor if isinstance(each, sharded) else each for each in tensors]
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -67,6 +73,10 @@ def placement(tensor: Tensor) -> object:
     return (tensor.device_mesh, tensor.placements) if is_dtensor(tensor) else None
 
 
+def has_memory(tensor: Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not tensor.is_meta
+
+
 def raw_bytes(tensor: Tensor) -> memoryview:
     """Its bytes in row-major order, without numpy. For a contiguous CPU tensor, its own memory."""
     values = tensor.detach().cpu().resolve_conj().contiguous()
@@ -77,48 +87,3 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     memory = (ctypes.c_ubyte * values.nbytes).from_address(values.data_ptr())
     memory.owner = values  # type: ignore[attr-defined]
     return memoryview(memory).cast("B")
-
-
-class Layouts:
-    """Remembers all about some tensors but their values and addresses, and keeps none alive."""
-
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._count = len(tensors)
-        self._sharded = [index for index, tensor in enumerate(tensors) if is_dtensor(tensor)]
-        tensors = self._with_shards(tensors)
-        self._described = _describe(tensors)
-        self._guard = _compiled_guard(tensors)
-
-    def match(self, tensors: Sequence[Tensor]) -> bool:
-        if len(tensors) != self._count:
-            return False
-        if self._sharded:
-            tensors = self._with_shards(tensors)
-        # The guard also fails on thread state such as autocast, so its "no" is not final.
-        return self._guard(*tensors) or _describe(tensors) == self._described
-
-    def _with_shards(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [*tensors, *(local(tensors[index]) for index in self._sharded)]
-
-
-def _describe(tensors: Sequence[Tensor]) -> list[object]:
-    return [
-        (type(t), t.dtype, t.device, t.shape, t.stride(), t.requires_grad, t.is_neg())
-        if isinstance(t, Tensor) and t.layout == torch.strided
-        else None
-        for t in tensors
-    ]
-
-
-def _compiled_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """torch.compile's own check of the same facts, which takes a sixth of the time.
-
-    It is private to torch, so nothing but speed depends on it.
-    """
-    try:
-        guards = torch._C._dynamo.guards.TensorGuards(
-            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
-        )
-        return guards.check
-    except (AttributeError, TypeError, RuntimeError):
-        return lambda *tensors: False

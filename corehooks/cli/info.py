@@ -24,9 +24,9 @@ def run(arguments: argparse.Namespace) -> int:
         "torch": f"{torch.__version__} (CUDA {torch.version.cuda or 'none'})",
         "built with torch": _native.build_record().get("torch", "no build has run"),
     }
-    for kind in ("cpu", "cuda"):
-        problem = _native.load_library(kind)
-        rows[f"{kind.upper()} library"] = problem or f"loaded from {_native.library_path(kind)}"
+    for library, title in _native.LIBRARIES.items():
+        problem = _native.load_library(library)
+        rows[f"{title} library"] = problem or f"loaded from {_native.library_path(library)}"
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     for device in (torch.device("cpu"), *gpus):
         with reporting(ValueError):
@@ -40,5 +40,5 @@ def run(arguments: argparse.Namespace) -> int:
     if not gpus:
         rows["GPUs"] = "none that torch can see"
     for label, value in rows.items():
-        print(f"{label + ':':<18} {value}")
+        print(f"{label + ':':<20} {value}")
     return 0

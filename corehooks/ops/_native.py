@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import json
 import os
+import sys
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -20,6 +23,9 @@ from corehooks.ops._reference import Reference
 MAX_AVERAGES = 4
 DTYPE_CODES = {None: 0, torch.float32: 1, torch.bfloat16: 2, torch.float16: 3}
 
+LIBRARIES = {"cpu": "CPU", "cuda": "CUDA", "fingerprint": "fingerprint"}
+
+_FINGERPRINT = "corehooks.ops._fingerprint"
 _FOLDER = Path(__file__).parent
 _REBUILD = {
     "cpu": "Install a C++ compiler, then corehooks with 'pip install --no-build-isolation'.",
@@ -33,12 +39,10 @@ class FallbackWarning(UserWarning):
     """Plain torch operations run in place of a fused kernel: as right, but slower."""
 
 
-def warn_fallback(reason: str) -> None:
+def warn_fallback(reason: str, slower: str = "plain-torch reference") -> None:
     if reason not in _warned:
         warnings.warn(
-            f"corehooks is using its slower plain-torch reference: {reason}",
-            FallbackWarning,
-            stacklevel=2,
+            f"corehooks is using its slower {slower}: {reason}", FallbackWarning, stacklevel=2
         )
         _warned.add(reason)
 
@@ -74,26 +78,42 @@ def build_record() -> dict[str, object]:
     return json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
 
 
-def library_path(device_type: str) -> Path | None:
-    names = (f"_{device_type}.abi3.so", f"_{device_type}.pyd")
+def library_path(library: str) -> Path | None:
+    names = (f"_{library}.abi3.so", f"_{library}.pyd")
     return next((_FOLDER / name for name in names if (_FOLDER / name).exists()), None)
 
 
 @functools.cache
-def load_library(device_type: str) -> str | None:
-    """Loads the "cpu" or "cuda" library. Returns why that failed, or None."""
-    if device_type == "cuda" and (problem := load_library("cpu")):
+def load_library(library: str) -> str | None:
+    """Loads one of `LIBRARIES`. Returns why that failed, or None."""
+    if library == "cuda" and (problem := load_library("cpu")):
         return problem  # That one defines the op.
-    path = library_path(device_type)
+    path = library_path(library)
     if path is None:
         reasons = build_record().get("not_built")
-        reason = reasons.get(device_type) if isinstance(reasons, dict) else None
-        return f"the {device_type.upper()} library was not built: {reason or 'no build has run'}."
+        reason = reasons.get(library) if isinstance(reasons, dict) else None
+        return f"the {LIBRARIES[library]} library was not built: {reason or 'no build has run'}."
     try:
-        torch.ops.load_library(str(path))  # type: ignore[no-untyped-call]
-    except OSError as error:
-        return f"the {device_type.upper()} library did not load: {error.__cause__ or error}."
+        if library == "fingerprint":
+            importlib.import_module(_FINGERPRINT)
+        else:
+            torch.ops.load_library(str(path))  # type: ignore[no-untyped-call]
+    except (OSError, ImportError) as error:
+        return f"the {LIBRARIES[library]} library did not load: {error.__cause__ or error}."
     return None
+
+
+def fingerprints() -> ModuleType | None:
+    """The module of csrc/fingerprint.cpp, if it is there and wanted."""
+    if forced_backend() == "reference" or load_library("fingerprint"):
+        return None
+    return sys.modules[_FINGERPRINT]
+
+
+def warn_without_fingerprints() -> None:
+    if problem := load_library("fingerprint"):
+        cure = "Install Python's headers (python3-dev), and then corehooks again."
+        warn_fallback(f"{problem} {cure}", "Python checks of tensors")
 
 
 def kernels_for(device: torch.device) -> Kernels | str | None:

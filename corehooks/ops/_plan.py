@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from corehooks._tensors import Layouts, is_dtensor, local
-from corehooks.ops import _native
+from corehooks._tensors import has_memory, is_dtensor, local_shards
+from corehooks.ops import _changes, _native
 from corehooks.ops._overlap import dense_and_alike, extent
 from corehooks.ops._reference import Reference
 from corehooks.ops._validate import Columns, check_columns, check_memory
@@ -36,7 +36,7 @@ class _Launch(NamedTuple):
 class Plan:
     """A sweep over tensors of fixed dtypes, devices, shapes and strides. It keeps none alive.
 
-    The caller vouches for those with `Layouts`. Addresses are read afresh on every run.
+    The caller vouches for those, with a survey before each run.
     """
 
     def __init__(self, job: Job, columns: Columns) -> None:
@@ -44,38 +44,32 @@ class Plan:
         self._first_average = 2 if job == "copy" else 1
         self._names = [*_NAMES[job], *["averages"] * len(columns)][: len(columns)]
         check_columns(columns, self._names, self._first_average)
-        self.forced_backend = _native.forced_backend()
         self._rows = len(columns[0])
         self._sharded = any(map(is_dtensor, chain(*columns)))
-        tensors = [local(tensor) for tensor in chain(*columns)]
-        self._in_memory = [_has_memory(tensor) for tensor in tensors]
-        self._all_in_memory = all(self._in_memory)
+        tensors = local_shards(_end_to_end(columns))
         self._extents: dict[torch.device, list[tuple[int, int]]] = {}
         for index, tensor in enumerate(tensors):
-            if self._in_memory[index] and tensor.numel():
+            if has_memory(tensor) and tensor.numel():
                 self._extents.setdefault(tensor.device, []).append((index, extent(tensor)))
         self._launches: list[_Launch] = []
         self._reference_rows: list[int] = []
         self._staged_rows: dict[int, Sweep] = {}
         self._sort_rows(tensors)
         self._reference = Reference()
-        self._tables: list[tuple[list[int], list[Tensor]]] = []  # By addresses, newest first.
+        self._tables: list[tuple[object, list[Tensor]]] = []  # By addresses, newest first.
 
-    def run(self, columns: Columns, weights: Sequence[float] = ()) -> None:
-        """`weights` holds 1 - decay for each column of averages."""
+    def run(self, columns: Columns, addresses: object, weights: Sequence[float] = ()) -> None:
+        """`addresses` is from a survey with all these tensors. A weight is 1 - decay."""
         tensors = _end_to_end(columns)
         written = tensors[self._rows :]
         if self._sharded:
-            tensors = list(map(local, tensors))
+            tensors = local_shards(tensors)
             written += tensors[self._rows :]
-        if self._all_in_memory:
-            addresses = list(map(Tensor.data_ptr, tensors))
-        else:
-            pairs = zip(tensors, self._in_memory, strict=True)
-            addresses = [tensor.data_ptr() if real else 0 for tensor, real in pairs]
         tables = next((tables for known, tables in self._tables if known == addresses), None)
         if tables is None:
-            tables = self._build_tables(tensors, addresses)
+            tables = self._build_tables(tensors)
+            # Replaced rather than changed, as another thread may be reading it.
+            self._tables = [(addresses, tables), *self._tables][:_REMEMBERED]
         # Lets autograd notice a write between forward and backward.
         increment_version(written)
         refresh = self._job == "refresh"
@@ -117,6 +111,8 @@ class Plan:
                 _native.warn_fallback(kernels)
             self._reference_rows.append(row)
 
+        if groups:
+            _native.warn_without_fingerprints()
         first, columns = self._first_average, len(self._names)
         for (device, source_dtype, copy), rows in groups.items():
             kernels = backends[device]
@@ -140,7 +136,7 @@ class Plan:
     def _obstacle(self, cells: list[Tensor], copy: torch.dtype | None) -> str | None:
         """Why no kernel can take this row, and the cure."""
         source, averages = cells[0], cells[self._first_average :]
-        if not all(_has_memory(cell) and not cell.is_neg() for cell in cells):
+        if not all(has_memory(cell) and not cell.is_neg() for cell in cells):
             return "the kernels cannot read tensor subclasses or lazy views. Pass plain tensors."
         if (
             not _native.has_kernel(source.dtype, copy, len(averages))
@@ -159,10 +155,13 @@ class Plan:
             )
         return None
 
-    def _build_tables(self, tensors: list[Tensor], addresses: list[int]) -> list[Tensor]:
+    def _build_tables(self, tensors: list[Tensor]) -> list[Tensor]:
         def name_of(index: int) -> str:
             return f"{self._names[index // self._rows]}[{index % self._rows}]"
 
+        addresses = {
+            index: tensors[index].data_ptr() for index, _ in chain(*self._extents.values())
+        }
         for extents in self._extents.values():
             spans = [(addresses[index], addresses[index] + size, index) for index, size in extents]
             check_memory(tensors, spans, self._rows, name_of)
@@ -171,8 +170,6 @@ class Plan:
             rows = zip(launch.sizes, launch.cells, strict=True)
             table = [[size, *map(addresses.__getitem__, cells)] for size, cells in rows]
             tables.append(torch.tensor(table, dtype=torch.int64, device="cpu"))
-        # Replaced rather than changed, as another thread may be reading it.
-        self._tables = [(addresses, tables), *self._tables][:_REMEMBERED]
         return tables
 
     def _run_staged(self, sweep: Sweep, cells: list[Tensor], weights: Sequence[float]) -> None:
@@ -197,31 +194,25 @@ def _end_to_end(columns: Columns) -> list[Tensor]:
     return tensors
 
 
-def _has_memory(tensor: Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not tensor.is_meta
-
-
 class Sweep:
     """Runs a job on any tensors, planning again only for layouts that it has not seen lately."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._plans: list[tuple[list[int], Layouts, Plan]] = []
+        self._plans: list[tuple[object, list[bool], Plan]] = []
 
     def __call__(self, columns: Columns, weights: Sequence[float] = ()) -> None:
-        tensors, lengths = _end_to_end(columns), list(map(len, columns))
-        forced = _native.forced_backend()
-        for planned_lengths, layouts, plan in self._plans:
-            if (
-                planned_lengths == lengths
-                and plan.forced_backend == forced
-                and layouts.match(tensors)
-            ):
-                break
-        else:
-            plan = Plan(self._job, columns)
-            self._plans = [(lengths, Layouts(tensors), plan), *self._plans][:_REMEMBERED]
-        plan.run(columns, weights)
+        found = _changes.survey(_end_to_end(columns))
+        self._plan_for(columns, found).run(columns, found.addresses, weights)
+
+    def _plan_for(self, columns: Columns, found: _changes.Survey) -> Plan:
+        layouts = list(map(len, columns)), _native.forced_backend(), found.layouts
+        for planned_layouts, negations, plan in self._plans:
+            if planned_layouts == layouts and negations == _changes.negations(found):
+                return plan
+        plan = Plan(self._job, columns)
+        self._plans = [(layouts, _changes.negations(found), plan), *self._plans][:_REMEMBERED]
+        return plan
 
     def __reduce__(self) -> tuple[object, ...]:
         return Sweep, (self._job,)

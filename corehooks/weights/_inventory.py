@@ -11,7 +11,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from corehooks import _checks, _modules
-from corehooks._tensors import Layouts
+from corehooks.ops import _changes
+
+_requires_grad = operator.attrgetter("requires_grad")
 
 
 @dataclass(eq=False)
@@ -36,16 +38,12 @@ class Inventory:
         _modules.reshard(model)
         modules = list(_modules.named_modules(model))
         slots: dict[object, Slot] = {}
-        unset_buffers: list[tuple[dict[str, Any], str]] = []
         for prefix, module in modules:
             holders: tuple[dict[str, Any], ...] = (module._parameters, module._buffers)
             for holder in holders:
                 is_buffer = holder is module._buffers
                 for key, tensor in holder.items():
-                    if is_buffer and key in module._non_persistent_buffers_set:
-                        continue
-                    if tensor is None:
-                        unset_buffers += [(holder, key)] * is_buffer
+                    if tensor is None or (is_buffer and key in module._non_persistent_buffers_set):
                         continue
                     if nn.parameter.is_lazy(tensor):
                         raise ValueError(
@@ -58,38 +56,23 @@ class Inventory:
                     slot.places.append((holder, key))
         self.slots = list(slots.values())
 
-        # All that follows lets `unchanged` run at C speed: it is called on every update.
         parts = [module for _, module in modules]
-        dicts = [each for p in parts for each in (p._modules, p._parameters, p._buffers)]
-        self._empty = [each for each in dicts if not each]
-        self._children = [part._modules for part in parts if part._modules]
-        self._known_children = [children.copy() for children in self._children]
-        self._filled = [
-            each for part in parts for each in (part._parameters, part._buffers) if each
-        ]
-        self._entries = sum(map(len, self._filled))
-        # Each place with what must still be there: a parameter, or None for an unset buffer.
-        places = [(p._parameters, key) for p in parts for key in p._parameters] + unset_buffers
-        self._holders, self._keys = [holder for holder, _ in places], [key for _, key in places]
-        self._known = list(map(dict.get, self._holders, self._keys))
-        self._parameters = [slot.tensor for slot in self.slots if not slot.is_buffer]
-        buffer_places = [slot.places[0] for slot in self.slots if slot.is_buffer]
-        self._buffer_holders = [holder for holder, _ in buffer_places]
-        self._buffer_keys = [key for _, key in buffer_places]
-        self._layouts = Layouts(self._parameters + self._buffers())
+        self._dicts = [each for part in parts for each in (part._modules, part._parameters)]
+        self._buffer_dicts = [part._buffers for part in parts]  # A forward pass may rebind these.
+        self._kept_alive = (
+            [[*d.items()] for d in self._dicts],
+            [[*d.keys()] for d in self._buffer_dicts],
+        )
+        self._known = self._entries()
+        parameters = (slot.tensor for slot in self.slots if not slot.is_buffer)
+        self._frozen = [parameter for parameter in parameters if not parameter.requires_grad]
 
     def unchanged(self) -> bool:
-        """Whether all tensors are where and how they were, their values and addresses aside."""
-        return (
-            not any(self._empty)
-            and self._children == self._known_children
-            and sum(map(len, self._filled)) == self._entries
-            and all(map(operator.is_, map(dict.get, self._holders, self._keys), self._known))
-            and self._layouts.match(self._parameters + self._buffers())
-        )
+        """Whether the model has the same parameters and buffers' names, and none has thawed."""
+        return self._entries() == self._known and not any(map(_requires_grad, self._frozen))
 
-    def _buffers(self) -> list[Any]:
-        return list(map(dict.get, self._buffer_holders, self._buffer_keys))
+    def _entries(self) -> object:
+        return _changes.entries(self._dicts), _changes.entry_types(self._buffer_dicts)
 
 
 def matches(slot: Slot, patterns: Sequence[str]) -> bool:

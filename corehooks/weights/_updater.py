@@ -9,8 +9,8 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from corehooks._tensors import Layouts, local
-from corehooks.ops import _native
+from corehooks._tensors import local, local_shards
+from corehooks.ops import _changes, _native
 from corehooks.ops._plan import Plan
 from corehooks.weights._shadow import Shadow
 
@@ -31,19 +31,20 @@ class _Pass:
         self._targets = [parameters, *averages] if write_back else averages
         self._plan = Plan("copy" if write_back else "average", self._columns()) if shadows else None
 
-    def run(self, weights: Sequence[float]) -> None:
+    def run(self, addresses: object, weights: Sequence[float]) -> None:
         if self._plan:
-            self._plan.run(self._columns(), weights)
+            self._plan.run(self._columns(), addresses, weights)
 
     def _columns(self) -> list[list[Tensor]]:
         return [self._sources + [slot.tensor for slot in self._buffers], *self._targets]
 
 
 class Updater:
+    """It may run when it is new, and after that whenever `fits` has just said so."""
+
     def __init__(self, shadows: Sequence[Shadow], pairs: Pairs) -> None:
         self._forced_backend = _native.forced_backend()
         self._pairs = pairs
-        self._master_layouts = Layouts([master for _, master in pairs])
         self._masters = {id(parameter): master for parameter, master in pairs}
         self._averaged = [shadow for shadow in shadows if shadow.averaged]
         self._buffers = [shadow.slot for shadow in shadows if shadow.slot.is_buffer]
@@ -55,26 +56,43 @@ class Updater:
                 live = shadow.slot.tensor
                 self._copied.setdefault((live.dtype, live.device), []).append(shadow)
         self._plain: _Pass | None = None
-        self._fused: tuple[Pairs, _Pass, _Pass, list[list[Tensor]], Plan] | None = None
+        self._fused: tuple[_Pass, _Pass, list[list[Tensor]], Plan] | None = None
+
+        parameters = [s.slot.tensor for s in self._averaged if not s.slot.is_buffer]
+        averages = local_shards([value for shadow in self._averaged for value in shadow.values])
+        self._fixed = [*{id(t): t for t in chain(parameters, *pairs)}.values(), *averages]
+        self._averaged_buffers = [s.slot for s in self._averaged if s.slot.is_buffer]
+        self._copied_buffers = [shadow.slot for shadow in shadows if not shadow.averaged]
+        found, self._layouts = self._survey()
+        self._addresses, self._negations = found.addresses, _changes.negations(found)
+        # A view holds its base. torch is slow to take a tensor's second reference, but not its
+        # third, and an update takes two of each average.
+        self._views = [average.view_as(average) for average in averages]
 
     def fits(self, pairs: Pairs) -> bool:
-        return self._forced_backend == _native.forced_backend() and (
-            not (pairs or self._pairs)
-            or (_same(pairs, self._pairs) and self._master_layouts.match([m for _, m in pairs]))
-        )
+        if self._forced_backend != _native.forced_backend() or not _same(pairs, self._pairs):
+            return False
+        found, layouts = self._survey()
+        if layouts != self._layouts:
+            return False
+        # A weight is not replaced by a lazily negated view of its own memory.
+        if found.addresses != self._addresses and _changes.negations(found) != self._negations:
+            return False
+        self._addresses = found.addresses
+        return True
 
     def is_capturing(self) -> bool:
         return bool(self._gpus) and torch.cuda.is_current_stream_capturing()
 
     def run(self, weights: Sequence[float]) -> None:
         self._plain = self._plain or _Pass(self._averaged, self._masters, write_back=False)
-        self._plain.run(weights)
+        self._plain.run(self._addresses, weights)
         self._copy_buffers()
 
-    def run_with_write_back(self, weights: Sequence[float], pairs: Pairs) -> None:
-        """Also rounds the masters in `pairs` into their parameters, reading each master once."""
-        if self._fused is None or not _same(self._fused[0], pairs):
-            pending = {id(parameter): (parameter, master) for parameter, master in pairs}
+    def run_with_write_back(self, weights: Sequence[float]) -> None:
+        """Also rounds the masters into their parameters, reading each master once."""
+        if self._fused is None:
+            pending = {id(parameter): (parameter, master) for parameter, master in self._pairs}
             together: list[Shadow] = []
             alone: list[Shadow] = []
             for shadow in self._averaged:
@@ -86,17 +104,16 @@ class Updater:
                     alone.append(shadow)
             copies = [[m for _, m in pending.values()], [p for p, _ in pending.values()]]
             self._fused = (
-                pairs,
                 _Pass(together, self._masters, write_back=True),
                 _Pass(alone, self._masters, write_back=False),
                 copies,
                 Plan("copy", copies),
             )
-        _, fused, unfused, copies, copy_plan = self._fused
-        fused.run(weights)
+        fused, unfused, copies, copy_plan = self._fused
+        fused.run(self._addresses, weights)
         if copies[0]:
-            copy_plan.run(copies)
-        unfused.run(weights)
+            copy_plan.run(copies, self._addresses)
+        unfused.run(self._addresses, weights)
         self._copy_buffers()
 
     @torch.no_grad()
@@ -113,6 +130,12 @@ class Updater:
             if not torch.stack([peak.to(device) for peak in peaks]).isfinite().all():
                 return False
         return not any(local(slot.tensor).isnan().any() for slot in self._buffers)
+
+    def _survey(self) -> tuple[_changes.Survey, object]:
+        """Of all that the kernels touch; and those layouts with the copied buffers'."""
+        found = _changes.survey(self._fixed + [slot.tensor for slot in self._averaged_buffers])
+        copied = _changes.survey([slot.tensor for slot in self._copied_buffers])
+        return found, (found.layouts, copied.layouts)
 
     def _copy_buffers(self) -> None:
         for shadows in self._copied.values():

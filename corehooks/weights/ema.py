@@ -193,7 +193,7 @@ class EMA:
             )
             return False
         if write_back:
-            updater.run_with_write_back(weights, master_pairs(write_back))
+            updater.run_with_write_back(weights)
         else:
             updater.run(weights)
         self._num_updates, self._steps = self._num_updates + 1, last
@@ -209,8 +209,8 @@ class EMA:
         earlier = optimizer._write_back_once
 
         def write_back() -> None:
-            if earlier:  # Another EMA came first, and makes the copy.
-                earlier()
+            if earlier or self._fusable_optimizer() is not optimizer:
+                (earlier or optimizer._write_back)()  # Another EMA may have come first.
                 self._update(steps)
                 return
             try:

@@ -17,7 +17,7 @@ def test_from_source(source, sdist, tmp_path, kind, isolated):
     env = {"PIP_CONSTRAINT": str(tmp_path / "same.txt")} if kind == "sdist" else {}
     user = User(tmp_path)
     user.install(sdist if kind == "sdist" else f"git+file://{source}", isolated, **env)
-    assert "Backend: cpu-" in user.demo().stdout
+    assert user.demo_is_native()
 
 
 @pytest.mark.parametrize(("name", "version"), [("oldest", "3.10"), ("newest", "3.13")])
@@ -26,7 +26,7 @@ def test_one_wheel_serves_every_python_and_torch(wheel, source, tmp_path, name, 
     folder = subprocess.check_output([ROOT / "scripts/env.sh", name], env=env, text=True).strip()
     user = User(tmp_path, f"{folder}/bin/python")
     user.install(wheel)
-    assert "Backend: cpu-" in user.demo().stdout
+    assert user.demo_is_native()
     assert f" {version}." in user.run("corehooks", "info").stdout
     # The tests that need nothing more, run on the installed wheel.
     (tmp_path / "tests").symlink_to(source / "tests")

@@ -7,12 +7,11 @@ from tests.install.user import User
 
 def test_the_wheel_runs_the_demo_on_a_native_backend(wheel, tmp_path):
     assert "-cp310-abi3-" in wheel.name
-    assert {"corehooks/py.typed", "corehooks/ops/_cpu.abi3.so"} <= set(
-        zipfile.ZipFile(wheel).namelist()
-    )
+    needed = ("py.typed", "ops/_cpu.abi3.so", "ops/_fingerprint.abi3.so")
+    assert {f"corehooks/{name}" for name in needed} <= set(zipfile.ZipFile(wheel).namelist())
     user = User(tmp_path)
     user.install(wheel)
-    assert "Backend: cpu-" in user.demo().stdout
+    assert user.demo_is_native()
     assert str(tmp_path) in user.run("corehooks", "info").stdout
 
 

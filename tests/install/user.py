@@ -35,3 +35,7 @@ class User:
 
     def demo(self):
         return self.run("corehooks", "demo", "--steps", "20")
+
+    def demo_is_native(self):
+        demo = self.demo()
+        return "Backend: cpu-" in demo.stdout and "FallbackWarning" not in demo.stderr

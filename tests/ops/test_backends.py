@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
 
-from corehooks import _tensors, ops
+from corehooks import ops
 from corehooks.ops import FallbackWarning, _native, _plan
 from tests.helpers import ROOT, allocations, assert_same, python
 
@@ -31,6 +31,20 @@ def test_without_the_library_one_warning_gives_reason_and_cure(tmp_path, library
     assert result.stderr.count("FallbackWarning") == 1
     assert reason in result.stderr
     assert "C++ compiler" in result.stderr
+
+
+@pytest.mark.parametrize(("library", "reason"), [(None, "not built"), (b"junk", "did not load")])
+def test_the_kernels_run_without_the_fingerprint_library(tmp_path, library, reason):
+    shutil.copytree(
+        ROOT / "corehooks", tmp_path / "corehooks", ignore=shutil.ignore_patterns("_fingerprint*")
+    )
+    if library:
+        (tmp_path / "corehooks/ops/_fingerprint.abi3.so").write_bytes(library)
+    result = python("-W", "always", "-c", USE, cwd=tmp_path)
+    assert result.stdout == f"{ops.backend('cpu')} [0.5, 0.5, 0.5]\n"
+    assert result.stderr.count("FallbackWarning") == 1
+    assert reason in result.stderr
+    assert "python3-dev" in result.stderr
 
 
 @pytest.mark.parametrize("fault", ["wrong", "no kernel image"])
@@ -120,31 +134,6 @@ def test_an_update_beside_a_compiled_model_causes_no_recompilation(inside):
             with ema.swapped():
                 pass
     assert (counter.frame_count, ema.num_updates) == (1, 8 if inside else 4)
-
-
-CHANGES = [
-    lambda t: t.half(),
-    lambda t: t.t(),
-    lambda t: t[:2],
-    lambda t: t.to("meta"),
-    lambda t: t.clone().requires_grad_(),
-    lambda t: t._neg_view(),
-    lambda t: t.to_sparse(),
-    lambda t: None,
-]
-
-
-@pytest.mark.parametrize("change", CHANGES)
-@pytest.mark.parametrize("private_guard", [True, False])
-def test_layouts_notice_all_but_values(monkeypatch, change, private_guard):
-    if not private_guard:
-        monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
-    tensor = torch.zeros(3, 3)
-    layouts = _tensors.Layouts([tensor])
-    assert layouts._guard(tensor) == private_guard
-    with torch.autocast("cpu"):
-        assert layouts.match([torch.ones(3, 3)])
-    assert not layouts.match([change(tensor)])
 
 
 @pytest.mark.gpu

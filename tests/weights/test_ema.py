@@ -11,7 +11,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.nn.utils import prune
 
 from corehooks import EMA, PowerDecay
-from corehooks.ops import _plan
+from corehooks.ops import _changes, _plan
 from corehooks.weights import ema as ema_module
 from tests.helpers import allocations, assert_same, cloned, falls_back, perturb, small_model
 
@@ -299,6 +299,42 @@ def test_a_steady_update_allocates_and_plans_nothing(monkeypatch, buffers):
         ema.update()
     assert first
     assert steady == []
+
+
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_no_mode_sends_a_steady_update_down_the_slow_path(monkeypatch, backend, mode):
+    model = filled(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), 0)
+    ema = EMA(model, 0.5)
+    ema.update()
+    monkeypatch.delattr(ema_module, "Inventory")
+    if backend != "reference":
+        monkeypatch.delattr(_changes, "_describe")
+    filled(model, 1)
+    with mode():
+        ema.update()
+    assert ema._shadows[0].values[0].tolist() == [[0.5] * 2] * 2
+
+
+def test_a_weight_that_becomes_a_lazily_negated_view(backend):
+    model = filled(nn.Linear(1, 1, bias=False), 0)
+    ema = EMA(model, 0.5)
+    ema.update()
+    model.weight.data = torch.ones(1, 1)._neg_view()
+    with falls_back(backend, "lazy views"):
+        ema.update()
+    assert values(ema) == {"weight": -0.5}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_model():
+    model = torch.jit.script(filled(small_model(), 0))
+    ema = EMA(model, 0.5)
+    filled(model, 1)
+    ema.update()
+    ema.update()
+    assert set(values(ema).values()) == {0.75}
 
 
 @pytest.mark.parametrize(
