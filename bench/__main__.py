@@ -43,9 +43,8 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.device.type == "cuda" and not torch.cuda.is_available():
         parser.error(f"torch {torch.__version__} sees no GPU")
-    os.environ.setdefault(
-        "KINETO_LOG_LEVEL", "6"
-    )  # The profiler, which measures memory, is chatty.
+    # The profiler, which measures memory, is chatty.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     warnings.simplefilter("error", ops.FallbackWarning)
     torch.manual_seed(0)
     print(machine := describe(arguments.device))

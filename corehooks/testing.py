@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from corehooks import _checks
+from corehooks.core._contract import HOOKS
 from corehooks.core.check import CallbackError, check_callback
-from corehooks.core.contract import HOOKS
 from corehooks.core.hooks import Callback
 from corehooks.train.trainer import Trainer
 
@@ -170,14 +170,18 @@ def _differences(expected: Any, found: Any, path: str, ignore: set[str]) -> list
             return [f"{path.strip()} has other values"]
         return []
     else:
-        plain = isinstance(expected, int | float | str | bytes | set) or (expected is None) != (
-            found is None
-        )
-        same = expected is found or (type(expected) is type(found) and plain and expected == found)
-        both_nan = isinstance(expected, float) and repr(expected) == repr(found)
-        return [f"{path.strip()} is {found!r}, not {expected!r}"] * (
-            plain and not (same or both_nan)
-        )
+        differs = _plainly_differ(expected, found)
+        return [f"{path.strip()} is {found!r}, not {expected!r}"] if differs else []
     return [
         line for ours, theirs, where in parts for line in _differences(ours, theirs, where, ignore)
     ]
+
+
+def _plainly_differ(expected: Any, found: Any) -> bool:
+    if expected is None or found is None:
+        return expected is not found
+    if isinstance(expected, float):
+        # By its repr, NaN equals itself.
+        return not isinstance(found, float) or (expected != found and repr(expected) != repr(found))
+    plain = isinstance(expected, int | str | bytes | set)
+    return plain and (type(expected) is not type(found) or expected != found)

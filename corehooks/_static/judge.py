@@ -1,4 +1,4 @@
-"""Judges a callback's type by the rules of core/contract.py, and by its annotations."""
+"""Judges a callback's type by the rules of core/_contract.py, and by its annotations."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from mypy.types import CallableType, Instance, Type, get_proper_type
 
 from corehooks import _checks
 from corehooks._static import syntax
-from corehooks.core.contract import HOOKS, STATE_METHODS, Misfit, fit, misspelling
+from corehooks.core._contract import HOOKS, STATE_METHODS, Misfit, fit, misspelling
 
 ANY = types.AnyType(types.TypeOfAny.special_form)
 CALLBACK = "corehooks.core.hooks.Callback"

@@ -14,10 +14,10 @@ from typing import Any, ClassVar, Generic
 from corehooks import _checks
 from corehooks._loaders import length_of
 from corehooks.callbacks.function import FunctionCallback
+from corehooks.core._stand_ins import ConstantSchedule, disabled_scaler
 from corehooks.core.group import CallbackGroup, Callbacks
 from corehooks.core.hooks import M
 from corehooks.core.run import Run
-from corehooks.core.stand_ins import ConstantSchedule, disabled_scaler
 
 _STATE_VERSION = 1
 STEP_HOOKS = (

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from corehooks import _modules
 from corehooks._tensors import is_dtensor, raw_bytes, whole
 from corehooks._trees import map_leaves
-from corehooks.core import ranks
+from corehooks.core import _ranks
 from corehooks.core.run import Run
 from corehooks.train import _folders
 from corehooks.train._save import Save
@@ -53,7 +53,7 @@ def shared_from_rank_0(state: dict[str, Any], run: Run) -> dict[str, Any]:
         )
         if tensor.numel():
             content = torch.frombuffer(raw_bytes(tensor), dtype=torch.uint8)
-            dist.broadcast(content, group=ranks.side_group(run.process_group), group_src=0)
+            dist.broadcast(content, group=_ranks.side_group(run.process_group), group_src=0)
         return tensor
 
     filled: dict[str, Any] = map_leaves(received, state)
@@ -64,7 +64,7 @@ def write_folder(
     state: dict[str, Any], directory: Path, model: nn.Module, run: Run, iteration: int
 ) -> None:
     """Keeps each rank's own state, and shards as shards. A collective."""
-    if not any(ranks.gather(run, bool(state["callbacks"]["callbacks"] or state["extras"]))):
+    if not any(_ranks.gather(run, bool(state["callbacks"]["callbacks"] or state["extras"]))):
         return
     folder = _folders.folder_for(directory, iteration)
     if run.rank == 0:

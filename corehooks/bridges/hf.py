@@ -91,9 +91,8 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer = self._trainer
-        optimizer = getattr(
-            trainer.optimizer, "optimizer", trainer.optimizer
-        )  # Without accelerate's.
+        # Without accelerate's wrapper.
+        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         self._before_step(
             optimizer, trainer.lr_scheduler, trainer.accelerator.scaler, state.global_step
         )

@@ -40,7 +40,9 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         self._model = _modules.unwrap(pl_module)
         self._configure(trainer.log_every_n_steps, dict(pl_module.hparams))
         self._writes_later = isinstance(trainer.strategy.checkpoint_io, AsyncCheckpointIO)
-        self._warn_of(*LOADING_HOOKS, *["on_save_checkpoint_success"] * self._writes_later)
+        self._warn_of(*LOADING_HOOKS)
+        if self._writes_later:
+            self._warn_of("on_save_checkpoint_success")
         self._wants_loss = self._wants(*BACKWARD_HOOKS, *STEP_HOOKS)
         wrap(self._begin(), trainer, "save_checkpoint", functools.partial(self._save, trainer))
         if stage == "fit":

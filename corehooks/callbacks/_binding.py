@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from corehooks import _checks
+from corehooks.core._contract import Misfit
 from corehooks.core.check import CallbackError, refuse_deferred_body
-from corehooks.core.contract import Misfit
 
 MODEL, RUN = "model", "run"
 _ALIASES = {

@@ -9,8 +9,8 @@ from typing import Any
 from corehooks import _checks
 from corehooks.callbacks._binding import MODEL, RUN, Binding
 from corehooks.callbacks._compiling import Compiler
+from corehooks.core._contract import CONTRACT_NAMES, HOOKS
 from corehooks.core.check import CallbackError
-from corehooks.core.contract import CONTRACT_NAMES, HOOKS
 from corehooks.core.hooks import Callback
 
 _BEFORE_THE_MODEL = ("on_attach", "on_optimizer_init_start", "on_optimizer_init_end")
@@ -53,13 +53,10 @@ class FunctionCallback(Callback[Any]):
             raise CallbackError(
                 f"{early[0]} comes before any hook that has the model. Use on_train_start."
             )
-        remembers = any(MODEL not in HOOKS[hook].parameters for hook in wanting)
-        for hook in (
-            *self._bindings,
-            "on_attach",
-            "on_app_end",
-            *_FIRST_WITH_THE_MODEL * remembers,
-        ):
+        heard = [*self._bindings, "on_attach", "on_app_end"]
+        if any(MODEL not in HOOKS[hook].parameters for hook in wanting):
+            heard += _FIRST_WITH_THE_MODEL
+        for hook in heard:
             setattr(self, hook, functools.partial(self._call, hook))
 
     def _call(self, hook: str, /, *args: Any, **kwargs: Any) -> None:

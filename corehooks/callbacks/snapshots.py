@@ -16,7 +16,7 @@ from corehooks import _checks, _modules
 from corehooks._tensors import local, whole
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks.ema import EMACallback
-from corehooks.core import ranks
+from corehooks.core import _ranks
 from corehooks.weights import _snapshots
 from corehooks.weights.decay import PowerDecay
 
@@ -118,7 +118,7 @@ class EMASnapshotCallback(EMACallback, Attached):
         plain = {_modules.plain_name(name): parameter.detach() for name, parameter in named}
         frozen = {name: tensor for name, tensor in plain.items() if name not in averaged}
         sums = {name: local(t).real.sum(dtype=torch.float32).item() for name, t in frozen.items()}
-        fingerprint = zlib.crc32(repr(ranks.gather(self._run, sums)).encode())
+        fingerprint = zlib.crc32(repr(_ranks.gather(self._run, sums)).encode())
         if not frozen:
             self._frozen = None, None
         elif fingerprint != self._frozen[0]:

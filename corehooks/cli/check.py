@@ -12,8 +12,8 @@ from typing import Any
 
 from corehooks.cli._errors import UsageError, reporting
 from corehooks.core import check
+from corehooks.core._contract import HOOKS, Hook, misspelling
 from corehooks.core.config import import_dotted
-from corehooks.core.contract import HOOKS, Hook, misspelling
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

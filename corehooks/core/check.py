@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
 
 from corehooks import _checks
-from corehooks.core.contract import HOOKS, STATE_METHODS, Hook, Misfit, fit, hooks_of, misspelling
+from corehooks.core._contract import HOOKS, STATE_METHODS, Hook, Misfit, fit, hooks_of, misspelling
 from corehooks.core.hooks import CosmosHooks
 
 C = TypeVar("C", bound=type)

@@ -11,6 +11,10 @@ from typing import Any, Generic, cast, overload
 from typing_extensions import Self, TypeVar
 
 from corehooks import _checks
+from corehooks.core._contract import HOOKS
+from corehooks.core._dispatch import compile_for_all, compile_hook, note_failure
+from corehooks.core._ranks import RankCheck
+from corehooks.core._standard_metrics import StandardMetrics
 from corehooks.core.check import (
     CallbackError,
     Listener,
@@ -20,12 +24,8 @@ from corehooks.core.check import (
     is_builder,
     known_hooks,
 )
-from corehooks.core.contract import HOOKS
-from corehooks.core.dispatch import compile_for_all, compile_hook, note_failure
 from corehooks.core.hooks import AnyCallback, Callback, M
-from corehooks.core.ranks import RankCheck
 from corehooks.core.run import Run
-from corehooks.core.standard_metrics import StandardMetrics
 
 P = TypeVar("P")
 # Not Iterable: a dict is one too, which leaves mypy unable to infer its values.
@@ -171,7 +171,8 @@ class CallbackGroup(Callback[M], Generic[M]):
         lines = [f"{type(self).__name__}({', '.join(self._members)})"]
         for name, listeners in self._listeners(self._members).items():
             owners = [f"{e.owner} ({e.priority:+g})" if e.priority else e.owner for e in listeners]
-            lines += [f"  {name}: {', '.join(owners)}"] * bool(owners)
+            if owners:
+                lines.append(f"  {name}: {', '.join(owners)}")
         return "\n".join(lines)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from corehooks import _checks
-from corehooks.core import ranks
-from corehooks.core.metrics import Metrics
+from corehooks.core import _ranks
+from corehooks.core._metrics import Metrics
 
 
 def first_dimension(batch: Any) -> int:
@@ -92,11 +92,11 @@ class Run:
 
     @property
     def rank(self) -> int:
-        return dist.get_rank(self.process_group) if ranks.initialized() else 0
+        return dist.get_rank(self.process_group) if _ranks.initialized() else 0
 
     @property
     def world_size(self) -> int:
-        return dist.get_world_size(self.process_group) if ranks.initialized() else 1
+        return dist.get_world_size(self.process_group) if _ranks.initialized() else 1
 
     def record(
         self,
@@ -134,7 +134,7 @@ class Run:
             self._checkpoint = False
         if self.world_size > 1:
             agreed = torch.tensor(flags, dtype=torch.int32, device="cpu")
-            dist.all_reduce(agreed, dist.ReduceOp.MAX, group=ranks.side_group(self.process_group))
+            dist.all_reduce(agreed, dist.ReduceOp.MAX, group=_ranks.side_group(self.process_group))
             flags = agreed.bool().tolist()
         return Requests(*flags) if any(flags) else _NO_REQUESTS
 

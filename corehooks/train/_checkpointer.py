@@ -12,8 +12,8 @@ from typing import Any
 from typing_extensions import Self
 
 from corehooks import _checks
-from corehooks.core import ranks
-from corehooks.core.dispatch import note_failure
+from corehooks.core import _ranks
+from corehooks.core._dispatch import note_failure
 from corehooks.core.run import Requests
 from corehooks.train import _folders, _random, _state
 from corehooks.train._folders import CheckpointError
@@ -66,8 +66,8 @@ class Checkpointer:
         if self._directory is None:
             return
         loop, run = self._loop, self._run
-        cure = "Give all ranks the same callbacks, and test run.rank inside them."
-        ranks.agree(run, "their stateful callbacks", sorted(self._group._stateful()), cure)
+        stateful = sorted(self._group._stateful())
+        _ranks.agree(run, "their stateful callbacks", stateful, _ranks.SAME_CALLBACKS)
         if (self._directory / _folders.MANIFEST).exists():
             raise CheckpointError(f"{self._directory} is one checkpoint. Pass the folder above it.")
         self._directory.mkdir(parents=True, exist_ok=True)
@@ -75,7 +75,7 @@ class Checkpointer:
             _folders.clear_scratch(self._directory)
         newest = _folders.checkpoints_in(self._directory)[-1:]
         cure = "Put checkpoint_dir on a file system that they share."
-        ranks.agree(run, "their newest checkpoint", [folder.name for folder in newest], cure)
+        _ranks.agree(run, "their newest checkpoint", [folder.name for folder in newest], cure)
         for folder in newest:
             self._group.on_load_checkpoint_start(loop.model)
             extras, self._random_state = _state.restore(loop, folder)
@@ -98,7 +98,7 @@ class Checkpointer:
             return
         # All ranks report a save at the same step, since the hook may make a collective.
         thread = self._pending and self._pending.thread
-        if thread and not any(ranks.gather(self._run, thread.is_alive())):
+        if thread and not any(_ranks.gather(self._run, thread.is_alive())):
             self._finish()
         if last or requests.checkpoint or self._is_due(self._policy.save_iter):
             self._save(ephemeral=False)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from corehooks.core import ranks
+from corehooks.core import _ranks
 from corehooks.core.run import Run
 from corehooks.train import _folders
 from corehooks.train._folders import CheckpointError
@@ -25,7 +25,7 @@ class Save:
         self.folder, self.iteration, self._ephemeral = folder, iteration, ephemeral
         self._rank, self._world_size = run.rank, run.world_size
         alone = self._world_size == 1
-        self._group = None if alone else ranks.side_group(run.process_group, "checkpoint")
+        self._group = None if alone else _ranks.side_group(run.process_group, "checkpoint")
         self._started = time.perf_counter()
         self.elapsed = 0.0
         self.error: BaseException | None = None

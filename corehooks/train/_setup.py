@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from corehooks._tensors import is_dtensor
-from corehooks.core.stand_ins import ConstantSchedule
+from corehooks.core._stand_ins import ConstantSchedule
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from corehooks import _checks, _modules
-from corehooks.core import ranks
+from corehooks.core import _ranks
 from corehooks.core.group import CallbackGroup, Callbacks
 from corehooks.core.hooks import M
 from corehooks.core.run import Run, first_dimension
@@ -168,7 +168,7 @@ class Trainer(Generic[M]):
         self.run.request_stop()
 
     def _report_sigterm(self, loop: Loop) -> None:
-        signalled = any(ranks.gather(self.run, loop.terminated))
+        signalled = any(_ranks.gather(self.run, loop.terminated))
         self.interrupted = signalled and loop.iteration < self._max_iter
         if self.interrupted and self.run.rank == 0:
             warnings.warn(

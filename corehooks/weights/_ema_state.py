@@ -59,7 +59,8 @@ def unpack(
     for slot in slots:
         name = next((name for name in slot.names if all(name in each for each in saved)), None)
         if name is None:
-            missing += slot.names[:1] * (slot in needed)
+            if slot in needed:
+                missing.append(slot.names[0])
             continue
         found[slot] = [each[name] for each in saved]
         shape = tuple(slot.tensor.shape)

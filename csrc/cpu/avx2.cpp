@@ -29,8 +29,7 @@ struct EightLanes {
   static COREHOOKS_INLINE __m256 widen(__m128i bits, Half) { return _mm256_cvtph_ps(bits); }
 
   static COREHOOKS_INLINE __m128i narrow(__m256 values, BFloat16) {
-    // Round to nearest, ties to even: add just under half a step, and one more if the result is
-    // odd.
+    // Ties go to even: add just under half a step, and one more if the result is odd.
     const __m256i bits = _mm256_castps_si256(values);
     const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
     const __m256i bias = _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff));
@@ -70,8 +69,7 @@ struct EightLanes {
   }
 };
 
-// Heads and tails round with the same instructions, so that even NaNs have the same bits
-// throughout.
+// Heads and tails round with the same instructions, so that NaNs too get the same bits.
 struct LastLane : OneLane {
   static COREHOOKS_INLINE void store_copy(float* to, float value) { *to = value; }
   template <class T>

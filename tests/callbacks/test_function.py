@@ -7,7 +7,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 from corehooks import CallbackError, CallbackGroup, FunctionCallback, Trainer
-from corehooks.core.contract import HOOKS
+from corehooks.core._contract import HOOKS
 from tests.helpers import batches, mse, sgd, small_model
 
 SEEN = []

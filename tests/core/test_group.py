@@ -9,7 +9,7 @@ import pytest
 
 import corehooks
 from corehooks import Callback, CallbackError, CallbackGroup, CosmosHooks, Run, missing_hooks
-from corehooks.core.contract import HOOKS
+from corehooks.core._contract import HOOKS
 
 
 @dataclass

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from corehooks import CallbackGroup, FunctionCallback, Run, Trainer
 from corehooks.callbacks import IterationLoggerCallback, JSONLLoggerCallback, ProgressBarCallback
-from corehooks.core import standard_metrics
+from corehooks.core import _standard_metrics
 from corehooks.testing import Recorder
 from tests.helpers import batches, mse, sgd, small_model
 
@@ -146,7 +146,7 @@ def test_what_the_trainer_logs_and_when():
 
 def test_timers_cover_whole_steps_after_a_resume_and_leave_validation_out(monkeypatch, tmp_path):
     clock = [1.0]
-    monkeypatch.setattr(standard_metrics, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(_standard_metrics, "perf_counter", lambda: clock[0])
 
     def taking(seconds, function):
         def timed(*arguments):

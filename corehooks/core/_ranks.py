@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from corehooks.core.run import Run
 
 T = TypeVar("T")
+SAME_CALLBACKS = "Give all ranks the same callbacks, and test run.rank inside them."
 
 _side_groups: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
@@ -66,5 +67,5 @@ class RankCheck:
             run,
             "their metric listeners",
             f"one that logs every {run.logging_iter} steps" if run._metrics.enabled else "none",
-            "Give all ranks the same callbacks, and test run.rank inside them.",
+            SAME_CALLBACKS,
         )

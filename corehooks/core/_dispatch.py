@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from corehooks.core._contract import HOOKS, Hook
 from corehooks.core.check import Listener
-from corehooks.core.contract import HOOKS, Hook
 
 if TYPE_CHECKING:
     from corehooks.core.run import Run

@@ -12,8 +12,8 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from corehooks._modules import unwrap
-from corehooks.core import ranks
-from corehooks.core.metrics import combine
+from corehooks.core import _ranks
+from corehooks.core._metrics import combine
 
 if TYPE_CHECKING:
     from corehooks.core.group import CallbackGroup
@@ -163,7 +163,7 @@ class StandardMetrics:
         if self._grad_scaler is not None:
             totals["optim/grad_scale"] = "last", self._grad_scaler.get_scale(), 1
             self._grad_scaler = None
-        metrics = combine(ranks.gather(self._run, totals))
+        metrics = combine(_ranks.gather(self._run, totals))
         names = set(metrics)
         if metrics:
             copies = {new: metrics[old] for old, new in _SECOND_NAMES.items() if old in metrics}
