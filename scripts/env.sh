@@ -13,6 +13,12 @@ files=("$name.txt")
 key=$({ "$python" -VV; cat "${files[@]}"; } | cksum | cut -d' ' -f1)
 env=${COREHOOKS_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/corehooks}/$name-$key
 
+# Two makers at once, as from `make -j` or a second clone, would clear each other's work.
+if [ ! -f "$env/.complete" ] && command -v flock >/dev/null; then
+    mkdir -p "$(dirname "$env")"
+    exec 9>"$env.lock"
+    flock 9
+fi
 if [ ! -f "$env/.complete" ]; then
     echo "Making the '$name' environment in $env" >&2
     "$python" -m venv --clear "$env"
