@@ -2,11 +2,19 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
+import pytest
 import torch
 
 from corehooks import MasterWeightOptimizer, Trainer, reconstruct_ema
-from corehooks.callbacks import EarlyStoppingCallback, EMACallback, EMASnapshotCallback
+from corehooks.bridges.cosmos import CosmosBridge
+from corehooks.callbacks import (
+    EarlyStoppingCallback,
+    EMACallback,
+    EMASnapshotCallback,
+)
+from corehooks.testing import Recorder
 from tests.helpers import assert_same, batches, mse, small_model
 
 STORED = Path(__file__).parent / "formats/1"
@@ -33,3 +41,29 @@ def test_format_1_of_checkpoints_states_and_snapshots(tmp_path):
     torch.testing.assert_close(reconstruct_ema(folder / "snapshots", 0.08), expected.pop("rebuilt"))
     torch.manual_seed(99)  # Nothing may come from training afresh.
     assert_same(train(folder), expected)
+
+
+def bridge_of(folder, own_folder):
+    """All bridges store the same two forms, and this one runs without its host."""
+    bridge = CosmosBridge({"ema": EMACallback(0.9), "recorder": Recorder("on_load_checkpoint")})
+    if own_folder:
+        job, checkpoint = SimpleNamespace(path_local=folder), SimpleNamespace(type="distributed")
+        bridge.config = SimpleNamespace(job=job, checkpoint=checkpoint)
+    return bridge
+
+
+@pytest.mark.parametrize("own_folder", [False, True])
+def test_format_1_of_a_bridges_state(own_folder):
+    folder, model = STORED / "bridge", small_model()
+    expected = torch.load(folder / "expected.pt", weights_only=True)
+    embedded = {} if own_folder else torch.load(folder / "embedded.pt", weights_only=True)
+    bridge = bridge_of(folder, own_folder)
+    bridge.on_load_checkpoint(model, embedded)
+    bridge.on_load_checkpoint_end(model, 3)
+    bridge.on_train_start(model, 3)
+    ema = bridge.callbacks["ema"].ema
+    (loaded,) = bridge.callbacks["recorder"].arguments_of("on_load_checkpoint")
+    assert ema.num_updates == 3
+    assert_same(dict(ema.model_state_dict()), expected["averaged"])
+    assert_same(loaded["state_dict"], expected["extras"])
+    bridge.on_app_end()

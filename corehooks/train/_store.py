@@ -74,6 +74,8 @@ class Snapshot:
                 # Copying ahead would start CUDA on a new thread, and so on GPU 0 from every rank.
                 options = {"per_thread_copy_ahead": 0} if self._copy else {}
                 writer = dcp.FileSystemWriter(folder, **options)
+                # It would pickle the folder's Path, which ties the file to one Python and system.
+                writer.storage_meta = lambda: None
                 dcp.save(flat, storage_writer=writer, process_group=group, no_dist=group is None)
 
         return write_tensors

@@ -127,3 +127,9 @@ def test_the_demo_logs_and_profiles(tmp_path):
     events = json.loads((tmp_path / "t.json").read_text())["traceEvents"]
     assert [event.get("name") for event in events].count("microstep") == 3
     assert main(["demo", "--profile", "notes.txt"]) == 2
+
+
+def test_a_state_of_format_1_loads():
+    callback = WandBCallback()
+    callback.load_state_dict({"version": 1, "id": "3f9kq1xz"})
+    assert callback.state_dict()["id"] == "3f9kq1xz"

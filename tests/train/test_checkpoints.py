@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 import resource
 import signal
 import threading
@@ -230,3 +231,18 @@ def test_callbacks_that_are_gone_or_new_are_named_and_wrappers_do_not_matter(tmp
     ):
         fit(tmp_path, EMACallback(), model=other)
     assert_same(list(other.parameters()), list(model.parameters()))
+
+
+def test_the_metadata_pickles_only_torchs_classes(tmp_path):
+    """A Path from Python 3.13 does not unpickle on 3.12, nor one from Linux on Windows."""
+    packages = set()
+
+    class Watching(pickle.Unpickler):
+        def find_class(self, module, name):
+            packages.add(module.partition(".")[0])
+            return super().find_class(module, name)
+
+    fit(tmp_path, EMACallback())
+    with (tmp_path / "step-00000004/.metadata").open("rb") as file:
+        Watching(file).load()
+    assert packages == {"torch"}
