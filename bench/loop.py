@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import statistics
 import subprocess
 import sys
@@ -79,16 +80,18 @@ def run(device: torch.device, quick: bool, only: str) -> list[Row]:
 
 
 def import_seconds() -> list[Row]:
-    """After `import torch`, in new processes."""
+    """After `import torch`, in new processes, with bytecode cached as it is after an install."""
     statements = ["import corehooks", "from corehooks import *; import corehooks.callbacks"]
     program = (
         "import time, torch\nstart = time.perf_counter()\n{}\nprint(time.perf_counter() - start)"
     )
     title, rows = "Importing, after torch", []
-    for statement in statements:
-        command = [sys.executable, "-c", program.format(statement)]
-        seconds = statistics.median(float(subprocess.check_output(command)) for _ in range(5))
-        rows.append({"case": title, "contender": statement, "seconds": seconds})
+    with tempfile.TemporaryDirectory() as cache:
+        env = {**os.environ, "PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        for statement in statements:
+            command = [sys.executable, "-c", program.format(statement)]
+            _, *warm = (float(subprocess.check_output(command, env=env)) for _ in range(6))
+            rows.append({"case": title, "contender": statement, "seconds": statistics.median(warm)})
     lines = [[f"`{row['contender']}`", f"{row['seconds'] * 1e3:.1f}"] for row in rows]
     print_table(title, ["Statement", "ms"], lines)
     return rows
