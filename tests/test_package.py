@@ -1,8 +1,9 @@
 import pytest
 
-from corehooks.core.contract import HOOKS
+from corehooks.core._contract import HOOKS
 from tests.helpers import ROOT, python
 from tests.pages import run_page
+from tests.surface import assert_surface_is_as_recorded
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -13,6 +14,11 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert run_page(page)
+
+
+@pytest.mark.parametrize("suffix", ["", ".callbacks", ".ops", ".testing", ".bridges.cosmos"])
+def test_public_names_and_signatures_stay(suffix):
+    assert_surface_is_as_recorded(f"corehooks{suffix}")
 
 
 def test_the_page_of_hooks_follows_from_the_protocols():

@@ -9,10 +9,11 @@ import pytest
 import torch
 
 from corehooks import FunctionCallback, PowerDecay, callbacks
-from corehooks.core.contract import HOOKS
+from corehooks.core._contract import HOOKS
 from corehooks.testing import Recorder
 from tests.helpers import ROOT, assert_same, cloned
 from tests.pages import run_page
+from tests.surface import assert_surface_is_as_recorded
 
 STEPS, SAVE_EVERY, DECAY = 7, 3, PowerDecay(0.2)
 
@@ -93,6 +94,7 @@ class Conformance:
     It validates now and then, saves every SAVE_EVERY steps, and resumes by itself.
     """
 
+    module: str
     host: str
     page: str
     micro_batches: list[int]  # In each step.
@@ -227,6 +229,9 @@ class Conformance:
         assert max(row["iteration"] for row in rows if "train/loss" in row) == STEPS
         assert len(list((tmp_path / "snapshots").glob("snapshot-*"))) == 4
         assert f"{STEPS}/{STEPS}" in capsys.readouterr().err
+
+    def test_public_names_and_signatures_stay(self):
+        assert_surface_is_as_recorded(self.module)
 
     def test_the_page_runs(self, tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)

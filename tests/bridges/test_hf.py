@@ -58,6 +58,7 @@ def wrapped(trainer):
 
 
 class TestConformance(Conformance):
+    module = "corehooks.bridges.hf"
     host, page, micro_batches = "Hugging Face", "hugging-face.md", [2, 2, 1, 2, 2, 1, 2]
 
     def launch(self, folder, members):

@@ -69,6 +69,7 @@ def fit(folder, *callbacks, model=None, **settings):
 
 
 class TestConformance(Conformance):
+    module = "corehooks.bridges.lightning"
     host, page, micro_batches = "Lightning", "lightning.md", [2, 2, 1, 2, 2, 1, 2]
 
     def launch(self, folder, members):

@@ -73,6 +73,7 @@ def fit(folder, bridge, *others, saver=None, **settings):
 
 
 class TestConformance(Conformance):
+    module = "corehooks.bridges.olmo"
     host, page, micro_batches = "OLMo-core", "olmo-core.md", [2] * STEPS
 
     def launch(self, folder, members):
