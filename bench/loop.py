@@ -82,9 +82,9 @@ def run(device: torch.device, quick: bool, only: str) -> list[Row]:
 def import_seconds() -> list[Row]:
     """After `import torch`, in new processes, with bytecode cached as it is after an install."""
     statements = ["import corehooks", "from corehooks import *; import corehooks.callbacks"]
-    program = (
-        "import time, torch\nstart = time.perf_counter()\n{}\nprint(time.perf_counter() - start)"
-    )
+    # torch leaves a full garbage collection due, which would be charged to whatever comes next.
+    program = "import gc, time, torch; gc.collect(); start = time.perf_counter()\n{}\n"
+    program += "print(time.perf_counter() - start)"
     title, rows = "Importing, after torch", []
     with tempfile.TemporaryDirectory() as cache:
         env = {**os.environ, "PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
