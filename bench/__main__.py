@@ -13,6 +13,7 @@ from bench import chart
 from corehooks import ops
 
 SUITES = ("kernels", "dispatch", "loop", "ranks")
+PAGE = "docs/benchmarks.md"
 
 
 def describe(device: torch.device) -> str:
@@ -42,7 +43,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="draw the kernels' chart here")
     arguments = parser.parse_args()
     if arguments.device.type == "cuda" and not torch.cuda.is_available():
-        parser.error(f"torch {torch.__version__} sees no GPU")
+        parser.error(f"torch {torch.__version__} sees no GPU. To use your own torch, see {PAGE}")
     # The profiler, which measures memory, is chatty.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     warnings.simplefilter("error", ops.FallbackWarning)

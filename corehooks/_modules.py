@@ -45,9 +45,18 @@ def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn
             yield from named_modules(child, prefix if child is wrapped else f"{prefix}{name}.")
 
 
-def plain_name(key: str) -> str:
-    """A state dict's key without the parts that wrappers of submodules add."""
-    return ".".join(part for part in key.split(".") if part not in _WRAPPED_CHILDREN)
+def plain_name(model: nn.Module, key: str) -> str:
+    """A key of the model's state dict, without the parts that wrappers of submodules add."""
+    *path, last = key.split(".")
+    kept, module = [], model
+    for part in path:
+        # Some wrappers take their part out of the key by themselves.
+        module = module if part in module._modules else unwrap(module)
+        child = module._modules.get(part)
+        if child is None or child is not _wrapped_child(module):
+            kept.append(part)
+        module = module if child is None else child
+    return ".".join([*kept, last])
 
 
 def check_model(model: object) -> None:
@@ -78,4 +87,5 @@ def reshard(model: nn.Module) -> None:
 def plain_state(model: nn.Module) -> dict[str, Any]:
     """The model's own tensors, sharded if it is, under the names that it has without wrappers."""
     reshard(model)
-    return {plain_name(key): value for key, value in model.state_dict(keep_vars=True).items()}
+    state = model.state_dict(keep_vars=True)
+    return {plain_name(model, key): value for key, value in state.items()}

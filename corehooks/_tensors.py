@@ -6,6 +6,7 @@ import ctypes
 import sys
 from typing import TYPE_CHECKING, TypeGuard, cast
 
+import torch
 from torch import Tensor
 
 if TYPE_CHECKING:
@@ -75,6 +76,12 @@ def placement(tensor: Tensor) -> object:
 
 def has_memory(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not tensor.is_meta
+
+
+def address(tensor: Tensor) -> int:
+    """That of its first element, or 0 if it has no plain memory."""
+    plain = isinstance(tensor, Tensor) and tensor.layout == torch.strided and has_memory(tensor)
+    return tensor.data_ptr() if plain else 0
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:

@@ -59,6 +59,8 @@ class EMASnapshotCallback(EMACallback, Attached):
 
     def on_train_start(self, model: nn.Module, iteration: int = 0) -> None:
         super().on_train_start(model, iteration)
+        if iteration < (self._previous or 0):  # A second fit, which moves the first one's files.
+            self._previous, self._frozen = None, (None, None)
         if self._run.rank != 0:
             return
         self._directory.mkdir(parents=True, exist_ok=True)
@@ -114,8 +116,9 @@ class EMASnapshotCallback(EMACallback, Attached):
 
     def _write_frozen(self, averaged: set[str], iteration: int) -> None:
         """They may be most of the model, so they are stored again only if they have changed."""
-        named = self.ema._model.named_parameters(remove_duplicate=False)
-        plain = {_modules.plain_name(name): parameter.detach() for name, parameter in named}
+        model = self.ema._model
+        named = model.named_parameters(remove_duplicate=False)
+        plain = {_modules.plain_name(model, name): tensor.detach() for name, tensor in named}
         frozen = {name: tensor for name, tensor in plain.items() if name not in averaged}
         sums = {name: local(t).real.sum(dtype=torch.float32).item() for name, t in frozen.items()}
         fingerprint = zlib.crc32(repr(_ranks.gather(self._run, sums)).encode())

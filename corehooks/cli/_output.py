@@ -16,8 +16,8 @@ def check_output(path: Path, source: Path) -> None:
     """Fails before the long part, not after it."""
     if path.suffix not in (".pt", ".pth", ".safetensors") or path.is_dir():
         raise UsageError(f"{path} must be a file whose name ends in .pt or .safetensors.")
-    if path.suffix == ".safetensors" and find_spec("safetensors") is None:
-        raise UsageError("writing .safetensors needs its package. Run: pip install safetensors")
+    if path.suffix == ".safetensors" and not all(map(find_spec, ("safetensors", "numpy"))):
+        raise UsageError("writing .safetensors needs packages. Run: pip install safetensors numpy")
     if (
         path.exists()
         and path.resolve().is_relative_to(source.resolve())

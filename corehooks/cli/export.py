@@ -49,10 +49,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _average(callbacks: dict[str, Any], index: int) -> dict[str, Any]:
-    """The averages of all EMACallbacks are numbered through, in the callbacks' order."""
+    """The averages are numbered through: those of EMACallbacks, then those kept for snapshots."""
     from corehooks.weights import _ema_state
 
     states = [each for each in callbacks.values() if isinstance(each, dict)]
+    states.sort(key=lambda each: "snapshots" in each)
     emas = [each["ema"] for each in states if "pending_steps" in each and each.get("ema")]
     for ema in emas:
         _checks.state_version("an EMA's state", ema, _ema_state.VERSION)

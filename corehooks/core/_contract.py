@@ -74,6 +74,8 @@ def fit(hook: str, passed: Sequence[str], parameters: Sequence[Parameter]) -> in
     keyword_only = [each for each in parameters if each.kind is Parameter.KEYWORD_ONLY]
     keywords = {each.name for each in keyword_only}
     kinds = {each.kind for each in parameters}
+    if hook in HOOKS and [each.name for each in positional[:2]] == ["trainer", "pl_module"]:
+        raise Misfit("has the parameters of a Lightning hook, and would get other things in them")
     for parameter, expected in zip(positional, passed, strict=False):
         name = parameter.name
         known = name in passed or (hook in HOOKS and name in CONTRACT_NAMES)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from corehooks._tensors import has_memory, local_shards
+from corehooks._tensors import address, local_shards
 from corehooks.ops import _native
 
 
@@ -56,5 +56,5 @@ def _describe(tensors: list[Tensor]) -> tuple[object, object]:
     strided = [t if isinstance(t, Tensor) and t.layout == torch.strided else None for t in tensors]
     return (
         [None if t is None else (type(t), t.dtype, t.device, t.shape, t.stride()) for t in strided],
-        [t.data_ptr() if t is not None and has_memory(t) else 0 for t in strided],
+        list(map(address, tensors)),
     )

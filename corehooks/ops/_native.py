@@ -87,11 +87,16 @@ def library_path(library: str) -> Path | None:
 def load_library(library: str) -> str | None:
     """Loads one of `LIBRARIES`. Returns why that failed, or None."""
     if library == "cuda" and (problem := load_library("cpu")):
-        return problem  # That one defines the op.
+        return f"it needs the CPU library, and {problem}"  # That one defines the op.
     path = library_path(library)
     if path is None:
         reasons = build_record().get("not_built")
         reason = reasons.get(library) if isinstance(reasons, dict) else None
+        if reason is None and (_FOLDER.parents[1] / "csrc").is_dir():
+            reason = (
+                f"Python imported the sources in {_FOLDER.parents[1]}. To use an installed "
+                "corehooks, run from another folder"
+            )
         return f"the {LIBRARIES[library]} library was not built: {reason or 'no build has run'}."
     try:
         if library == "fingerprint":

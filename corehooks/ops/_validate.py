@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from corehooks._tensors import local, placement
+from corehooks._tensors import has_memory, local, placement
 from corehooks.ops._overlap import dense_and_alike, extent, overlaps_itself, share_memory
 
 Columns = Sequence[Sequence[Tensor]]
@@ -51,6 +51,14 @@ def check_columns(columns: Columns, names: Sequence[str], first_average: int) ->
                 raise ValueError(f"{ours} overlaps itself, as an expanded tensor does. Clone it.")
 
 
+def check_not_freed(tensor: Tensor, name: str) -> None:
+    """Offloading shrinks a storage under its tensors, and most ops then crash the process."""
+    if tensor.layout == torch.strided and has_memory(tensor) and tensor.numel():
+        end = int(tensor.storage_offset()) * tensor.itemsize + extent(tensor)
+        if tensor.untyped_storage().nbytes() < end:
+            raise ValueError(f"The memory of {name} has been freed. Gather it first.")
+
+
 def check_memory(
     tensors: Sequence[Tensor],
     spans: Sequence[tuple[int, int, int]],
@@ -61,8 +69,7 @@ def check_memory(
     unfinished: list[tuple[int, int]] = []
     for start, end, index in sorted(spans):
         tensor = tensors[index]
-        if tensor.untyped_storage().nbytes() < end - start:
-            raise ValueError(f"The memory of {name_of(index)} has been freed. Gather it first.")
+        check_not_freed(tensor, name_of(index))
         unfinished = [entry for entry in unfinished if entry[0] > start]
         for _, earlier in unfinished:
             low, high = sorted((earlier, index))

@@ -111,7 +111,7 @@ class Stream:
         self.announce_epoch()
         if self._stateful and state["loader"] is not None:
             self._loader.load_state_dict(state["loader"])
-            self._iterator = iter(self._loader)
+            self._begin_again(self._pass_start)  # Its sampler may have no state of its own.
         else:
             self._wind_forward(self._pass_start)
         _random.set_state(random_state, self._device)
@@ -125,13 +125,17 @@ class Stream:
             self._loader._iterator = None
         self.load_state_dict(state)
 
+    def _begin_again(self, start: dict[str, Any]) -> Iterator[Any]:
+        _random.set_state(start["random"], self._device)
+        self._set_generators(start["generators"])
+        iterator: Iterator[Any] = iter(self._loader)
+        self._iterator = iterator
+        return iterator
+
     def _wind_forward(self, start: dict[str, Any]) -> None:
         if self.epoch and getattr(self._loader, "persistent_workers", False):
             iter(self._loader)  # Such a loader draws its workers' seed in its first pass alone.
-        _random.set_state(start["random"], self._device)
-        self._set_generators(start["generators"])
-        self._iterator = iter(self._loader)
-        found = sum(1 for _ in itertools.islice(self._iterator, self._position))
+        found = sum(1 for _ in itertools.islice(self._begin_again(start), self._position))
         if found < self._position:
             raise ValueError(
                 f"The checkpoint is {self._position} batches into epoch {self.epoch}, but "
@@ -148,10 +152,13 @@ class Stream:
         return next(self._iterator, END)
 
     def _parts(self) -> list[Any]:
-        batch_sampler = getattr(self._loader, "batch_sampler", None)
-        parts = [self._loader, batch_sampler, getattr(batch_sampler, "sampler", None)]
-        parts += [getattr(self._loader, name, None) for name in ("sampler", "dataset")]
-        return list({id(part): part for part in parts if part is not None}.values())
+        """The loader, its dataset, and its samplers however they are nested."""
+        parts, waiting = {}, [getattr(self._loader, "dataset", None), self._loader]
+        while waiting:
+            if (part := waiting.pop()) is not None and id(part) not in parts:
+                parts[id(part)] = part
+                waiting += [getattr(part, name, None) for name in ("sampler", "batch_sampler")]
+        return list(parts.values())
 
     def _generators(self) -> list[torch.Generator]:
         found = (getattr(part, "generator", None) for part in self._parts())

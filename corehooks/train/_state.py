@@ -47,7 +47,7 @@ def restore(loop: Loop, folder: Path) -> tuple[dict[str, Any], dict[str, Any] | 
 
     target = loop.model.state_dict(keep_vars=True)
     for key, live in target.items():
-        target[key] = _laid_out_like(state["model"][_modules.plain_name(key)], live)
+        target[key] = _laid_out_like(state["model"][_modules.plain_name(loop.model, key)], live)
     loop.model.load_state_dict(target)
     _load_optimizer(loop, state["optimizer"])
     ((kind, scheduler_state),) = state["scheduler"].items()

@@ -15,7 +15,10 @@ from corehooks.weights._shadow import Shadow
 VERSION = 1
 
 
-def pack(shadows: Sequence[Shadow], averages: int, num_updates: int, steps: int) -> dict[str, Any]:
+def pack(
+    slots: Sequence[Slot], shadows: Sequence[Shadow], averages: int, num_updates: int, steps: int
+) -> dict[str, Any]:
+    shadowed = {shadow.slot for shadow in shadows}
     return {
         "version": VERSION,
         "num_updates": num_updates,
@@ -27,6 +30,7 @@ def pack(shadows: Sequence[Shadow], averages: int, num_updates: int, steps: int)
         },
         "buffers": {s.name: s.values[0].detach() for s in shadows if not s.averaged},
         "aliases": {alias: s.name for s in shadows for alias in s.slot.names[1:]},
+        "frozen": [slot.names[0] for slot in slots if slot not in shadowed],
     }
 
 
@@ -53,7 +57,8 @@ def unpack(
     """The saved values for each slot. Raises with every mismatch."""
     check(state, averages)
     saved = [tensors_of(state, index) for index in range(averages)]
-    needed = {shadow.slot for shadow in shadows}
+    frozen = set(state.get("frozen", ()))
+    needed = {shadow.slot for shadow in shadows if frozen.isdisjoint(shadow.slot.names)}
     names = {name for slot in slots for name in slot.names}
     found, missing, misshapen = {}, [], []
     for slot in slots:

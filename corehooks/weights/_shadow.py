@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from corehooks._tensors import local, shard_for, sharded_like
+from corehooks._tensors import address, local, shard_for, sharded_like
 from corehooks.weights._inventory import Slot
 
 
@@ -53,7 +53,9 @@ def conformed(
     result = []
     for value in values:
         shard = shard_for(value.detach(), like)
-        if not reuse or (shard.dtype, shard.device, shard.stride()) != (dtype, device, strides):
+        alike = (shard.dtype, shard.device, shard.stride()) == (dtype, device, strides)
+        # Assigning model_state_dict() to the model makes its weights views of the average.
+        if not reuse or not alike or 0 != address(shard) == address(target):
             memory = torch.empty_strided(target.shape, strides, dtype=dtype, device=device)
             shard = memory if shard.is_meta else memory.copy_(shard)
         result.append(sharded_like(shard, like))

@@ -11,6 +11,7 @@ from torch.autograd.graph import increment_version
 
 from corehooks import _modules
 from corehooks._tensors import local
+from corehooks.ops._validate import check_not_freed
 from corehooks.weights._inventory import Slot
 from corehooks.weights._shadow import Shadow
 
@@ -75,6 +76,7 @@ class Swap:
 
     def _put_in(self, slot: Slot, average: Tensor) -> Callable[[], None]:
         tensor = slot.tensor
+        check_not_freed(local(tensor), slot.names[0])
         live = _writable(tensor)
         alike = (live.dtype, live.device, live.shape) == (
             average.dtype,

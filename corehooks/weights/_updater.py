@@ -9,9 +9,10 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from corehooks._tensors import local, local_shards
+from corehooks._tensors import address, local, local_shards
 from corehooks.ops import _changes, _native
 from corehooks.ops._plan import Plan
+from corehooks.ops._validate import check_not_freed
 from corehooks.weights._shadow import Shadow
 
 Pairs = Sequence[tuple[Tensor, Tensor]]
@@ -75,8 +76,10 @@ class Updater:
         found, layouts = self._survey()
         if layouts != self._layouts:
             return False
-        # A weight is not replaced by a lazily negated view of its own memory.
-        if found.addresses != self._addresses and _changes.negations(found) != self._negations:
+        # Only a tensor that has moved can have become a lazily negated view, or one of an average.
+        if found.addresses != self._addresses and (
+            _changes.negations(found) != self._negations or self._weights_are_views()
+        ):
             return False
         self._addresses = found.addresses
         return True
@@ -119,10 +122,11 @@ class Updater:
     @torch.no_grad()
     def all_finite(self) -> bool:
         """Buffers may hold infinities, as masks do, but no NaN."""
-        parameters = (s.slot.tensor for s in self._averaged if not s.slot.is_buffer)
+        parameters = ((s.name, s.slot.tensor) for s in self._averaged if not s.slot.is_buffer)
         by_device: dict[torch.device, list[Tensor]] = {}
-        for parameter in parameters:
+        for name, parameter in parameters:
             if (shard := local(self._masters.get(id(parameter), parameter))).numel():
+                check_not_freed(shard, name)
                 by_device.setdefault(shard.device, []).append(shard)
         for device, shards in by_device.items():
             # The largest magnitude cannot overflow, as a sum could.
@@ -130,6 +134,10 @@ class Updater:
             if not torch.stack([peak.to(device) for peak in peaks]).isfinite().all():
                 return False
         return not any(local(slot.tensor).isnan().any() for slot in self._buffers)
+
+    def _weights_are_views(self) -> bool:
+        averages = set(map(address, self._views)) - {0}
+        return any(address(local(shadow.slot.tensor)) in averages for shadow in self._averaged)
 
     def _survey(self) -> tuple[_changes.Survey, object]:
         """Of all that the kernels touch; and those layouts with the copied buffers'."""

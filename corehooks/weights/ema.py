@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from corehooks import _checks, _modules
+from corehooks._tensors import local
 from corehooks.ops._plan import Sweep
-from corehooks.weights import _ema_state
+from corehooks.ops._validate import check_not_freed
+from corehooks.weights import _ema_state, _matching
 from corehooks.weights._inventory import Inventory, Slot, check_patterns, matches
 from corehooks.weights._optimizers import leaf_optimizers, master_pairs
 from corehooks.weights._shadow import Shadow, conformed, is_fractional
@@ -137,24 +139,25 @@ class EMA:
     def state_dict(self) -> dict[str, Any]:
         """Views of the averages, and the counts. It loads with `weights_only=True`."""
         self._refuse_while_swapped("state_dict")
-        self._follow_model()
-        return _ema_state.pack(self._shadows, len(self._decays), self._num_updates, self._steps)
+        inventory, _ = self._follow_model()
+        counts = len(self._decays), self._num_updates, self._steps
+        return _ema_state.pack(self._included(inventory), self._shadows, *counts)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Loads all of `state`, or raises and changes nothing."""
         self._refuse_while_swapped("load_state_dict")
         inventory, _ = self._follow_model()
-        slots = [slot for slot in inventory.slots if not matches(slot, self._exclude)]
-        saved = _ema_state.unpack(state, slots, self._shadows, len(self._decays))
+        saved = _ema_state.unpack(
+            state, self._included(inventory), self._shadows, len(self._decays)
+        )
         counts = int(state["num_updates"]), int(state["steps"])
         known = {shadow.slot: shadow for shadow in self._shadows}
         with torch.inference_mode(False), torch.no_grad():
-            for slot, values in saved.items():
-                # State for a parameter that is frozen for now is kept too.
-                shadow = known.get(slot) or self._new_shadow(slot, None)
-                _ema_state.write(shadow, values)
-                known[slot] = shadow
-        self._shadows, self._planned = list(known.values()), None
+            # The state decides what has an average: freezing may be yet to happen in this run.
+            shadows = [known.get(slot) or self._new_shadow(slot, None) for slot in saved]
+            for shadow in shadows:
+                _ema_state.write(shadow, saved[shadow.slot])
+        self._shadows, self._planned = shadows, None
         self._num_updates, self._steps = counts
 
     def __getstate__(self) -> dict[str, Any]:
@@ -222,24 +225,19 @@ class EMA:
         optimizer._write_back_once = write_back
 
     def _follow_model(self) -> tuple[Inventory, Updater]:
-        """Matches the averages to the model as it is now, by name and never by position."""
+        """Matches the averages to the model as it is now."""
         inventory, pairs = Inventory(self._model), master_pairs(self._optimizer)
         masters = {id(parameter): master for parameter, master in pairs}
-        by_name = {name: shadow for shadow in self._shadows for name in shadow.slot.names}
-        by_parameter = {id(shadow.parameter): shadow for shadow in self._shadows}
+        slots = self._included(inventory)
+        matched = _matching.match(slots, self._shadows)
         shadows, kept = [], set()
         with torch.inference_mode(False), torch.no_grad():
-            for slot in inventory.slots:
-                live = slot.tensor
-                if matches(slot, self._exclude):
-                    continue
-                named = (by_name[name] for name in slot.names if name in by_name)
-                old = by_parameter.get(id(live)) or next(named, None)
-                if old and old.values[0].shape == live.shape and not old.values[0].is_meta:
+            for slot in slots:
+                if old := matched.get(slot):
                     shadows.append(self._new_shadow(slot, old, reuse=old not in kept))
                     kept.add(old)
-                elif slot.is_buffer or live.requires_grad:
-                    shadows.append(self._new_shadow(slot, None, masters.get(id(live))))
+                elif slot.is_buffer or slot.tensor.requires_grad:
+                    shadows.append(self._new_shadow(slot, None, masters.get(id(slot.tensor))))
         lost = [
             shadow.name
             for shadow in self._shadows
@@ -247,8 +245,8 @@ class EMA:
         ]
         if lost:
             warnings.warn(
-                f"The model has lost or resized {_checks.some_of(lost)}. The average of a removed "
-                "tensor is dropped, and that of a resized one starts again from its weights.",
+                f"The model has lost, resized or reparametrized {_checks.some_of(lost)}. The "
+                "average of a removed tensor is dropped, and any other starts again as a copy.",
                 RuntimeWarning,
                 stacklevel=3,
             )
@@ -256,10 +254,15 @@ class EMA:
         self._planned = inventory, Updater(shadows, pairs)
         return self._planned
 
+    def _included(self, inventory: Inventory) -> list[Slot]:
+        return [slot for slot in inventory.slots if not matches(slot, self._exclude)]
+
     def _new_shadow(
         self, slot: Slot, old: Shadow | None, master: Tensor | None = None, reuse: bool = False
     ) -> Shadow:
         live = slot.tensor
+        if old is None:
+            check_not_freed(local(live), slot.names[0])
         averaged = is_fractional(live) and (self._average_buffers or not slot.is_buffer)
         indices = range(len(self._decays) if averaged else 1)
         starts = [old.value(i) if old else live if master is None else master for i in indices]

@@ -25,6 +25,9 @@ _ROUGH = 0.01
 class _Entry:
     path: Path
     profiles: list[_profiles.Profile]
+    frozen_path: Path | None
+    frozen: set[str]
+    """Parameters that thawed later. Until then, each average of theirs is their value."""
 
 
 @overload
@@ -40,7 +43,7 @@ def reconstruct_ema(
     sigma_rel: float | Sequence[float],
     iteration: int | None = None,
 ) -> dict[str, Tensor] | list[dict[str, Tensor]]:
-    """The model's state dict, on the CPU, with a power-function average of length `sigma_rel`.
+    """The model's parameters and buffers, on the CPU, with an average of length `sigma_rel`.
 
     A list of lengths gives a list of state dicts, from one pass over the snapshots. `iteration`
     is that of a snapshot; by default, the newest.
@@ -53,28 +56,36 @@ def reconstruct_ema(
     folder = Path(directory).expanduser()
     entries, reach = _history(folder, iteration)
     wanted = [(entries[0].profiles[0][0], exponent) for exponent in exponents]
-    weights = {}
-    for count in sorted({*reach.values(), len(entries)}):
+    weights, worst = {}, torch.zeros(len(wanted), dtype=torch.float64, device="cpu")
+    for count in {*reach.values()}:
         stored = [profile for entry in entries[:count] for profile in entry.profiles]
         weights[count], errors = _profiles.solve(stored, wanted)
-    for length, error in zip(lengths, errors.tolist(), strict=True):
+        worst = torch.maximum(worst, errors)
+    for length, error in zip(lengths, worst.tolist(), strict=True):
         if error > _ROUGH:
+            late = [name for name, count in reach.items() if count < len(entries)]
             warnings.warn(
-                f"These snapshots give sigma_rel={length} only roughly: its profile is "
-                f"{error**0.5:.0%} off. That takes more snapshots, or a length nearer to theirs.",
+                f"These snapshots give sigma_rel={length} only roughly: its profile is up to "
+                f"{error**0.5:.0%} off. That takes more snapshots, or a length nearer to theirs."
+                + (f" The early ones lack {_checks.some_of(late)}." if late else ""),
                 stacklevel=2,
             )
 
     results: list[dict[str, Tensor]] = [{} for _ in lengths]
     row = 0
     for age, entry in enumerate(tqdm(entries, desc="Snapshots", leave=False)):
+        rows = slice(row, row + len(entry.profiles))
+        row = rows.stop
+        names = [name for name, count in reach.items() if age < count]
         with _snapshots.reading(entry.path) as reader:
-            for section in map(str, range(len(entry.profiles))):
-                for name in (name for name, count in reach.items() if age < count):
-                    _accumulate(
-                        results, name, reader.tensor(section, name), weights[reach[name]][row]
-                    )
-                row += 1
+            for name in (name for name in names if name not in entry.frozen):
+                for section, shares in enumerate(weights[reach[name]][rows]):
+                    _accumulate(results, name, reader.tensor(str(section), name), shares)
+        if entry.frozen_path and entry.frozen:
+            with _snapshots.reading(entry.frozen_path) as reader:
+                for name in entry.frozen:
+                    shares = weights[reach[name]][rows].sum(0)
+                    _accumulate(results, name, reader.tensor("frozen", name), shares)
     _add_the_rest(results, entries[0].path)
     return results if several else results[0]
 
@@ -102,15 +113,28 @@ def _history(folder: Path, iteration: int | None) -> tuple[list[_Entry], dict[st
             manifest, shapes = reader.manifest, reader.shapes("0")
             if not entries:
                 newest, reach = shapes, dict.fromkeys(shapes, 0)
-            for name in reach:  # A parameter that was unfrozen or resized has a shorter history.
-                reach[name] += reach[name] == len(entries) and shapes.get(name) == newest[name]
+            unbroken = {name for name, count in reach.items() if count == len(entries)}
+            frozen_path = manifest["frozen"] and path.with_name(manifest["frozen"])
+            frozen = _frozen_shapes(frozen_path, unbroken - shapes.keys())
+            shapes = shapes | frozen
+            # A parameter that was added or resized has a shorter history.
+            going_on = {name for name in unbroken if shapes.get(name) == newest[name]}
+            for name in going_on:
+                reach[name] += 1
             profiles = [(manifest["steps"], exponent) for exponent in manifest["exponents"]]
-            entries.append(_Entry(path, profiles))
+            entries.append(_Entry(path, profiles, frozen_path, going_on & frozen.keys()))
             if manifest["previous"] is None:
                 return entries, reach
             if not manifest["previous"] < current:
                 raise ValueError(f"{path} has been renamed. Give it its own name back.")
             current = manifest["previous"]
+
+
+def _frozen_shapes(path: Path | None, names: set[str]) -> dict[str, tuple[int, ...]]:
+    if not (path and names):
+        return {}
+    with _snapshots.reading(path) as reader:
+        return {name: shape for name, shape in reader.shapes("frozen").items() if name in names}
 
 
 def _accumulate(

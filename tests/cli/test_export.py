@@ -1,8 +1,11 @@
+import sys
+
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from corehooks import Trainer
-from corehooks.callbacks import EMACallback
+from corehooks import Trainer, reconstruct_ema
+from corehooks.callbacks import EMACallback, EMASnapshotCallback
 from corehooks.cli import main
 from tests.helpers import assert_same, batches, mse, sgd, small_model
 from tests.train.programs import job
@@ -52,3 +55,31 @@ def test_a_mistake_gets_one_message_and_costs_no_file(
     assert main(["export", *arguments]) == 2
     assert message in capsys.readouterr().err
     assert (tmp_path / "out.pt").read_text() == "older"
+
+
+@pytest.mark.parametrize("wrap", [torch.nn.DataParallel, checkpoint_wrapper, torch.compile])
+def test_exports_and_snapshots_of_wrapped_submodules_load_into_the_plain_model(tmp_path, wrap):
+    inner = small_model()
+    inner[0].bias.requires_grad_(False)
+    model = torch.nn.ModuleDict({"module": wrap(inner)})
+    # The snapshots' averages come first here, but are not what --ema means.
+    callbacks = [EMASnapshotCallback(tmp_path / "snapshots", 2), averaging := EMACallback(0.9)]
+    for max_iter in (4, 8):
+        trainer = Trainer(callbacks, max_iter=max_iter, checkpoint_dir=tmp_path / "run")
+        trainer.fit(model, sgd, batches(), step=lambda _, batch: mse(inner, batch))
+
+    def plain_state():
+        return dict(torch.nn.ModuleDict({"module": inner}).state_dict())
+
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "out.pt"), "--ema"]) == 0
+    with averaging.ema.swapped():
+        assert_same(torch.load(tmp_path / "out.pt"), plain_state())
+    with callbacks[0].ema.swapped(1):
+        torch.testing.assert_close(reconstruct_ema(tmp_path / "snapshots", 0.1), plain_state())
+
+
+@pytest.mark.parametrize("package", ["safetensors", "numpy"])
+def test_a_package_that_safetensors_files_need_is_named(monkeypatch, capsys, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    assert main(["export", "run", "out.safetensors"]) == 2
+    assert package in capsys.readouterr().err.partition("pip install")[2]

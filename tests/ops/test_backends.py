@@ -47,6 +47,13 @@ def test_the_kernels_run_without_the_fingerprint_library(tmp_path, library, reas
     assert "python3-dev" in result.stderr
 
 
+def test_a_clone_that_hides_the_installed_package_says_so(tmp_path):
+    unbuilt = shutil.ignore_patterns("*.so", "_build.json")
+    for folder in ("corehooks", "csrc"):
+        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=unbuilt)
+    assert "run from another folder" in python("-c", USE, cwd=tmp_path).stderr
+
+
 @pytest.mark.parametrize("fault", ["wrong", "no kernel image"])
 def test_a_kernel_that_fails_its_self_check_is_not_used(monkeypatch, fault):
     def broken(*arguments, **keywords):

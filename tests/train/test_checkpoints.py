@@ -10,7 +10,13 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    WeightedRandomSampler,
+)
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from corehooks import CheckpointError, FunctionCallback, Trainer
@@ -246,3 +252,48 @@ def test_the_metadata_pickles_only_torchs_classes(tmp_path):
     with (tmp_path / "step-00000004/.metadata").open("rb") as file:
         Watching(file).load()
     assert packages == {"torch"}
+
+
+def test_a_run_whose_callback_freezes_layers_resumes(tmp_path):
+    def freeze(model, iteration):
+        model[0].requires_grad_(iteration >= 6)
+
+    def run(name, max_iter):
+        torch.manual_seed(0)
+        freezing = FunctionCallback(on_train_start=freeze, on_training_step_end=freeze)
+        fit(tmp_path / name, freezing, averaging := EMACallback(0.9, 1, 2), max_iter=max_iter)
+        return averaging.state_dict()
+
+    run("b", 4)
+    assert_same(run("b", 9), run("a", 9))
+
+
+def batched(sampler):
+    return DataLoader(torch.arange(8), None, sampler=BatchSampler(sampler, 2, False))
+
+
+LOADERS = {
+    "weighted": lambda data: StatefulDataLoader(data, 2, sampler=WeightedRandomSampler([1] * 8, 8)),
+    "random": lambda data: StatefulDataLoader(data, 2, sampler=RandomSampler(data)),
+    "nested": lambda data: batched(DistributedSampler(data, 1, 0)),
+    "nested generator": lambda data: batched(RandomSampler(data, generator=torch.Generator())),
+}
+
+
+@pytest.mark.parametrize("kind", LOADERS)
+def test_torchs_samplers_shuffle_each_epoch_and_resume_in_order(tmp_path, kind):
+    def batches_seen(name, *stops):
+        def step(model, batch):
+            seen.append(batch.tolist())
+            return nn.functional.dropout(model.weight).sum()
+
+        seen = []
+        for stop in stops:
+            torch.manual_seed(0)
+            trainer = Trainer(max_iter=stop, checkpoint_dir=tmp_path / name)
+            trainer.fit(nn.Linear(1, 1), sgd, LOADERS[kind](torch.arange(8)), step=step)
+        return seen
+
+    unbroken = batches_seen("a", 12)
+    assert unbroken[:4] != unbroken[4:8]
+    assert batches_seen("b", 6, 12) == unbroken

@@ -210,7 +210,9 @@ def test_layers_are_added_removed_and_resized_by_name():
     del model["a"]
     model["b"], model["d"] = nn.Linear(2, 3, bias=False), nn.Linear(2, 2, bias=False)
     filled(model, 1)
-    with pytest.warns(RuntimeWarning, match=r"lost or resized a\.weight, b\.weight"):
+    with pytest.warns(
+        RuntimeWarning, match=r"lost, resized or reparametrized a\.weight, b\.weight"
+    ):
         ema.update()
     assert values(ema) == {"b.weight": 1, "c.weight": 0.5, "d.weight": 1}
 

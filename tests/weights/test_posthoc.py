@@ -117,6 +117,41 @@ def test_a_parameter_that_thaws_midway(tmp_path):
     assert len(list(tmp_path.glob("frozen-*"))) == 2
 
 
+def test_a_long_average_reaches_back_before_a_thaw(tmp_path):
+    def step(model, batch):  # Both take the same path, but only one is ever frozen.
+        seen.append(1)
+        model["thawed"].requires_grad_(len(seen) > 400)
+        return (model["thawed"] + model["twin"] * (len(seen) > 400)).sum()
+
+    model, seen = torch.nn.ParameterDict({"thawed": torch.zeros(1), "twin": torch.zeros(1)}), []
+    model["thawed"].requires_grad_(False)
+    fit(EMASnapshotCallback(tmp_path, 25), model=model, step=step, max_iter=500)
+    rebuilt = reconstruct_ema(tmp_path, 0.25)
+    # They differ only in that a thawed average starts one step late.
+    assert rebuilt["thawed"].item() == pytest.approx(rebuilt["twin"].item(), abs=0.1)
+    assert rebuilt["twin"].item() < -1
+
+
+def test_a_layer_that_came_too_late_for_a_length_is_named(tmp_path):
+    def grow(model, iteration):
+        if iteration == 160:
+            model.append(torch.nn.Linear(1, 1))
+
+    growing = FunctionCallback(on_training_step_end=grow)
+    fit(EMASnapshotCallback(tmp_path, 10), growing, max_iter=200)
+    with pytest.warns(UserWarning, match=r"only roughly.* lack 3\.weight"):
+        reconstruct_ema(tmp_path, 0.25)
+
+
+def test_the_snapshots_of_a_second_fit_can_be_read(tmp_path):
+    model, snapshots = small_model(), EMASnapshotCallback(tmp_path, 10)
+    model[0].requires_grad_(False)
+    for _ in range(2):
+        fit(snapshots, model=model)
+    expected = dict(snapshots.ema.model_state_dict(1))
+    torch.testing.assert_close(reconstruct_ema(tmp_path, 0.1), expected)
+
+
 def test_a_frozen_parameter_that_is_changed_by_hand(tmp_path):
     model = small_model()
     codebook = model[0].bias.requires_grad_(False)

@@ -90,9 +90,7 @@ def _paired(source: nn.Module, target: nn.Module) -> tuple[list[Tensor], list[Te
     named = []
     for model in (source, target):
         _modules.reshard(model)
-        named.append(
-            {_modules.plain_name(n): p for n, p in _modules.unwrap(model).named_parameters()}
-        )
+        named.append({_modules.plain_name(model, n): p for n, p in model.named_parameters()})
     sources, targets = named
     if unmatched := sorted(sources.keys() ^ targets.keys()):
         raise ValueError(f"Only one of the two networks has {_checks.some_of(unmatched)}.")

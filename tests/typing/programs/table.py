@@ -149,6 +149,10 @@ class Swapped(OneHook):
     def on_train_end(self, iteration: Any, model: Any) -> None: ...
 
 
+class FromLightning(OneHook):
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None: ...
+
+
 class AnotherHooksName(OneHook):
     def on_before_forward(self, model: Any) -> None: ...
 
@@ -230,6 +234,7 @@ def handed_over() -> list[Callable[[], object]]:
         lambda: CallbackGroup([RequiredKeyword()]),  # requires 'verbose'
         lambda: CallbackGroup([Swapped()]),  # has 'iteration' in the place of 'model'
         lambda: CallbackGroup([AnotherHooksName()]),  # has 'model' in the place of 'iteration'
+        lambda: CallbackGroup([FromLightning()]),  # of a Lightning hook
         lambda: CallbackGroup([Twice()]),  # takes 'model' twice
         lambda: CallbackGroup([Async()]),  # on_app_end is async
         lambda: CallbackGroup([AsyncGenerator()]),  # on_app_end is async
