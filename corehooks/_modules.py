@@ -51,7 +51,8 @@ def plain_name(model: nn.Module, key: str) -> str:
     kept, module = [], model
     for part in path:
         # Some wrappers take their part out of the key by themselves.
-        module = module if part in module._modules else unwrap(module)
+        while part not in module._modules and (inner := _wrapped_child(module)) is not None:
+            module = inner
         child = module._modules.get(part)
         if child is None or child is not _wrapped_child(module):
             kept.append(part)

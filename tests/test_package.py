@@ -16,7 +16,7 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
     assert run_page(page)
 
 
-@pytest.mark.parametrize("suffix", ["", ".callbacks", ".ops", ".testing", ".bridges.cosmos"])
+@pytest.mark.parametrize("suffix", ["", ".callbacks", ".ops", ".testing"])
 def test_public_names_and_signatures_stay(suffix):
     assert_surface_is_as_recorded(f"corehooks{suffix}")
 

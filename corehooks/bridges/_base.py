@@ -132,7 +132,8 @@ class Bridge(Generic[M]):
         """Adds the host's own results to the next metrics, for loggers and early stopping."""
         for name, value in metrics.items():
             single = isinstance(value, int | float) or getattr(value, "shape", None) == ()
-            if single and name not in self._group.run._metrics._series:
+            # Our train/loss may just have been logged, and the host's is that of one batch.
+            if single and name != "train/loss" and name not in self._group.run._metrics._series:
                 self._group.run.record(name, value, reduce="last")
 
     def _start_save(self, iteration: int) -> None:

@@ -7,6 +7,7 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 import lightning.pytorch as pl
@@ -20,6 +21,7 @@ from corehooks.callbacks._binding import MODEL, RUN, Binding
 from corehooks.callbacks._compiling import Compiler
 from corehooks.core.check import CallbackError
 from corehooks.core.hooks import M
+from corehooks.weights._swap import holds_an_average
 
 __all__ = ["LightningBridge", "ModelCallback"]
 
@@ -32,9 +34,13 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
     _HOST = "Lightning"
     _loaded: tuple[Any, int] | None = None
     _iteration = 0  # At the start of the micro-batch: global_step rises within it.
+    _guard: ExitStack | None = None
     _in_forward = _wants_loss = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._guard = ExitStack()
+        if holds_an_average(pl_module):
+            wrap(self._guard, trainer.strategy, "load_model_state_dict", _refuse_to_load)
         if stage not in ("fit", "validate"):
             return
         self._model = _modules.unwrap(pl_module)
@@ -146,6 +152,11 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end()
 
+    def _end(self, error: BaseException | None = None) -> None:
+        guard, self._guard = self._guard, None
+        with guard or ExitStack():
+            super()._end(error)
+
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._model = _modules.unwrap(pl_module)
         state = _storage.embeddable(self._gather_state(), self._group.run)
@@ -200,6 +211,13 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
             trainer.save_checkpoint(
                 os.path.join(folder, f"requested-step={trainer.global_step}.ckpt")
             )
+
+
+def _refuse_to_load(*arguments: Any, **keywords: Any) -> None:
+    raise RuntimeError(
+        "Loading a checkpoint inside swapped() would overwrite the average. Pass the model, and "
+        "no ckpt_path."
+    )
 
 
 def _scaler(trainer: Any) -> Any:

@@ -40,10 +40,12 @@ class EarlyStoppingCallback(Attached):
         self._waited = 0
         self._known: set[str] = set()
         self._validated_at = math.inf
-        self._completed = False
+        self._completed = self._has_run = False
 
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
-        self._completed = False
+        if self._has_run and iteration == 0:  # Another fit, as for the next fold or seed.
+            self.best, self._waited, self._validated_at = None, 0, math.inf
+        self._completed, self._has_run = False, True
         if self._waited >= self._patience:  # Resumed from the checkpoint of its own stop.
             self._stop(iteration)
 
@@ -79,6 +81,7 @@ class EarlyStoppingCallback(Attached):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         _checks.state_version("an EarlyStoppingCallback's state", state, _STATE_VERSION)
         self.best, self._waited = state["best"], state["waited"]
+        self._has_run = False
 
     def _require_metric(self) -> None:
         if self.best is None and not self._waited:

@@ -76,6 +76,8 @@ class EMACallback:
         self._idle_since: int | None = None
         self._scale: tuple[GradScaler, float] | None = None
         self._armed_at: int | None = None
+        self._stepping: dict[int, Any] = {}  # The optimizers of this step.
+        self._steps_several = False
         self._swap = ExitStack()
 
     @property
@@ -108,7 +110,10 @@ class EMACallback:
         # Fused optimizers step even when the scaler says skip, so only the scale's drop tells.
         scaling = grad_scaler is not None and grad_scaler.is_enabled()
         self._scale = (grad_scaler, grad_scaler.get_scale()) if scaling else None
-        if self._ema is None:
+        # With several, as in a GAN, the one update must wait for the last of them.
+        self._steps_several |= bool(self._stepping)
+        self._stepping[id(optimizer)] = optimizer
+        if self._ema is None or self._steps_several:
             return
         self._ema._optimizer = optimizer
         fusable = self._ema._fusable_optimizer()
@@ -121,14 +126,17 @@ class EMACallback:
         self, model: nn.Module, optimizer: Any, scheduler: Any, iteration: int = 0
     ) -> None:
         self._idle_since = None
+        stepped, self._stepping = list(self._stepping.values()), {}
+        optimizer = stepped if len(stepped) > 1 else optimizer
         self._start_if_loaded(model)
         if self._ema is None:
             if iteration + 1 >= self._start_iter:
                 self._start(model, optimizer)
             return
+        updated = self._disarm()
         self._ema._optimizer = optimizer
         scale, self._scale = self._scale, None
-        if self._disarm():
+        if updated:
             self._pending_steps = 0
         elif scale is None or scale[0].get_scale() >= scale[1]:
             self._pending_steps += 1
@@ -160,6 +168,7 @@ class EMACallback:
         self.on_app_end()
 
     def on_app_end(self) -> None:
+        self._stepping = {}
         self._disarm()
         self._swap.close()
 

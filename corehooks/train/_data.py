@@ -10,11 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from corehooks._loaders import length_of
 from corehooks.train import _random
 
 END = object()
+_STATELESS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
@@ -57,7 +59,7 @@ class Stream:
         self._loader: Any = loader
         self._device = device
         self._length = length_of(loader)
-        self._stateful = all(hasattr(loader, name) for name in ("state_dict", "load_state_dict"))
+        self._stateful = self._resumes_itself()
         self.epoch = 0
         self._position = 0
         self._iterator: Iterator[Any] | None = None
@@ -124,6 +126,15 @@ class Stream:
         if getattr(self._loader, "persistent_workers", False):
             self._loader._iterator = None
         self.load_state_dict(state)
+
+    def _resumes_itself(self) -> bool:
+        loader = self._loader
+        if not all(hasattr(loader, name) for name in ("state_dict", "load_state_dict")):
+            return False
+        # Here torchdata draws such a sampler's order at another moment than the saved pass did.
+        own_batches = getattr(loader, "batch_size", None) is None
+        draws_anew = own_batches or getattr(loader, "persistent_workers", False)
+        return not (draws_anew and any(type(part) in _STATELESS for part in self._parts()))
 
     def _begin_again(self, start: dict[str, Any]) -> Iterator[Any]:
         _random.set_state(start["random"], self._device)

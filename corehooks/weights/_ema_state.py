@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -80,6 +81,14 @@ def unpack(
         lines = [f"\n  {title}: {', '.join(items)}" for title, items in problems.items() if items]
         raise ValueError(
             f"The EMA state does not fit this model; nothing was loaded.{''.join(lines)}"
+        )
+    unexplained = [s.names[0] for s in slots if s not in found and frozen.isdisjoint(s.names)]
+    if unexplained and "frozen" in state:
+        warnings.warn(
+            f"The state has no average of {_checks.some_of(unexplained)}, which it does not list "
+            "as frozen. torch.distributed.checkpoint reads only what this EMA already has: "
+            "unfreeze what was unfrozen in the saved run, and load again.",
+            stacklevel=3,
         )
     return found
 

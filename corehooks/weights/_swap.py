@@ -26,6 +26,11 @@ def is_swapped(shadows: Sequence[Shadow]) -> bool:
     return any(swap.overlaps(shadows) for swap in _active)
 
 
+def holds_an_average(model: nn.Module) -> bool:
+    swapped = {id(shadow.parameter) for swap in _active for shadow in swap._shadows}
+    return any(id(parameter) in swapped for parameter in model.parameters())
+
+
 class Swap:
     """Moves values, never pointers, so optimizers, DDP, FSDP2 and CUDA graphs see the average."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, overload
 
@@ -14,6 +15,10 @@ from corehooks.ops._plan import Sweep
 
 _STATE_VERSION = 1
 _LOW_PRECISION = (torch.bfloat16, torch.float16)
+_FROZEN_MASTER = (
+    "A master weight was frozen, as by Lightning's toggle_optimizer, but its parameter still gets "
+    "gradients. Call requires_grad_(False) on the model's own parameters."
+)
 
 
 class _Group(dict[str, Any]):
@@ -53,6 +58,7 @@ class MasterWeightOptimizer(Optimizer):
         self._parameters: list[Tensor] = []
         self._masters: list[Tensor] = []
         self._low_gradients: dict[int, Tensor] = {}  # Those that an fp32 gradient stands in for.
+        self._shared: dict[int, Tensor | None] = {}  # Those fp32 gradients.
         self._busy = False
         self._write_back_once: Callable[[], None] | None = None
         self._refresh, self._raise, self._lower = Sweep("refresh"), Sweep("copy"), Sweep("copy")
@@ -89,7 +95,7 @@ class MasterWeightOptimizer(Optimizer):
             if evaluations:  # L-BFGS moves the masters between its evaluations.
                 self._write_back()
             evaluations += 1
-            self._lower_gradients()
+            self._lower_gradients(with_values=True)
             self._busy = False  # Lightning clips inside the closure.
             loss = closure()
             self._busy = True
@@ -158,7 +164,7 @@ class MasterWeightOptimizer(Optimizer):
         return {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _low_gradients={}, _busy=False, _write_back_once=None)
+        vars(self).update(state, _low_gradients={}, _shared={}, _busy=False, _write_back_once=None)
         self._adopt_inner()
 
     def _on_masters(self, group: dict[str, Any]) -> dict[str, Any]:
@@ -176,7 +182,7 @@ class MasterWeightOptimizer(Optimizer):
                 raise ValueError(f"A parameter of shape {tuple(entry.shape)} is listed twice.")
             known.add(id(entry))
             self._parameters.append(entry)
-            self._masters.append(entry.detach().float().requires_grad_(entry.requires_grad))
+            self._masters.append(entry.detach().float().requires_grad_())
             return self._masters[-1]
 
         entries = [entries] if isinstance(entries, Tensor) else entries
@@ -231,7 +237,12 @@ class MasterWeightOptimizer(Optimizer):
             zip(self._parameters, self._masters, strict=True)
         ):
             gradient = parameter.grad
-            if gradient is master.grad:
+            if gradient is not None and parameter.requires_grad and not master.requires_grad:
+                warnings.warn(_FROZEN_MASTER, stacklevel=1)
+            # Where the parameter's is the one that was shared, someone has replaced the master's.
+            if gradient is master.grad or (
+                gradient is not None and gradient is self._shared.get(index)
+            ):
                 continue
             if gradient is None or gradient.dtype == torch.float32:
                 master.grad = gradient
@@ -247,15 +258,18 @@ class MasterWeightOptimizer(Optimizer):
             self._raise([low, wide])
         for index in self._low_gradients:
             self._parameters[index].grad_dtype = None
-            self._parameters[index].grad = self._masters[index].grad
+            self._shared[index] = self._parameters[index].grad = self._masters[index].grad
 
-    def _lower_gradients(self) -> None:
+    @torch.no_grad()
+    def _lower_gradients(self, with_values: bool = False) -> None:
         """Gives the parameters their own gradients back, as the next backward expects."""
         for index, gradient in self._low_gradients.items():
             parameter = self._parameters[index]
             if parameter.grad is not None and parameter.grad.dtype != parameter.dtype:
-                parameter.grad = gradient
+                # Backward passes may have added to the fp32 one.
+                parameter.grad = parameter.grad.to(parameter.dtype) if with_values else gradient
             parameter.grad_dtype = parameter.dtype
         self._low_gradients.clear()
+        self._shared.clear()
         for master in self._masters:
             master.grad = None

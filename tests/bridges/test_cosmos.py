@@ -90,6 +90,7 @@ def train(folder, entries, group=cosmos.CallBackGroup, model=None, checkpointer=
 
 
 class TestConformance(Conformance):
+    module = "corehooks.bridges.cosmos"
     host, page, micro_batches = "Cosmos", "cosmos.md", [2] * STEPS
 
     def launch(self, folder, members):

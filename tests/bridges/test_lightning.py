@@ -177,6 +177,33 @@ def test_two_ddp_ranks(tmp_path):
     assert torchrun(2, __file__, tmp_path).stdout.count("passed") == 2
 
 
+def test_testing_a_checkpoints_average_cannot_overwrite_it(tmp_path):
+    fit(tmp_path, LightningBridge([trained := EMACallback(0.9)]), max_steps=SAVE_EVERY)
+    trainer = pl.Trainer(callbacks=[LightningBridge([loaded := EMACallback(0.9)])], **QUIET)
+    model, path = Module(), tmp_path / f"step={SAVE_EVERY}.ckpt"
+    trainer.validate(model, loader(), ckpt_path=path)
+    with loaded.ema.swapped():
+        trainer.test(model, loader())
+        with pytest.raises(RuntimeError, match="no ckpt_path"):
+            trainer.test(model, loader(), ckpt_path=path)
+    trainer.test(model, loader(), ckpt_path=path)
+    assert_same(loaded.ema.model_state_dict(), trained.ema.model_state_dict())
+
+
+def test_the_modules_own_training_loss_is_not_mixed_with_ours(tmp_path):
+    class Logging(Module):
+        def training_step(self, batch, batch_idx):
+            self.log("train/loss", -1.0)
+            return super().training_step(batch, batch_idx)
+
+    recorder = Recorder("on_log_metrics")
+    fit(tmp_path, LightningBridge([recorder]), model=Logging(), log_every_n_steps=1)
+    rows = [call["metrics"] for call in recorder.arguments_of("on_log_metrics")]
+    losses = [row["train/loss"] for row in rows if "train/loss" in row]
+    assert len(losses) == STEPS
+    assert min(losses) > 0
+
+
 def on_two_ranks(folder):
     def run(name, stop=None):
         members = [Watcher(), EMACallback(DECAY), Recorder("on_log_metrics")]

@@ -86,3 +86,16 @@ def test_a_metric_that_never_appears(validate):
     with pytest.raises(ValueError, match=r"'train_loss'.*Did you mean 'train/loss'.*optim/lr"):
         fit(EarlyStoppingCallback("train_loss"), [1, 2], validate)
     assert fit(EarlyStoppingCallback("train/loss"), [1, 2], validate) == 2
+
+
+def test_a_second_fit_is_judged_by_itself():
+    callback = EarlyStoppingCallback("score", 2)
+    assert [fit(callback, scores) for scores in ([1, 2, 3, 0], [9, 8, 7, 6])] == [3, 4]
+
+
+def test_a_sparse_gradient_is_clipped_through_its_master():
+    table = torch.nn.Embedding.from_pretrained(torch.zeros(3, 1).bfloat16(), False, sparse=True)
+    optimizer = MasterWeightOptimizer(table.parameters(), torch.optim.SGD, lr=1)
+    trainer = Trainer([GradClipCallback(1)], max_iter=1)
+    trainer.fit(table, optimizer, [torch.tensor([1, 1])], step=lambda m, x: 100 * m(x).sum())
+    assert table.weight.flatten().tolist() == [0, -1, 0]

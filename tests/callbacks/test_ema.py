@@ -162,3 +162,19 @@ def test_mistakes_are_reported_early():
         group.on_train_end(model, iteration=5)
     with pytest.raises(RuntimeError, match="another model"):
         group.on_train_start(small_model())
+
+
+def test_two_optimizers_with_masters_make_one_update_a_step():
+    model, averaging = small_model(torch.bfloat16), EMACallback(0)
+    optimizers = [OPTIMIZERS["masters"][1](layer.parameters()) for layer in model[::2]]
+    with CallbackGroup([averaging]) as group:
+        group.on_train_start(model)
+        for iteration, batch in enumerate(batches(3, dtype=torch.bfloat16)):
+            mse(model, batch).backward()
+            for optimizer in optimizers:
+                group.on_before_optimizer_step(model, optimizer, None, None, iteration)
+                optimizer.step()
+            group.on_before_zero_grad(model, optimizer, None, iteration)
+    masters = [master for each in optimizers for master in each.param_groups[0]["params"]]
+    assert averaging.ema.num_updates == 3
+    assert_same(list(averaging.ema.model_state_dict().values()), masters)

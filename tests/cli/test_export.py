@@ -1,3 +1,4 @@
+import itertools
 import sys
 
 import pytest
@@ -57,11 +58,14 @@ def test_a_mistake_gets_one_message_and_costs_no_file(
     assert (tmp_path / "out.pt").read_text() == "older"
 
 
-@pytest.mark.parametrize("wrap", [torch.nn.DataParallel, checkpoint_wrapper, torch.compile])
-def test_exports_and_snapshots_of_wrapped_submodules_load_into_the_plain_model(tmp_path, wrap):
+WRAPPERS = (torch.nn.DataParallel, checkpoint_wrapper, torch.compile)
+
+
+@pytest.mark.parametrize("wrappers", list(itertools.permutations(WRAPPERS, 2)))
+def test_exports_and_snapshots_of_wrapped_submodules_load_into_the_plain_model(tmp_path, wrappers):
     inner = small_model()
     inner[0].bias.requires_grad_(False)
-    model = torch.nn.ModuleDict({"module": wrap(inner)})
+    model = torch.nn.ModuleDict({"module": wrappers[0](wrappers[1](inner))})
     # The snapshots' averages come first here, but are not what --ema means.
     callbacks = [EMASnapshotCallback(tmp_path / "snapshots", 2), averaging := EMACallback(0.9)]
     for max_iter in (4, 8):

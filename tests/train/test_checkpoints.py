@@ -275,6 +275,12 @@ def batched(sampler):
 LOADERS = {
     "weighted": lambda data: StatefulDataLoader(data, 2, sampler=WeightedRandomSampler([1] * 8, 8)),
     "random": lambda data: StatefulDataLoader(data, 2, sampler=RandomSampler(data)),
+    "batches": lambda data: StatefulDataLoader(
+        data, batch_sampler=BatchSampler(RandomSampler(data), 2, False)
+    ),
+    "workers": lambda data: StatefulDataLoader(
+        data, 2, sampler=RandomSampler(data), num_workers=1, persistent_workers=True
+    ),
     "nested": lambda data: batched(DistributedSampler(data, 1, 0)),
     "nested generator": lambda data: batched(RandomSampler(data, generator=torch.Generator())),
 }

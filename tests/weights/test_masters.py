@@ -224,3 +224,35 @@ def test_one_pass_and_two_give_the_same_bits():
     assert_same(*results)
     with pytest.raises(ValueError, match="one MasterWeightOptimizer"), EMA(model).fused_update():
         pass
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_closure_adds_to_gradients_that_were_looked_at_midway(sparse):
+    table = nn.Embedding.from_pretrained(torch.zeros(1, 1).bfloat16(), False, sparse=sparse)
+    optimizer = MasterWeightOptimizer(table.parameters(), SGD, lr=1)
+
+    def add(gradient):
+        (table(torch.tensor(0)) * gradient).sum().backward()
+
+    add(1)
+    assert masters(optimizer)[0].grad.dtype == torch.float32
+    add(2)
+    optimizer.step(lambda: add(4))
+    assert table.weight.item() == -7
+
+
+@pytest.mark.parametrize(("gradient", "expected"), [([2.0], -2), (None, 0)])
+def test_a_gradient_that_is_replaced_through_the_groups(gradient, expected):
+    parameter = nn.Parameter(torch.zeros(1, dtype=torch.bfloat16))
+    optimizer = MasterWeightOptimizer([parameter], SGD, lr=1)
+    parameter.sum().backward()
+    masters(optimizer)[0].grad = gradient and torch.tensor(gradient)
+    optimizer.step()
+    assert parameter.item() == expected
+
+
+def test_freezing_a_master_gets_a_warning():
+    model, optimizer = pair()
+    masters(optimizer)[0].requires_grad_(False)
+    with pytest.warns(UserWarning, match="the model's own parameters"):
+        train(model, optimizer, 1)

@@ -151,3 +151,13 @@ def test_two_emas_may_end_their_swaps_in_either_order(dtype):
     assert_same(model.state_dict(), expected)
     inner.__exit__(None, None, None)
     assert_same([model.state_dict(), first.state_dict(), second.state_dict()], [raw, *states])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_an_average_that_a_distributed_load_leaves_out_gets_a_warning(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    dcp.save({"ema": EMA(model := small_model())}, checkpoint_id=tmp_path)
+    model[0].bias.requires_grad_(False)
+    with pytest.warns(UserWarning, match=r"no average of 0\.bias"):
+        dcp.load({"ema": EMA(model)}, checkpoint_id=tmp_path)
