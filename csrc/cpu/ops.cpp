@@ -17,8 +17,8 @@ namespace {
 
 using torch::stable::Tensor;
 
-// Below this many elements, waking the other threads takes longer than the work.
-constexpr int64_t kParallelFrom = 1 << 16;
+// Below this many elements, threads save microseconds, and lose far more if a core is busy.
+constexpr int64_t kParallelFrom = 1 << 19;
 // From this many elements on, a job does not stay in the cache from one call to the next.
 constexpr int64_t kLargeFrom = 1 << 22;
 constexpr int64_t kChunksPerClaim = 32;

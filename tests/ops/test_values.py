@@ -111,8 +111,9 @@ def test_refresh_replaces_only_masters_that_no_longer_round_to_their_parameter(d
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("offset", [0, 1])
-def test_a_copy_too_large_for_the_cache(dtype, offset):
-    master = torch.randn((1 << 22) + 5)
+@pytest.mark.parametrize("size", [1 << 19, 1 << 22], ids=["threaded", "too large for the cache"])
+def test_a_large_copy(dtype, offset, size):
+    master = torch.randn(size + 5)
     (param, untouched), average = fenced(len(master), offset, dtype), torch.zeros_like(master)
     Sweep("copy")([[master], [param], [average]], [0.5])
     assert_same([param, average], [master.to(dtype), master / 2])
