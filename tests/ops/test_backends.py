@@ -17,30 +17,30 @@ for size in (2, 3):
     ops.ema_update_([average], [torch.ones(size)], 0.5)
 print(ops.backend("cpu"), average.tolist())
 """
+BROKEN = [(None, "not built"), (b"junk", "did not load")]
 
 
-@pytest.mark.parametrize(("library", "reason"), [(None, "not built"), (b"junk", "did not load")])
-def test_without_the_library_one_warning_gives_reason_and_cure(tmp_path, library, reason):
-    shutil.copytree(
-        ROOT / "corehooks", tmp_path / "corehooks", ignore=shutil.ignore_patterns("*.so")
-    )
-    if library:
-        (tmp_path / "corehooks/ops/_cpu.abi3.so").write_bytes(library)
-    result = python("-W", "always", "-c", USE, cwd=tmp_path)
+def use_a_copy(folder, without, library=None, content=None):
+    """Runs USE on a copy of the package that lacks some files, or has `content` as a library."""
+    ignore = shutil.ignore_patterns(*without)
+    shutil.copytree(ROOT / "corehooks", folder / "corehooks", ignore=ignore)
+    if content:
+        (folder / f"corehooks/ops/{library}.abi3.so").write_bytes(content)
+    return python("-W", "always", "-c", USE, cwd=folder)
+
+
+@pytest.mark.parametrize(("content", "reason"), BROKEN)
+def test_without_the_library_one_warning_gives_reason_and_cure(tmp_path, content, reason):
+    result = use_a_copy(tmp_path, ["*.so"], "_cpu", content)
     assert result.stdout == "reference [0.5, 0.5, 0.5]\n"
     assert result.stderr.count("FallbackWarning") == 1
     assert reason in result.stderr
     assert "C++ compiler" in result.stderr
 
 
-@pytest.mark.parametrize(("library", "reason"), [(None, "not built"), (b"junk", "did not load")])
-def test_the_kernels_run_without_the_fingerprint_library(tmp_path, library, reason):
-    shutil.copytree(
-        ROOT / "corehooks", tmp_path / "corehooks", ignore=shutil.ignore_patterns("_fingerprint*")
-    )
-    if library:
-        (tmp_path / "corehooks/ops/_fingerprint.abi3.so").write_bytes(library)
-    result = python("-W", "always", "-c", USE, cwd=tmp_path)
+@pytest.mark.parametrize(("content", "reason"), BROKEN)
+def test_the_kernels_run_without_the_fingerprint_library(tmp_path, content, reason):
+    result = use_a_copy(tmp_path, ["_fingerprint*"], "_fingerprint", content)
     assert result.stdout == f"{ops.backend('cpu')} [0.5, 0.5, 0.5]\n"
     assert result.stderr.count("FallbackWarning") == 1
     assert reason in result.stderr
@@ -48,10 +48,8 @@ def test_the_kernels_run_without_the_fingerprint_library(tmp_path, library, reas
 
 
 def test_a_clone_that_hides_the_installed_package_says_so(tmp_path):
-    unbuilt = shutil.ignore_patterns("*.so", "_build.json")
-    for folder in ("corehooks", "csrc"):
-        shutil.copytree(ROOT / folder, tmp_path / folder, ignore=unbuilt)
-    assert "run from another folder" in python("-c", USE, cwd=tmp_path).stderr
+    shutil.copytree(ROOT / "csrc", tmp_path / "csrc")
+    assert "run from another folder" in use_a_copy(tmp_path, ["*.so", "_build.json"]).stderr
 
 
 @pytest.mark.parametrize("fault", ["wrong", "no kernel image"])
