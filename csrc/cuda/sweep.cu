@@ -4,6 +4,7 @@
 // and runs every thread of it under the sanitizers.
 #include <cuda_runtime.h>
 #include <torch/csrc/stable/accelerator.h>
+#include <torch/headeronly/util/Exception.h>
 
 #include <limits>
 
