@@ -15,6 +15,7 @@ from corehooks.callbacks import (
     EMASnapshotCallback,
 )
 from corehooks.testing import Recorder
+from tests import pickled
 from tests.helpers import assert_same, batches, mse, small_model
 
 STORED = Path(__file__).parent / "formats/1"
@@ -67,3 +68,11 @@ def test_format_1_of_a_bridges_state(own_folder):
     assert_same(dict(ema.model_state_dict()), expected["averaged"])
     assert_same(loaded["state_dict"], expected["extras"])
     bridge.on_app_end()
+
+
+def test_objects_that_the_first_release_pickled_train_on():
+    folder = STORED.with_name("1-pickles")
+    result = pickled.go_on(torch.load(folder / "objects.pt", weights_only=False))
+    expected = torch.load(folder / "expected.pt", weights_only=True)
+    torch.testing.assert_close(result.pop("trained"), expected.pop("trained"))
+    assert_same(result, expected)
