@@ -31,9 +31,12 @@ format:
 	$(dev) ruff format .
 	$(dev) clang-format -i $(NATIVE_SOURCES)
 
-# Builds, loads and disassembles the CUDA library. Needs nvcc, but no GPU.
+# Builds and loads both libraries on the oldest and the newest torch, disassembles the CUDA one,
+# and compiles against the headers of each torch. Needs micromamba, but no GPU.
 test-cuda:
-	$(call inside,cuda) python -m pytest tests/cuda_build
+	$(call inside,newest) python -m pytest tests/cuda_build
+	$(call inside,oldest) CUDA_HOME="$$env/conda" TORCH_CUDA_ARCH_LIST=8.0 \
+		python -m pytest tests/cuda_build/test_library.py
 
 test-hosts: build
 	$(call inside,hosts) python -m pytest -n 2 tests/bridges --ignore tests/bridges/test_olmo.py

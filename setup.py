@@ -1,80 +1,107 @@
 """Builds the native libraries. Everything else is in pyproject.toml.
 
-COREHOOKS_CUDA=1 makes a failed CUDA build an error and =0 skips it. Otherwise a library that
-cannot be built is left out, and the reason is stored for the run-time warning: pip would hide it.
+COREHOOKS_CUDA=1 makes a failed build an error and =0 skips CUDA. Otherwise a library that cannot
+be built is left out, and the reason is stored for the run-time warning: pip would hide it.
 """
 
+import importlib.metadata
+import importlib.util
 import json
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+import torch
 from setuptools import Extension, setup
 
+CUDA_MAJOR = (torch.version.cuda or "").partition(".")[0]
 
-def toolkit_of_nvcc() -> str | None:
+
+def toolkit_on_path() -> Path | None:
     """Asks nvcc for its toolkit. torch guesses from nvcc's path, which a wrapper defeats."""
     if not shutil.which("nvcc"):
         return None
     command = ["nvcc", "--dryrun", "-E", "-x", "cu", os.devnull]
-    found = re.search(r"TOP=(.+)", subprocess.run(command, capture_output=True, text=True).stderr)
-    return os.path.realpath(found[1].strip()) if found else None
+    said = subprocess.run(command, capture_output=True, text=True).stderr
+    found = re.search(r"_HERE_=(.+)", said)
+    return Path(found[1].strip()).resolve().parent if found else None
+
+
+def toolkit_of_pip() -> Path | None:
+    package = importlib.util.find_spec("nvidia")
+    folders = package.submodule_search_locations if package else ()
+    homes = (Path(folder, f"cu{CUDA_MAJOR}") for folder in folders)
+    return next((home for home in homes if shutil.which("nvcc", path=home / "bin")), None)
+
+
+def how_to_get_a_toolkit() -> str:
+    if int(CUDA_MAJOR) < 13:
+        return (
+            f"pip has no nvcc for CUDA {CUDA_MAJOR}. Install NVIDIA's toolkit, or run: "
+            f"conda install -c conda-forge cuda-nvcc={torch.version.cuda}"
+        )
+    try:  # Any other version would replace the libraries that torch has pinned.
+        version = importlib.metadata.version("cuda-toolkit")
+    except importlib.metadata.PackageNotFoundError:
+        version = f"{torch.version.cuda}.*"
+    return f'Run: pip install "cuda-toolkit[nvcc,cccl]=={version}"'
 
 
 # torch reads CUDA_HOME when cpp_extension is imported.
-if not {"CUDA_HOME", "CUDA_PATH"} & set(os.environ) and (toolkit := toolkit_of_nvcc()):
-    os.environ["CUDA_HOME"] = toolkit
+chosen = {"CUDA_HOME", "CUDA_PATH"} & set(os.environ)
+if CUDA_MAJOR and not chosen and (toolkit := toolkit_on_path() or toolkit_of_pip()):
+    os.environ["CUDA_HOME"] = str(toolkit)
 
-import torch  # noqa: E402
 from torch.utils import cpp_extension  # noqa: E402
 
-CPU, CUDA, FINGERPRINT = (f"corehooks.ops._{name}" for name in ("cpu", "cuda", "fingerprint"))
+CPU, CUDA = "corehooks.ops._cpu", "corehooks.ops._cuda"
 WANT_CUDA = os.environ.get("COREHOOKS_CUDA", "")
 if WANT_CUDA not in ("", "0", "1"):
     sys.exit(f"COREHOOKS_CUDA must be 0, 1 or unset, not {WANT_CUDA!r}")
 
 STABLE_ABI = ["-DTORCH_TARGET_VERSION=0x020a000000000000"]  # torch 2.10 and later
-# Without contraction every backend rounds alike; without traps the portable loop vectorises.
-GNU_FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-trapping-math", "-fvisibility=hidden"]
-CXX_FLAGS = ["/O2"] if sys.platform == "win32" else GNU_FLAGS
+# Without contraction every backend rounds alike; without traps or errno the plain loops vectorise.
+GNU_FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"]
+CXX_FLAGS = ["/O2"] if sys.platform == "win32" else [*GNU_FLAGS, "-fvisibility=hidden"]
 HEADERS = [str(path) for path in sorted(Path("csrc").rglob("*.h"))]
 not_built: dict[str, str] = {}
+
+
+def sources(*folders: str) -> list[str]:
+    paths = (path for folder in folders for path in sorted(Path("csrc", folder).iterdir()))
+    return [path.as_posix() for path in paths if path.suffix in (".cpp", ".cu")]
 
 
 def cuda_obstacle() -> str | None:
     if WANT_CUDA == "0":
         return "COREHOOKS_CUDA=0 was set"
-    if torch.version.cuda is None:
+    if not CUDA_MAJOR:
         return f"torch {torch.__version__}, which the build saw, has no CUDA"
-    if cpp_extension.CUDA_HOME is None:
-        return "no CUDA toolkit was found (put nvcc on the PATH, or set CUDA_HOME)"
+    home = cpp_extension.CUDA_HOME
+    if home is None or not shutil.which("nvcc", path=Path(home, "bin")):
+        return f"no CUDA toolkit was found{f' in {home}' if home else ''}. {how_to_get_a_toolkit()}"
     return None
 
 
 def extensions() -> list[Extension]:
     cpu = cpp_extension.CppExtension(
         CPU,
-        ["csrc/cpu/ops.cpp", "csrc/cpu/portable.cpp", "csrc/cpu/avx2.cpp"],
+        sources("engine", "cpu"),
         depends=HEADERS,
         extra_compile_args={"cxx": [*STABLE_ABI, *CXX_FLAGS]},
-        py_limited_api=True,
-    )
-    # A library of its own, because it alone needs Python's headers. It uses no symbol of torch's,
-    # only the copy of DLPack's header, which STABLE_ABI would lock.
-    fingerprint = cpp_extension.CppExtension(
-        FINGERPRINT,
-        ["csrc/fingerprint.cpp"],
-        extra_compile_args={"cxx": list(CXX_FLAGS)},
         py_limited_api=True,
     )
     if obstacle := cuda_obstacle():
         if WANT_CUDA == "1":
             sys.exit(f"COREHOOKS_CUDA=1, but {obstacle}")
         not_built[CUDA] = obstacle
-        return [cpu, fingerprint]
+        return [cpu]
     if not torch.cuda.is_available():
         # torch asks the GPU for its architecture, and fails where there is none.
         blackwell = tuple(map(int, torch.version.cuda.split("."))) >= (12, 8)
@@ -83,15 +110,47 @@ def extensions() -> list[Extension]:
     # A library of its own, because it links libtorch_cuda and cannot load beside a CPU torch.
     cuda = cpp_extension.CUDAExtension(
         CUDA,
-        ["csrc/cuda/ops.cpp", "csrc/cuda/sweep.cu"],
+        sources("cuda"),
         depends=HEADERS,
         extra_compile_args={
-            "cxx": [*STABLE_ABI, *CXX_FLAGS, "-DUSE_CUDA"],
-            "nvcc": [*STABLE_ABI, "-DUSE_CUDA", "-O3", "--fmad=false"],
+            "cxx": [*STABLE_ABI, *CXX_FLAGS],
+            "nvcc": [*STABLE_ABI, "-DUSE_CUDA", "-O3", "--fmad=false", "--threads=0"],
         },
         py_limited_api=True,
     )
-    return [cpu, fingerprint, cuda]
+    runtime = f"libcudart.so.{CUDA_MAJOR}"  # pip's toolkit has it under this name alone.
+    if any(Path(folder, runtime).exists() for folder in cuda.library_dirs):
+        cuda.libraries = [f":{runtime}" if name == "cudart" else name for name in cuda.libraries]
+    return [cpu, cuda]
+
+
+@contextmanager
+def output_kept_in(lines: list[str]) -> Iterator[None]:
+    """The compilers write straight to our own descriptors. What they wrote is shown afterwards."""
+    sys.stdout.flush()
+    originals = {number: os.dup(number) for number in (1, 2)}
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        try:
+            for number in originals:
+                os.dup2(log.fileno(), number)
+            yield
+        finally:
+            sys.stdout.flush()
+            for number, original in originals.items():
+                os.dup2(original, number)
+                os.close(original)
+            log.seek(0)
+            lines += log.read().splitlines()
+            print(*lines, sep="\n", flush=True)
+
+
+def first_error(output: list[str], error: Exception) -> str:
+    pattern = re.compile(r"\b(error|fatal)\b[ \w]*:|not found|cannot find")
+    # Lines that begin with a bracket are ninja's echo of a command.
+    found = (line for line in output if pattern.search(line) and not line.startswith("["))
+    # torch passes its own messages as a format and its arguments.
+    text = error.args[0] % error.args[1:] if "%s" in str(error.args[:1]) else str(error)
+    return " ".join(next(found, text).split())[:400]
 
 
 class BuildWhatWeCan(cpp_extension.BuildExtension):
@@ -99,33 +158,29 @@ class BuildWhatWeCan(cpp_extension.BuildExtension):
         # One at a time: torch checks the CUDA toolkit up front, which must not cost the CPU build.
         wanted, built = self.extensions, []
         for extension in wanted:
-            self.extensions = [extension]
+            self.extensions, output = [extension], []
             try:
-                super().build_extensions()
+                with output_kept_in(output):
+                    super().build_extensions()
                 built.append(extension)
             except Exception as error:
-                if WANT_CUDA == "1" and extension.name != FINGERPRINT:
+                if WANT_CUDA == "1":
                     raise
-                not_built[extension.name] = (
-                    f"compiling failed ('pip install -v' shows why): {str(error).strip()[-300:]}"
-                )
+                not_built[extension.name] = f"compiling failed: {first_error(output, error)}"
         self.extensions = built
-
-    def get_export_symbols(self, extension: Extension) -> list[str]:
-        return []  # The kernel libraries are no Python modules, and the other exports its own.
 
     def run(self) -> None:
         super().run()
-        for name, reason in not_built.items():
-            print(f"warning: {name} was not built: {reason}", file=sys.stderr)
-            # A library from an earlier build may not match these sources.
-            Path(self.get_ext_fullpath(CPU)).with_name(
-                Path(self.get_ext_filename(CPU)).name.replace("_cpu", name.rpartition(".")[2])
-            ).unlink(missing_ok=True)
-        record = Path(self.get_ext_fullpath(CPU)).with_name("_build.json")
-        record.parent.mkdir(parents=True, exist_ok=True)
+        folder = Path(self.get_ext_fullpath(CPU)).parent
+        folder.mkdir(parents=True, exist_ok=True)
         reasons = {name.rpartition("_")[2]: reason for name, reason in not_built.items()}
-        record.write_text(json.dumps({"torch": torch.__version__, "not_built": reasons}))
+        for kind, reason in reasons.items():
+            print(f"warning: corehooks.ops._{kind} was not built: {reason}", file=sys.stderr)
+            # A library from an earlier build may not match these sources.
+            for stale in (*folder.glob(f"_{kind}.*so"), *folder.glob(f"_{kind}.*pyd")):
+                stale.unlink()
+        record = {"torch": torch.__version__, "not_built": reasons}
+        (folder / "_build.json").write_text(json.dumps(record), encoding="utf-8")
 
 
 setup(

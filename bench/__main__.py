@@ -10,9 +10,11 @@ from pathlib import Path
 import torch
 
 from bench import chart
+from bench.measure import Options
 from corehooks import ops
+from corehooks._files import replacing
 
-SUITES = ("kernels", "dispatch", "loop", "ranks")
+SUITES = ("step", "kernels", "small", "dispatch", "loop", "ranks")
 PAGE = "docs/benchmarks.md"
 
 
@@ -34,13 +36,12 @@ def main() -> None:
     parser.add_argument("--suite", action="append", choices=SUITES, help="by default, all")
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument(
-        "--quick", action="store_true", help="few rounds; no compile, peers or 1.2B"
+        "--quick", action="store_true", help="few rounds; no other libraries or 1.2B"
     )
-    parser.add_argument(
-        "--only", default="", help="just the kernel cases whose title has this text"
-    )
-    parser.add_argument("--json", type=Path, help="write all results here")
-    parser.add_argument("--chart", type=Path, help="draw the kernels' chart here")
+    parser.add_argument("--only", default="", help="just the cases whose title has this text")
+    parser.add_argument("--compile", action="store_true", help="also torch.compile: many minutes")
+    parser.add_argument("--json", type=Path, help="write the results here, each as it comes")
+    parser.add_argument("--chart", type=Path, help="draw the chart here")
     arguments = parser.parse_args()
     if arguments.device.type == "cuda" and not torch.cuda.is_available():
         parser.error(f"torch {torch.__version__} sees no GPU. To use your own torch, see {PAGE}")
@@ -49,13 +50,16 @@ def main() -> None:
     warnings.simplefilter("error", ops.FallbackWarning)
     torch.manual_seed(0)
     print(machine := describe(arguments.device))
-    rows = []
+    options, rows = (
+        Options(arguments.device, arguments.quick, arguments.only, arguments.compile),
+        [],
+    )
     for suite in arguments.suite or SUITES:
-        rows += import_module(f"bench.{suite}").run(
-            arguments.device, arguments.quick, arguments.only
-        )
-    if arguments.json:
-        arguments.json.write_text(json.dumps({"machine": machine, "results": rows}, indent=1))
+        for row in import_module(f"bench.{suite}").run(options):
+            rows.append(row)
+            if arguments.json:  # Now, as the run may be cut short.
+                with replacing(arguments.json) as partial:
+                    partial.write_text(json.dumps({"machine": machine, "results": rows}, indent=1))
     if arguments.chart:
         chart.draw(rows, machine, arguments.chart)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from bench.measure import Row, print_table, race
+from bench.measure import Options, Row, print_table, race
 from corehooks import CallbackGroup
 
 CALLBACKS = 10
@@ -108,7 +108,7 @@ def lightning(listening: int, seen: list[int] | None) -> Callable[[], None]:
     )
 
 
-def run(device: torch.device, quick: bool, only: str) -> list[Row]:
+def run(options: Options) -> list[Row]:
     rows = []
     for listening in (2, CALLBACKS):
         title, seen = f"A hook call, {listening} of {CALLBACKS} callbacks listening", []
@@ -117,7 +117,7 @@ def run(device: torch.device, quick: bool, only: str) -> list[Row]:
             function()
             if seen != [7] * listening * _CALLS:
                 raise SystemExit(f"{title}: {name} made {len(seen)} calls")
-        times = race(contenders(listening, None), 7 if quick else 41)
+        times = race(contenders(listening, None), 7 if options.quick else 41)
         ours, lines = times["corehooks"]["seconds"], []
         for name, time in times.items():
             seconds, relative = time["seconds"] / _CALLS, time["seconds"] / ours

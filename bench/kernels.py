@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from bench import peers
-from bench.measure import Row, peak_extra_bytes, print_table, race
-from bench.shapes import SHAPES, model_of
+from bench.measure import Options, Row, compare
+from bench.shapes import DTYPES, SHAPES, model_of
 from corehooks import EMA, MasterWeightOptimizer, ops
+from corehooks.ops._pass import Pass
+from corehooks.ops._reference import COPY
 
 DECAYS = (0.999, 0.99)
 WEIGHTS = [1 - decay for decay in DECAYS]
-LIMIT = "limit: one flat add_"
-_LARGEST_FLAT = 1 << 27
 
 
 @dataclass
@@ -52,8 +53,8 @@ def copy_and_lerp(params: list[Tensor], averages: list[Tensor], masters: list[Te
     torch._foreach_lerp_(averages, masters, WEIGHTS[0])
 
 
-def update(shapes: str, dtype: torch.dtype, device: torch.device, thorough: bool) -> Case:
-    model = model_of(SHAPES[shapes], dtype, device)
+def update(shapes: str, dtype: torch.dtype, options: Options) -> Case:
+    model = model_of(SHAPES[shapes], dtype, options.device)
     ema = EMA(model, DECAYS[0])
     averages, sources = averages_of(ema), [parameter.detach() for parameter in model.parameters()]
 
@@ -77,10 +78,10 @@ def update(shapes: str, dtype: torch.dtype, device: torch.device, thorough: bool
         runs["cast, lerp_, tensor by tensor"] = tensor_by_tensor
     if shapes == "1.2B":  # It is there to show how ours scales, and the others take minutes.
         runs = {name: runs[name] for name in ("EMA.update()", "ops.ema_update_")}
-    if thorough:
+    elif options.compile:
         runs["torch.compile"] = compiled(cast_and_lerp, averages, sources)
     contenders = {name: Contender(run, [averages]) for name, run in runs.items()}
-    for name, build in peers.installed().items() if thorough else ():
+    for name, build in peers.installed().items() if not options.quick and shapes != "1.2B" else ():
         run, theirs = build(model, DECAYS[0])
         contenders[name] = Contender(run, [theirs])
     return Case(sources, 8 + dtype.itemsize, contenders)
@@ -99,7 +100,7 @@ def two_averages(device: torch.device) -> Case:
     return Case(sources, 20, {name: Contender(run, averages) for name, run in runs.items()})
 
 
-def write_back(device: torch.device, with_ema: bool, thorough: bool) -> Case:
+def write_back(device: torch.device, with_ema: bool, compiles: bool) -> Case:
     model = model_of(SHAPES["GPT-2"], torch.bfloat16, device)
     optimizer = MasterWeightOptimizer(model.parameters(), torch.optim.SGD)
     params = [parameter.detach() for parameter in model.parameters()]
@@ -109,7 +110,7 @@ def write_back(device: torch.device, with_ema: bool, thorough: bool) -> Case:
             "ops.master_copy_": lambda: ops.master_copy_(params, masters),
             "_foreach_copy_": lambda: torch._foreach_copy_(params, masters),
         }
-        if thorough:
+        if compiles:
             runs["torch.compile"] = compiled(
                 lambda *lists: torch._foreach_copy_(*lists), params, masters
             )
@@ -118,24 +119,25 @@ def write_back(device: torch.device, with_ema: bool, thorough: bool) -> Case:
     averages = averages_of(ema)
     runs = {
         # What ends optimizer.step() under fused_update(), without the step itself.
-        "write-back with EMA": lambda: ema._update(1, write_back=optimizer),
+        "write-back with EMA": lambda: Pass(COPY, [masters, params, averages]).run(
+            weights=WEIGHTS[:1]
+        ),
         "_foreach_copy_, _foreach_lerp_": lambda: copy_and_lerp(params, averages, masters),
     }
-    if thorough:
+    if compiles:
         runs["torch.compile"] = compiled(copy_and_lerp, params, averages, masters)
     return Case(masters, 14, {n: Contender(run, [averages], params) for n, run in runs.items()})
 
 
-def cases(device: torch.device, quick: bool) -> Iterator[tuple[str, Callable[[], Case]]]:
+def cases(options: Options) -> Iterator[tuple[str, Callable[[], Case]]]:
+    device = options.device
     for shapes in SHAPES:
-        for label, dtype in (("fp32", torch.float32), ("bf16", torch.bfloat16)):
-            huge = shapes == "1.2B"
-            if not huge or (label == "bf16" and not quick):
-                arguments = shapes, dtype, device, not quick and not huge
-                yield f"EMA, {shapes}, {label}", lambda arguments=arguments: update(*arguments)
+        for label, dtype in DTYPES.items():
+            if shapes != "1.2B" or (label == "bf16" and not options.quick):
+                yield f"EMA, {shapes}, {label}", partial(update, shapes, dtype, options)
     yield "Two averages, GPT-2, fp32", lambda: two_averages(device)
-    yield "Master copy, GPT-2", lambda: write_back(device, False, not quick)
-    yield "Master copy with EMA, GPT-2", lambda: write_back(device, True, not quick)
+    yield "Master copy, GPT-2", lambda: write_back(device, False, options.compile)
+    yield "Master copy with EMA, GPT-2", lambda: write_back(device, True, options.compile)
 
 
 def pieces(tensor: Tensor) -> tuple[Tensor, ...]:
@@ -159,56 +161,21 @@ def is_right(contender: Contender, sources: list[Tensor]) -> bool:
     )
 
 
-def limit(moved: int, device: torch.device) -> Callable[[], None]:
-    """A flat op that moves as many bytes; in several goes where it would not fit in memory."""
-    goes = -(-moved // (12 * _LARGEST_FLAT))
-    target, other = (torch.zeros(moved // (12 * goes), device=device) for _ in range(2))
-
-    def run() -> None:
-        for _ in range(goes):
-            target.add_(other)
-
-    return run
-
-
 @torch.no_grad()
 def measure(title: str, case: Case, device: torch.device, rounds: int) -> list[Row]:
-    ours = next(iter(case.contenders))
     right = {name: c.run for name, c in case.contenders.items() if is_right(c, case.sources)}
     wrong = [name for name in case.contenders if name not in right]
     if set(wrong) - set(peers.installed()):
         raise SystemExit(f"{title}: wrong results from {wrong}")
     moved = case.bytes_per_element * sum(source.numel() for source in case.sources)
-    runs = {**right, LIMIT: limit(moved, device)}
-    times = race(runs, rounds, device)
-    rows = [
-        {
-            "case": title,
-            "contender": name,
-            **time,
-            "relative": time["seconds"] / times[ours]["seconds"],
-            "gb_per_second": moved / time["seconds"] / 1e9,
-            "share_of_limit": times[LIMIT]["seconds"] / time["seconds"],
-            "peak_extra_bytes": peak_extra_bytes(runs[name], device),
-        }
-        for name, time in times.items()
-    ]
-    formats = "{contender}|{ms:.3f}|{spread:.0%}|{relative:.2f}x|{gb_per_second:.1f}"
-    formats += "|{share_of_limit:.0%}|{mb:.0f}"
-    lines = [
-        formats.format(**r, ms=r["seconds"] * 1e3, mb=r["peak_extra_bytes"] / 1e6) for r in rows
-    ]
-    columns = ["Contender", "ms", "Spread", "Time / ours", "GB/s", "Of the limit", "Extra MB"]
-    print_table(title, columns, [line.split("|") for line in lines])
+    rows = compare(title, right, moved, rounds, device)
     if wrong:
         print(f"\nNot timed, because their average did not move as it should: {', '.join(wrong)}.")
     return rows + [{"case": title, "contender": name, "wrong": True} for name in wrong]
 
 
-def run(device: torch.device, quick: bool, only: str) -> list[Row]:
-    return [
-        row
-        for title, build in cases(device, quick)
-        if only in title
-        for row in measure(title, build(), device, 7 if quick or "1.2B" in title else 41)
-    ]
+def run(options: Options) -> Iterator[Row]:
+    for title, build in cases(options):
+        if options.only in title:
+            rounds = 7 if options.quick or "1.2B" in title else 41
+            yield from measure(title, build(), options.device, rounds)

@@ -12,18 +12,18 @@ from pathlib import Path
 
 import torch
 
-from bench.measure import Row, print_table, race
+from bench.measure import Options, Row, print_table, race
 from corehooks import Trainer
 from corehooks.callbacks import IterationLoggerCallback, JSONLLoggerCallback, ProgressBarCallback
 
 STEPS = 1000
 
 
-def run(device: torch.device, quick: bool, only: str) -> list[Row]:
+def run(options: Options) -> list[Row]:
     # The smallest step there is, so that its own noise does not hide what is added.
-    model = torch.nn.Linear(1, 1, bias=False, device=device)
+    model = torch.nn.Linear(1, 1, bias=False, device=options.device)
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
-    data = [torch.ones(1, device=device)] * STEPS
+    data = [torch.ones(1, device=options.device)] * STEPS
 
     def bare() -> None:
         for batch in data:
@@ -57,7 +57,7 @@ def run(device: torch.device, quick: bool, only: str) -> list[Row]:
             function()
             if abs(model.weight.item()) > 1e-4:
                 raise SystemExit(f"{name} did not take {STEPS} steps")
-        times = race(contenders, 5 if quick else 41, device)
+        times = race(contenders, 5 if options.quick else 41, options.device)
     title, rows, before = "One training step", [], None
     for name, time in times.items():
         seconds = time["seconds"] / STEPS

@@ -5,13 +5,23 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 Row = dict[str, Any]
 _SAMPLE_SECONDS = 0.02
 CPU = torch.device("cpu")
+
+LIMIT = "limit: one flat add_"
+_LARGEST_FLAT = 1 << 27
+
+
+class Options(NamedTuple):
+    device: torch.device
+    quick: bool
+    only: str
+    compile: bool
 
 
 def _seconds(function: Callable[[], object], calls: int, device: torch.device) -> float:
@@ -68,3 +78,48 @@ def print_table(title: str, columns: list[str], rows: list[list[str]]) -> None:
     print(f"\n### {title}\n")
     for line in lines:
         print("|", " | ".join(map(str.ljust, line, widths)), "|", flush=True)
+
+
+def limit(moved: int, device: torch.device) -> Callable[[], None]:
+    """A flat op that moves as many bytes; in several goes where it would not fit in memory."""
+    goes = -(-moved // (12 * _LARGEST_FLAT))
+    # Not zeros, which some hardware moves faster.
+    target, other = (torch.randn(moved // (12 * goes), device=device) for _ in range(2))
+
+    def run() -> None:
+        for _ in range(goes):
+            target.add_(other)
+
+    return run
+
+
+def compare(
+    title: str,
+    runs: Mapping[str, Callable[[], object]],
+    moved: int,
+    rounds: int,
+    device: torch.device,
+) -> list[Row]:
+    """Races contenders that move so many bytes at the least. The first is ours."""
+    ours, runs = next(iter(runs)), {**runs, LIMIT: limit(moved, device)}
+    times = race(runs, rounds, device)
+    rows = [
+        {
+            "case": title,
+            "contender": name,
+            **time,
+            "relative": time["seconds"] / times[ours]["seconds"],
+            "gb_per_second": moved / time["seconds"] / 1e9,
+            "share_of_limit": times[LIMIT]["seconds"] / time["seconds"],
+            "peak_extra_bytes": peak_extra_bytes(runs[name], device),
+        }
+        for name, time in times.items()
+    ]
+    formats = "{contender}|{ms:.3f}|{spread:.0%}|{relative:.2f}x|{gb_per_second:.1f}"
+    formats += "|{share_of_limit:.0%}|{mb:.2f}"
+    lines = [
+        formats.format(**r, ms=r["seconds"] * 1e3, mb=r["peak_extra_bytes"] / 1e6) for r in rows
+    ]
+    columns = ["Contender", "ms", "Spread", "Time / ours", "GB/s", "Of the limit", "Extra MB"]
+    print_table(title, columns, [line.split("|") for line in lines])
+    return rows

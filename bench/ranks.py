@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from bench.measure import CPU, Row, peak_extra_bytes, print_table
+from bench.measure import CPU, Options, Row, peak_extra_bytes, print_table
 from corehooks import EMA, FunctionCallback, Trainer
 from corehooks.callbacks import EMACallback
 
@@ -64,9 +64,9 @@ def save_seconds(async_save: bool) -> tuple[float, float]:
     return end - start, whole
 
 
-def run(device: torch.device, quick: bool, only: str) -> list[Row]:
+def run(options: Options) -> list[Row]:
     title = "Peak memory of building and updating an EMA of 25 million parameters"
-    peaks = {ranks: memory(ranks) for ranks in ((1, 2) if quick else (1, 2, 4))}
+    peaks = {ranks: memory(ranks) for ranks in ((1, 2) if options.quick else (1, 2, 4))}
     rows = [
         {"case": title, "ranks": ranks, "bytes_per_rank": peak} for ranks, peak in peaks.items()
     ]
@@ -75,7 +75,7 @@ def run(device: torch.device, quick: bool, only: str) -> list[Row]:
     )
 
     title, lines = "Saving that model, AdamW and one average (400 MB)", []
-    rounds = [[save_seconds(False), save_seconds(True)] for _ in range(1 if quick else 7)]
+    rounds = [[save_seconds(False), save_seconds(True)] for _ in range(1 if options.quick else 7)]
     for name, samples in zip(("blocking", "async_save"), zip(*rounds, strict=True), strict=True):
         blocked, whole = map(statistics.median, zip(*samples, strict=True))
         rows.append(

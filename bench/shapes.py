@@ -28,11 +28,12 @@ def resnet50() -> Shapes:
     return [*with_norms, (1000, 2048), (1000,)]
 
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 SHAPES: dict[str, Shapes] = {
     "GPT-2": gpt2(12, 768),
     "ResNet-50": resnet50(),
     "LoRA": [(16, 1024)] * 448,
-    "1,000 x 256": [(256,)] * 1000,
+    "600 x 256": [(256,)] * 600,
     "1.2B": gpt2(36, 1600),
 }
 

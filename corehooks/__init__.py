@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from corehooks.core.run import Requests, Run
     from corehooks.train._folders import CheckpointError
     from corehooks.train.trainer import Trainer
+    from corehooks.weights.adamw import FusedAdamW
     from corehooks.weights.decay import PowerDecay, WarmupDecay
     from corehooks.weights.ema import EMA
     from corehooks.weights.masters import MasterWeightOptimizer
@@ -75,6 +76,7 @@ else:
         "PowerDecay": "weights.decay",
         "WarmupDecay": "weights.decay",
         "EMA": "weights.ema",
+        "FusedAdamW": "weights.adamw",
         "reconstruct_ema": "weights.posthoc",
         "MasterWeightOptimizer": "weights.masters",
     }
@@ -101,6 +103,7 @@ __all__ = [
     "CheckpointError",
     "CosmosHooks",
     "FunctionCallback",
+    "FusedAdamW",
     "MasterWeightOptimizer",
     "OnAfterBackward",
     "OnAfterDataloading",

@@ -42,6 +42,14 @@ def optional_count(name: str, value: object, minimum: int = 1) -> int | None:
     return None if value is None else count(name, value, minimum)
 
 
+def flag(name: str, value: object) -> bool:
+    """Text is refused, since "false" would count as true."""
+    if isinstance(value, str) or value not in (True, False, None):
+        hint = " Pass it without quotes." if isinstance(value, str) else ""
+        raise TypeError(f"{name} must be True or False, not {value!r}.{hint}")
+    return bool(value)
+
+
 def choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

@@ -12,6 +12,8 @@ from torch import Tensor
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
+
 
 def is_dtensor(tensor: object) -> TypeGuard[DTensor]:
     # Importing it is slow, and until someone has there can be none.
@@ -75,7 +77,20 @@ def placement(tensor: Tensor) -> object:
 
 
 def has_memory(tensor: Tensor) -> bool:
-    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__ and not tensor.is_meta
+    return (
+        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and not tensor.is_meta
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def is_tracing() -> bool:
+    """Whether make_fx, torch.export, a fake mode or torch.jit.trace is recording ops."""
+    if torch._C._len_torch_dispatch_stack():
+        keys = torch._C._TorchDispatchModeKey
+        if any(map(torch._C._get_dispatch_mode, (keys.PROXY, keys.FAKE, keys.FUNCTIONAL))):
+            return True
+    return torch._C._is_tracing() or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
 
 
 def address(tensor: Tensor) -> int:

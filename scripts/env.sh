@@ -8,8 +8,11 @@ python=${PYTHON:-python3}
 cd "$(dirname "$0")/../requirements"
 
 # NAME.nodeps.txt lists packages whose own dependencies would replace our torch.
+# NAME.conda.txt lists programs from conda-forge, which go into the environment's conda folder.
 files=("$name.txt")
-[ ! -f "$name.nodeps.txt" ] || files+=("$name.nodeps.txt")
+for extra in "$name.nodeps.txt" "$name.conda.txt"; do
+    [ ! -f "$extra" ] || files+=("$extra")
+done
 key=$({ "$python" -VV; cat "${files[@]}"; } | cksum | cut -d' ' -f1)
 env=${COREHOOKS_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/corehooks}/$name-$key
 
@@ -25,6 +28,8 @@ if [ ! -f "$env/.complete" ]; then
     "$env/bin/python" -m pip install --quiet -r "$name.txt" >&2
     [ ! -f "$name.nodeps.txt" ] ||
         "$env/bin/python" -m pip install --quiet --no-deps -r "$name.nodeps.txt" >&2
+    [ ! -f "$name.conda.txt" ] ||
+        micromamba create --quiet --yes --prefix "$env/conda" -c conda-forge -f "$name.conda.txt" >&2
     touch "$env/.complete"
 fi
 echo "$env"

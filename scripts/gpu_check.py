@@ -19,9 +19,11 @@ import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ("corehooks", "csrc", "tests", "bench", "setup.py", "pyproject.toml", "README.md")
-OP_TESTS = ["tests/ops/test_values.py", "tests/ops/test_arguments.py"]
+OP_TESTS = ["tests/ops/test_values.py", "tests/weights/test_adamw_values.py"]
 OTHER_TESTS = [
+    "tests/ops/test_arguments.py",
     "tests/ops/test_backends.py",
+    *(f"tests/weights/test_{name}.py" for name in ("adamw", "interrupts", "surgery")),
     *(f"tests/weights/test_{name}.py" for name in ("ema", "masters", "swap_and_state")),
     *(f"tests/callbacks/test_{name}.py" for name in ("ema", "low_precision", "clip_and_stop")),
     "tests/core/test_metrics.py",
@@ -34,7 +36,15 @@ def steps(device: str) -> dict[str, tuple[list[str], dict[str, str]]]:
     """By name, each command and its environment. Any fallback fails the tests and the benchmark."""
     python, on_gpu = sys.executable, device == "cuda"
     pytest = [python, "-m", "pytest", "-q", *(["-m", "gpu"] if on_gpu else ["-k", "native"])]
-    bench = [python, "-m", "bench", "--suite=kernels", "--quick", "--json=bench.json"]
+    bench = [
+        python,
+        "-m",
+        "bench",
+        "--suite=kernels",
+        "--suite=step",
+        "--quick",
+        "--json=bench.json",
+    ]
     plan = {
         "build": (
             [python, "setup.py", "build_ext", "--inplace"],
@@ -48,7 +58,7 @@ def steps(device: str) -> dict[str, tuple[list[str], dict[str, str]]]:
     )
     if on_gpu and (sanitizer := shutil.which("compute-sanitizer", path=toolkit)):
         # Without torch's cache, each tensor is an allocation whose bounds the sanitizer knows.
-        command = [sanitizer, "--error-exitcode=1", *pytest, OP_TESTS[0]]
+        command = [sanitizer, "--error-exitcode=1", *pytest, *OP_TESTS]
         plan["compute-sanitizer"] = command, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     return plan
 

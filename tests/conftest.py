@@ -1,11 +1,13 @@
+import importlib.util
 import os
+import sys
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from corehooks import ops
-from corehooks.ops import _native
+from corehooks.ops import _native, _pass
 
 settings.register_profile(
     "seeded",
@@ -20,6 +22,10 @@ settings.load_profile("seeded")
 # Set by tests/cuda, which runs the op tests again on the CUDA source compiled for the host.
 EMULATOR = os.environ.get("COREHOOKS_TEST_EMULATOR")
 BACKENDS = ["native", "cpu-portable", "reference", pytest.param("cuda", marks=pytest.mark.gpu)]
+if EMULATOR:
+    spec = importlib.util.spec_from_file_location("corehooks.ops._cpu", EMULATOR)
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    torch.ops.load_library(EMULATOR)
 
 
 def pytest_runtest_setup(item):
@@ -31,8 +37,6 @@ def pytest_runtest_setup(item):
 def _same_start(monkeypatch):
     monkeypatch.delenv("COREHOOKS_BACKEND", raising=False)
     monkeypatch.setattr(_native, "_warned", set())
-    monkeypatch.setattr(ops._average, "_plans", [])
-    monkeypatch.setattr(ops._copy, "_plans", [])
     torch.manual_seed(0)
 
 
@@ -52,34 +56,39 @@ def offline_wandb(tmp_path, monkeypatch):
 
 @pytest.fixture(params=["emulated"] if EMULATOR else BACKENDS)
 def backend(request, monkeypatch):
-    """Runs a test on each backend. For CUDA, new tensors are on the GPU by default."""
-    if request.param == "emulated":
-        torch.ops.load_library(EMULATOR)
-        sweep = torch.ops.corehooks_emulated.sweep
-        monkeypatch.setattr(
-            _native.Kernels, "sweep", lambda _, *args, **kwargs: sweep(*args, **kwargs)
-        )
-    elif request.param in ("cpu-portable", "reference"):
-        monkeypatch.setenv("COREHOOKS_BACKEND", request.param)
-        assert ops.backend("cpu") == request.param
-    elif request.param == "native":
-        assert ops.backend("cpu").startswith("cpu-")
-    else:
+    """Runs a test on each backend whose averages have the bits of the reference."""
+    yield from use_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["emulated"] if EMULATOR else [*BACKENDS, "foreach"])
+def any_backend(request, monkeypatch):
+    yield from use_backend(request.param, monkeypatch)
+
+
+def use_backend(name, monkeypatch):
+    """For CUDA, new tensors are on the GPU by default."""
+    if name in ("cpu-portable", "reference", "foreach"):
+        monkeypatch.setenv("COREHOOKS_BACKEND", name)
+        assert ops.backend("cpu") == name.replace("foreach", "reference")
+    elif name == "cuda":
         assert ops.backend("cuda") == "cuda"
         torch.set_default_device("cuda")
-    yield request.param
+    else:
+        assert ops.backend("cpu").startswith("cpu-")
+    yield name
     torch.set_default_device(None)
 
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Each native call from here on, as (table, source code, copy code, weights, refresh)."""
+    """Each launch of a kernel from here on, as its op's name and its rows of tensors."""
     ops.backend("cpu")  # Gets the self-check out of the way.
-    calls, sweep = [], _native.Kernels.sweep
+    calls, original = [], _pass.Pass.launches
 
     def record(self, *arguments, **keywords):
-        calls.append((*arguments, *keywords.values()))
-        sweep(self, *arguments, **keywords)
+        for _, batch, _ in self._batches:
+            calls.append((self._op.name, list(map(self._row, self._engine.rows(batch)))))
+        return original(self, *arguments, **keywords)
 
-    monkeypatch.setattr(_native.Kernels, "sweep", record)
+    monkeypatch.setattr(_pass.Pass, "launches", record)
     return calls

@@ -40,8 +40,9 @@ def cloned(state):
 
 
 def falls_back(backend, match):
-    """Expects the warning, except where the user asked for the reference."""
-    return nullcontext() if backend == "reference" else pytest.warns(FallbackWarning, match=match)
+    """Expects the warning, except where the user asked for plain torch."""
+    forced = backend in ("reference", "foreach")
+    return nullcontext() if forced else pytest.warns(FallbackWarning, match=match)
 
 
 @contextmanager

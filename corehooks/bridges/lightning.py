@@ -39,7 +39,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._guard = ExitStack()
-        if holds_an_average(pl_module):
+        if holds_an_average(pl_module.parameters()):
             wrap(self._guard, trainer.strategy, "load_model_state_dict", _refuse_to_load)
         if stage not in ("fit", "validate"):
             return

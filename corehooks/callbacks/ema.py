@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
 from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.amp.grad_scaler import GradScaler
 
 from corehooks import _checks, _modules
 from corehooks.callbacks import _priorities
+from corehooks.callbacks._cadence import Cadence
 from corehooks.weights import _ema_state
+from corehooks.weights._averager import Averager
+from corehooks.weights._inventory import check_patterns
+from corehooks.weights._swap import Block
 from corehooks.weights.decay import DEFAULT_DECAY, Decay, as_decays
-from corehooks.weights.ema import EMA
+from corehooks.weights.ema import EMA, averager_of
 
 _STATE_VERSION = 1
 
@@ -28,7 +30,10 @@ class EMACallback:
 
     Args:
         validate_with: The index of the average to validate with, or None for the raw weights.
-        backup_device: See `EMA.swapped`. The other arguments are those of `EMA`.
+        backup_device: See `EMA.swapped`.
+        side_stream: With `device="cpu"`, copy the parameters out while the next forward pass
+            runs. This assumes that only the optimizer's step writes to them: no clamp, no forced
+            normalisation, no load. The other arguments are those of `EMA`.
     """
 
     def __init__(
@@ -43,6 +48,7 @@ class EMACallback:
         skip_nonfinite: bool = False,
         validate_with: int | None = 0,
         backup_device: torch.device | str | None = None,
+        side_stream: bool = False,
     ) -> None:
         _checks.choice("buffers", buffers, ("copy", "average"))
         self._decays = as_decays(decay)
@@ -72,13 +78,10 @@ class EMACallback:
         }
         self._ema: EMA | None = None
         self._loaded: Mapping[str, Any] | None = None  # State that came before the model did.
-        self._pending_steps = 0
         self._idle_since: int | None = None
-        self._scale: tuple[GradScaler, float] | None = None
-        self._armed_at: int | None = None
-        self._stepping: dict[int, Any] = {}  # The optimizers of this step.
-        self._steps_several = False
-        self._swap = ExitStack()
+        self._side_stream = _checks.flag("side_stream", side_stream)
+        self._cadence = Cadence(self._update_iter)
+        self._swap: Block | None = None
 
     @property
     def ema(self) -> EMA:
@@ -94,68 +97,43 @@ class EMACallback:
         self._start_if_loaded(model)
 
     def on_train_start(self, model: nn.Module, iteration: int = 0) -> None:
-        if self._ema is not None and self._ema._model is not _modules.unwrap(model):
+        if self._ema is not None and averager_of(self._ema).model is not _modules.unwrap(model):
             raise RuntimeError("This EMACallback averages another model. Make a new one for each.")
         self._start_if_loaded(model)
         if self._ema is None and iteration >= self._start_iter:
             self._start(model)
         elif self._ema is None:
             # Now, rather than hours later at start_iter.
-            EMA._check_arguments(model, self._options["exclude"])
+            check_patterns(model, self._options["exclude"])
         self._idle_since = iteration
 
     def on_before_optimizer_step(
         self, model: nn.Module, optimizer: Any, scheduler: Any, grad_scaler: Any, iteration: int = 0
     ) -> None:
-        # Fused optimizers step even when the scaler says skip, so only the scale's drop tells.
-        scaling = grad_scaler is not None and grad_scaler.is_enabled()
-        self._scale = (grad_scaler, grad_scaler.get_scale()) if scaling else None
-        # With several, as in a GAN, the one update must wait for the last of them.
-        self._steps_several |= bool(self._stepping)
-        self._stepping[id(optimizer)] = optimizer
-        if self._ema is None or self._steps_several:
-            return
-        self._ema._optimizer = optimizer
-        fusable = self._ema._fusable_optimizer()
-        if fusable is not None and self._pending_steps + 1 >= self._update_iter:
-            self._armed_at = self._ema._attempts
-            self._ema._arm(fusable, self._pending_steps + 1)
+        self._cadence.before_step(self._averager, optimizer, grad_scaler)
 
     # Not in on_training_step_end: Cosmos saves before that, and would save a stale average.
     def on_before_zero_grad(
         self, model: nn.Module, optimizer: Any, scheduler: Any, iteration: int = 0
     ) -> None:
         self._idle_since = None
-        stepped, self._stepping = list(self._stepping.values()), {}
-        optimizer = stepped if len(stepped) > 1 else optimizer
         self._start_if_loaded(model)
-        if self._ema is None:
-            if iteration + 1 >= self._start_iter:
-                self._start(model, optimizer)
-            return
-        updated = self._disarm()
-        self._ema._optimizer = optimizer
-        scale, self._scale = self._scale, None
-        if updated:
-            self._pending_steps = 0
-        elif scale is None or scale[0].get_scale() >= scale[1]:
-            self._pending_steps += 1
-            if self._pending_steps >= self._update_iter:
-                self._ema.update(self._pending_steps)
-                self._pending_steps = 0
+        stepped = self._cadence.after_step(self._averager, optimizer)
+        if self._ema is None and iteration + 1 >= self._start_iter:
+            self._start(model, stepped)
 
     def on_validation_start(
         self, model: nn.Module, dataloader_val: Any, iteration: int = 0
     ) -> None:
         self._start_if_loaded(model)
-        self._swap.close()
+        self._swap_out()
         # Until its first update, the average is an old copy that the live weights have overtaken.
         if self._ema is not None and self._ema.num_updates and self._validate_with is not None:
-            swap = self._ema.swapped(self._validate_with, backup_device=self._backup_device)
-            self._swap.enter_context(swap)
+            self._swap = self._ema.swapped(self._validate_with, backup_device=self._backup_device)
+            self._swap.__enter__()
 
     def on_validation_end(self, model: nn.Module, iteration: int = 0) -> None:
-        self._swap.close()
+        self._swap_out()
 
     def on_train_end(self, model: nn.Module, iteration: int = 0) -> None:
         if self._idle_since is not None and iteration > self._idle_since:
@@ -168,13 +146,14 @@ class EMACallback:
         self.on_app_end()
 
     def on_app_end(self) -> None:
-        self._stepping = {}
-        self._disarm()
-        self._swap.close()
+        self._cadence.abandon_step()
+        self._swap_out()
+        if self._ema is not None:
+            averager_of(self._ema).wait()
 
     def state_dict(self) -> dict[str, Any]:
         ema = self._loaded if self._ema is None else self._ema.state_dict()
-        return {"version": _STATE_VERSION, "pending_steps": self._pending_steps, "ema": ema}
+        return {"version": _STATE_VERSION, "pending_steps": self._cadence.pending, "ema": ema}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         _checks.state_version("an EMACallback's state", state, _STATE_VERSION)
@@ -188,7 +167,17 @@ class EMACallback:
             self._loaded = saved
         else:
             self._ema.load_state_dict(saved)
-        self._pending_steps = int(state["pending_steps"])
+        self._cadence = Cadence(self._update_iter, int(state["pending_steps"]))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_cadence" not in state:  # The first release's.
+            cadence = Cadence(state["_update_iter"], state["_pending_steps"])
+            state = {**state, "_cadence": cadence, "_swap": None, "_side_stream": False}
+        vars(self).update(state)
+
+    @property
+    def _averager(self) -> Averager | None:
+        return None if self._ema is None else averager_of(self._ema)
 
     def _start_if_loaded(self, model: nn.Module) -> None:
         if self._loaded is not None:
@@ -196,15 +185,12 @@ class EMACallback:
 
     def _start(self, model: nn.Module, optimizer: object = None) -> None:
         ema = EMA(model, self._decays, optimizer=optimizer, **self._options)
+        averager_of(ema).side_stream = self._side_stream
         if self._loaded is not None:
             ema.load_state_dict(self._loaded)
         self._ema, self._loaded = ema, None
 
-    def _disarm(self) -> bool:
-        """Returns whether the optimizer's write-back has made the update."""
-        armed_at, self._armed_at = self._armed_at, None
-        if armed_at is None or self._ema is None:
-            return False
-        if (optimizer := self._ema._fusable_optimizer()) is not None:
-            optimizer._write_back_once = None
-        return self._ema._attempts != armed_at
+    def _swap_out(self) -> None:
+        if self._swap is not None:
+            self._swap.close()
+            self._swap = None

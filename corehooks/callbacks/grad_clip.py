@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from corehooks import _checks
+from corehooks._optimizers import leaf_optimizers
 from corehooks._tensors import local, placement, whole
 from corehooks.callbacks import _priorities
 from corehooks.callbacks._attached import Attached
-from corehooks.weights._optimizers import leaf_optimizers
 
 
 class GradClipCallback(Attached):

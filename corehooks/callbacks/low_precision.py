@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from corehooks import _checks
 from corehooks._modules import unwrap
+from corehooks._optimizers import foreign_pairs, leaf_optimizers
 from corehooks._tensors import local
 from corehooks.callbacks import _priorities
-from corehooks.ops._plan import Sweep
-from corehooks.weights._optimizers import foreign_pairs, leaf_optimizers
+from corehooks.ops import master_copy_
 
 _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
@@ -54,7 +54,6 @@ class LowPrecisionCallback:
             raise ValueError(f"dtype must be one like torch.bfloat16 or 'bf16', not {dtype!r}.")
         self._dtype = self._given
         self._exclude = {exclude} if isinstance(exclude, str) else set(exclude)
-        self._copy = Sweep("copy")
         self._behind: Any = None  # The optimizer whose masters are ahead of the parameters.
         self.priority: dict[str, float] = {
             "on_training_step_start": _priorities.BATCH_CAST,
@@ -91,7 +90,7 @@ class LowPrecisionCallback:
         optimizer, self._behind = self._behind, None
         pairs = [pair for leaf in leaf_optimizers(optimizer) for pair in foreign_pairs(leaf)]
         if pairs:
-            self._copy([[local(master) for _, master in pairs], [local(p) for p, _ in pairs]])
+            master_copy_([local(p) for p, _ in pairs], [local(master) for _, master in pairs])
 
     def _is_low(self, model: nn.Module) -> bool:
         if self._dtype is None:

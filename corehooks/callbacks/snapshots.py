@@ -19,6 +19,7 @@ from corehooks.callbacks.ema import EMACallback
 from corehooks.core import _ranks
 from corehooks.weights import _snapshots
 from corehooks.weights.decay import PowerDecay
+from corehooks.weights.ema import averager_of
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16}
 
@@ -116,7 +117,7 @@ class EMASnapshotCallback(EMACallback, Attached):
 
     def _write_frozen(self, averaged: set[str], iteration: int) -> None:
         """They may be most of the model, so they are stored again only if they have changed."""
-        model = self.ema._model
+        model = averager_of(self.ema).model
         named = model.named_parameters(remove_duplicate=False)
         plain = {_modules.plain_name(model, name): tensor.detach() for name, tensor in named}
         frozen = {name: tensor for name, tensor in plain.items() if name not in averaged}

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler
 
-from corehooks import AnyCallback, CheckpointError, Trainer, ops
+from corehooks import AnyCallback, CheckpointError, FusedAdamW, Trainer, ops
 from corehooks._modules import reshard, unwrap
 from corehooks.callbacks import (
     EMACallback,
@@ -67,7 +67,7 @@ def train(arguments: argparse.Namespace) -> None:
         batches = torch.split(held_out[:_HELD_OUT_WINDOWS].to(device), 256)
         trainer.fit(
             model,
-            partial(torch.optim.AdamW, lr=1e-2),
+            partial(FusedAdamW, lr=1e-2, max_grad_norm=1.0),
             DataLoader(dataset, max(1, _BATCH // world_size), sampler=sampler),
             step=next_byte_loss,
             val_loader=batches,

@@ -24,19 +24,18 @@ def run(arguments: argparse.Namespace) -> int:
         "torch": f"{torch.__version__} (CUDA {torch.version.cuda or 'none'})",
         "built with torch": _native.build_record().get("torch", "no build has run"),
     }
-    for library, title in _native.LIBRARIES.items():
-        problem = _native.load_library(library)
-        rows[f"{title} library"] = problem or f"loaded from {_native.library_path(library)}"
+    for kind in ("cpu", "cuda"):
+        found = _native.library(kind)
+        rows[f"{kind.upper()} library"] = (
+            found if isinstance(found, str) else f"loaded from {found.__file__}"
+        )
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     for device in (torch.device("cpu"), *gpus):
         with reporting(ValueError):
-            kernels = _native.kernels_for(device)
+            backend = _native.backend_for(device)
         label = f"{device} ({torch.cuda.get_device_name(device)})" if device in gpus else device
-        rows[f"backend on {label}"] = (
-            kernels.name
-            if isinstance(kernels, _native.Kernels)
-            else f"reference, because {kernels or 'COREHOOKS_BACKEND says so'}"
-        )
+        reason = f", because {backend.problem or 'COREHOOKS_BACKEND says so'}"
+        rows[f"backend on {label}"] = backend.name + ("" if backend.launcher else reason)
     if not gpus:
         rows["GPUs"] = "none that torch can see"
     for label, value in rows.items():

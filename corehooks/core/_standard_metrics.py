@@ -11,6 +11,8 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from torch import Tensor
+
 from corehooks._modules import unwrap
 from corehooks.core import _ranks
 from corehooks.core._metrics import combine
@@ -23,6 +25,7 @@ _VALIDATION_RATIOS = {
     "val/loss": ("val_objective_numerator", "val_objective_denominator"),
     "val/token_ce": ("val_token_ce_sum", "val_n_valid_tokens"),
 }
+_OPTIMIZERS_NORM = "optim/grad_norm of the optimizer"
 _SECOND_NAMES = {"train/loss": "train/loss_avg", "val/loss": "val/objective"}
 
 
@@ -99,6 +102,12 @@ class StandardMetrics:
         self, model: Any, optimizer: Any, scheduler: Any, iteration: int
     ) -> None:
         self._add_time("timer/optimizer_step", self._section_start)
+        if isinstance(norm := getattr(optimizer, "grad_norm", None), Tensor):
+            # A skipped step's norm must not swamp the mean.
+            skips = getattr(optimizer, "skip_nonfinite", False) or (
+                self._grad_scaler is not None and self._grad_scaler.is_enabled()
+            )
+            self._run._metrics.record(_OPTIMIZERS_NORM, norm, norm.isfinite() if skips else 1)
 
     def on_training_step_batch_end(
         self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int
@@ -157,6 +166,8 @@ class StandardMetrics:
     def log(self, iteration: int) -> set[str]:
         """Every rank makes the same collectives, whatever it has recorded. Returns the names."""
         totals = self._run._metrics.take()
+        if norm := totals.pop(_OPTIMIZERS_NORM, None):  # A callback's is from before its own clip.
+            totals.setdefault("optim/grad_norm", norm)
         if self._steps:
             totals |= {name: ("mean", time, self._steps) for name, time in self._seconds.items()}
             self._seconds, self._steps = {}, 0

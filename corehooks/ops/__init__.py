@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from corehooks import _checks
+from corehooks._tensors import is_tracing
 from corehooks.ops import _native
 from corehooks.ops._native import FallbackWarning
-from corehooks.ops._plan import Sweep
+from corehooks.ops._pass import Pass
+from corehooks.ops._reference import AVERAGE, COPY
 
 __all__ = ["FallbackWarning", "backend", "ema_update_", "master_copy_"]
-
-_average, _copy = Sweep("average"), Sweep("copy")
 
 
 def ema_update_(averages: Iterable[Tensor], sources: Iterable[Tensor], decay: float) -> None:
@@ -25,7 +25,7 @@ def ema_update_(averages: Iterable[Tensor], sources: Iterable[Tensor], decay: fl
     """
     decay = _checks.fraction("decay", decay)
     averages, sources = _as_list("averages", averages), _as_list("sources", sources)
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or is_tracing():
         with torch.no_grad():
             torch.ops.corehooks.ema_update_(averages, sources, decay)
     else:
@@ -35,7 +35,7 @@ def ema_update_(averages: Iterable[Tensor], sources: Iterable[Tensor], decay: fl
 def master_copy_(params: Iterable[Tensor], masters: Iterable[Tensor]) -> None:
     """Rounds each master into its parameter, as `param.copy_(master)` does."""
     params, masters = _as_list("params", params), _as_list("masters", masters)
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or is_tracing():
         with torch.no_grad():
             torch.ops.corehooks.master_copy_(params, masters)
     else:
@@ -43,9 +43,8 @@ def master_copy_(params: Iterable[Tensor], masters: Iterable[Tensor]) -> None:
 
 
 def backend(device: torch.device | str = "cpu") -> str:
-    """What runs on `device`: "cuda", "cpu-avx2", "cpu-portable" or "reference"."""
-    kernels = _native.kernels_for(torch.device(device))
-    return kernels.name if isinstance(kernels, _native.Kernels) else "reference"
+    """What runs on `device`: "cuda", "cpu-avx2", "cpu-portable", or "reference" for plain torch."""
+    return _native.backend_for(torch.device(device)).name
 
 
 def _as_list(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -56,14 +55,14 @@ def _as_list(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
 
 def _ema_update(averages: list[Tensor], sources: list[Tensor], decay: float) -> None:
     # 1 - decay is formed in double: in fp32 it is 1.3% off at a decay of 0.999999.
-    _average([sources, averages], [1 - decay])
+    Pass(AVERAGE, [sources, averages]).run(weights=[1 - decay])
 
 
 def _master_copy(params: list[Tensor], masters: list[Tensor]) -> None:
-    _copy([masters, params])
+    Pass(COPY, [masters, params]).run()
 
 
-# The native op takes addresses, so a compiler could not see what it writes. These forms tell it.
+# The kernels go around torch's dispatcher. These forms show a tracer what is read and written.
 _library = torch.library.Library("corehooks", "FRAGMENT")  # type: ignore[no-untyped-call]
 for _schema, _function in (
     ("ema_update_(Tensor(a!)[] averages, Tensor[] sources, float decay) -> ()", _ema_update),

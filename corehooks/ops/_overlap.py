@@ -46,6 +46,8 @@ def overlaps_itself(tensor: Tensor) -> bool:
 
 def share_memory(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors whose extents meet have a byte in common. Column slices do not."""
+    if first.device != second.device:
+        return False
     if dense_and_alike([first]) and dense_and_alike([second]):
         return True
     ours = _addresses(first, first.data_ptr()).sort().values

@@ -1,109 +1,126 @@
-"""The ops in plain torch, for every device, dtype and layout, with the bits of csrc/element.h."""
+"""The ops of csrc/ops, each with its maths in plain torch, on one row of any device and dtype."""
 
 from __future__ import annotations
 
 import array
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-# Elements worked on at a time. On a CPU they stay in the cache; elsewhere launches cost more.
-_CPU_PIECE = 1 << 17
-_DEVICE_PIECE = 1 << 22
+from corehooks.ops import _scratch
+
+Cells = Sequence[Tensor]
 
 
-class Reference:
-    """Keeps its scratch memory, so that only the first call allocates."""
+class Op(NamedTuple):
+    name: str
+    columns: tuple[str, ...]
+    """For messages. If the op has `averaged`, any further columns are averages of that one."""
+    first_written: int
+    reference: Callable[..., Tensor | None]
+    sample: tuple[Sequence[torch.dtype], dict[str, Any]]
+    """The dtypes and scalars of its self-check."""
+    averaged: int | None = None
+    per_row: int | None = None
+    exact: bool = True
+    """Whether every backend gives the same bits."""
 
-    def __init__(self) -> None:
-        self._scratch: dict[tuple[str, torch.device, torch.dtype], Tensor] = {}
 
-    @torch.no_grad()
-    def sweep(
-        self,
-        source: Tensor,
-        copy: Tensor | None,
-        averages: Sequence[Tensor],
-        weights: Sequence[float],
-    ) -> None:
-        if not averages:
-            if copy is not None:
-                copy.copy_(source)
-            return
-        tensors = [source, *averages, *([] if copy is None else [copy])]
-        if source.is_complex():
-            tensors = [torch.view_as_real(tensor) for tensor in tensors]
-        double = any(tensor.dtype == torch.float64 for tensor in tensors)
-        dtype = torch.float64 if double else torch.float32
-        for piece, *targets in _pieces(tensors):
-            wide = self._widened("source", piece, dtype)
-            if copy is not None:
-                targets.pop().copy_(piece)
-            for average, weight in zip(targets, weights, strict=True):
-                self._blend(average, wide, weight)
-
-    @torch.no_grad()
-    def refresh(self, parameter: Tensor, master: Tensor) -> None:
-        for parameter_piece, master_piece in _pieces([parameter, master]):
-            rounded = self._like("rounded", parameter_piece).copy_(master_piece)
-            current = self._like("mask", master_piece, torch.bool)
-            torch.eq(rounded, parameter_piece, out=current)
-            wide = self._widened("source", parameter_piece, master.dtype)
-            torch.where(current, master_piece, wide, out=master_piece)
-
-    def scratch_beside(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        """Memory on the tensor's device and in its order, which is good until the next call."""
-        strides = torch.empty_like(tensor, device="meta").stride()
-        memory = self._memory("staging", tensor.device, dtype, tensor.numel())
-        return memory.as_strided(tensor.shape, strides)
-
-    def _blend(self, average: Tensor, source: Tensor, weight: float) -> None:
-        if source.dtype == torch.float32:
-            weight = _to_float32(weight)
+def _average(cells: Cells, weights: Sequence[float] = ()) -> None:
+    source, *averages = (torch.view_as_real(c) if c.is_complex() else c for c in cells)
+    double = any(cell.dtype == torch.float64 for cell in (source, *averages))
+    source = _scratch.widened("source", source, torch.float64 if double else torch.float32)
+    for average, weight in zip(averages, weights, strict=True):
+        weight = weight if double else array.array("f", [weight])[0]
         if weight == 1:
             average.copy_(source)
         elif weight != 0:
-            wide = self._widened("average", average, source.dtype)
-            mixed, infinite = self._like("mixed", wide), self._like("mask", wide, torch.bool)
-            torch.eq(torch.abs(wide, out=mixed), self._scalar("inf", wide, math.inf), out=infinite)
-            torch.sub(wide, source, out=mixed).mul_(self._scalar("weight", wide, weight))
+            wide = _scratch.widened("average", average, source.dtype)
+            mixed, infinite = _scratch.like("mixed", wide), _scratch.like("mask", wide, torch.bool)
+            torch.eq(torch.abs(wide, out=mixed), _scratch.scalar(wide, math.inf), out=infinite)
+            torch.sub(wide, source, out=mixed).mul_(_scratch.scalar(wide, weight))
             torch.where(infinite, source, torch.sub(wide, mixed, out=mixed), out=wide)
             if wide is not average:
                 average.copy_(wide)
 
-    def _scalar(self, role: str, like: Tensor, value: float) -> Tensor:
-        # torch would allocate a tensor for a Python number at each use.
-        return self._memory(role, like.device, like.dtype, 1).view(()).fill_(value)
 
-    def _widened(self, role: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        return tensor if tensor.dtype == dtype else self._like(role, tensor, dtype).copy_(tensor)
-
-    def _like(self, role: str, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return self._memory(role, like.device, dtype or like.dtype, like.numel()).view(like.shape)
-
-    def _memory(self, role: str, device: torch.device, dtype: torch.dtype, size: int) -> Tensor:
-        memory = self._scratch.get((role, device, dtype))
-        if memory is None or len(memory) < size:
-            with torch.inference_mode(False):
-                memory = torch.empty(size, dtype=dtype, device=device)
-            self._scratch[role, device, dtype] = memory
-        return memory[:size]
+def _copy(cells: Cells, weights: Sequence[float] = ()) -> None:
+    cells[1].copy_(cells[0])
+    if weights:
+        _average([cells[0], *cells[2:]], weights)
 
 
-def _to_float32(value: float) -> float:
-    return array.array("f", [value])[0]
+def _refresh(cells: Cells) -> None:
+    parameter, master = cells
+    current = _scratch.like("mask", master, torch.bool)
+    torch.eq(_scratch.like("rounded", parameter).copy_(master), parameter, out=current)
+    torch.where(current, master, _scratch.widened("source", parameter, master.dtype), out=master)
 
 
-def _pieces(tensors: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
-    """Cuts tensors of one shape alike into views of a bounded size."""
-    first = tensors[0]
-    limit = _CPU_PIECE if first.is_cpu else _DEVICE_PIECE
-    if first.numel() <= limit:
-        yield tensors
-        return
-    outermost = max((d for d in range(first.dim()) if first.size(d) > 1), key=first.stride)
-    step = max(1, limit // (first.numel() // first.size(outermost)))
-    for parts in zip(*(torch.split(tensor, step, outermost) for tensor in tensors), strict=True):
-        yield from _pieces(parts)
+def _exchange(cells: Cells) -> None:
+    first = _scratch.like("source", cells[0]).copy_(cells[0])
+    cells[0].copy_(cells[1])
+    cells[1].copy_(first)
+
+
+def _squares(cells: Cells) -> Tensor:
+    values = torch.view_as_real(cells[0]) if cells[0].is_complex() else cells[0]
+    return values.to(torch.promote_types(values.dtype, torch.float32)).square().sum()
+
+
+def _count(cells: Cells) -> None:
+    cells[0].add_(1)
+
+
+def _adamw(cells: Cells, has_master: bool, weights: Sequence[float] = (), **given: Any) -> None:
+    gradient, steps, weight, mean, square, *rest = (
+        torch.view_as_real(cell) if cell.is_complex() else cell for cell in cells
+    )
+    if has_master:
+        _refresh([rest[0], weight])
+    t = steps.to(weight.dtype) + 1
+    if cells[0].is_complex():
+        t = t.unsqueeze(-1)
+    bias1, bias2 = (-(t * _log(given[name])).expm1() for name in ("beta1", "beta2"))
+    gradient = gradient.to(weight.dtype) * _bare(given["gradient_factor"])
+    for moment, beta, value in ((mean, "beta1", gradient), (square, "beta2", gradient.square())):
+        moment.sub_(moment * (1 - given[beta])).add_(value * (1 - given[beta]))
+    rate, denominator = _bare(given["lr"]), square.sqrt() / bias2.sqrt() + given["eps"]
+    change = weight * (rate * given["weight_decay"]) + mean * (rate / bias1) / denominator
+    torch.where(weight.isinf(), weight, weight - change, out=weight)
+    if has_master:
+        rest.pop(0).copy_(weight)
+    _average([weight, *rest], weights)
+
+
+def _log(beta: float) -> float:
+    return math.log(beta) if beta else -math.inf
+
+
+def _bare(scalar: Tensor | float) -> Tensor | float:
+    return scalar.reshape(()) if isinstance(scalar, Tensor) else scalar
+
+
+_FP32, _BF16 = torch.float32, torch.bfloat16
+_ONE: dict[str, Any] = {"weights": [0.3]}
+AVERAGE = Op("average", ("sources",), 1, _average, ([_BF16, _FP32], _ONE), averaged=0)
+COPY = Op("copy", ("masters", "params"), 1, _copy, ([_FP32, _BF16, _FP32], _ONE), averaged=0)
+REFRESH = Op("refresh", ("params", "masters"), 1, _refresh, ([_BF16, _FP32], {}))
+EXCHANGE = Op("exchange", ("params", "averages"), 0, _exchange, ([_FP32, _FP32], {}))
+SQUARES = Op("squares", ("gradients",), 1, _squares, ([_BF16], {}), exact=False)
+COUNT = Op("count", ("steps",), 0, _count, ([_FP32], {}))
+_STEP = _ONE | {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.1}
+_STEP["gradient_factor"] = 0.5
+_STATE = ("gradients", "steps", "weights", "exp_avg", "exp_avg_sq")
+ADAMW = Op("adamw", _STATE, 2, partial(_adamw, has_master=False), ([_FP32] * 6, _STEP), 2, 1, False)
+ADAMW_WITH_MASTERS = ADAMW._replace(
+    name="adamw_with_masters",
+    columns=(*_STATE, "params"),
+    reference=partial(_adamw, has_master=True),
+    sample=([_BF16, *[_FP32] * 4, _BF16, _FP32], _STEP),
+)
+OPS = [AVERAGE, COPY, REFRESH, EXCHANGE, SQUARES, COUNT, ADAMW, ADAMW_WITH_MASTERS]

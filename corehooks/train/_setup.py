@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -34,6 +35,19 @@ def build_optimizer(given: Optimizer | Callable[..., Optimizer], model: nn.Modul
     if not hasattr(built, "param_groups"):
         raise TypeError(f"optimizer must be a torch optimizer, or return one; got {built!r}.")
     return built  # type: ignore[no-any-return]
+
+
+def warn_of_lossy_accumulation(model: nn.Module, micro_batches: int) -> None:
+    """From this many on, rounding the running sum can cost a tenth of each new term."""
+    plain = (each for each in model.parameters() if each.requires_grad and not is_dtensor(each))
+    for dtype in {each.grad_dtype or each.dtype for each in plain}:
+        if dtype.itemsize == 2 and micro_batches * torch.finfo(dtype).eps >= 1 / 4:
+            warnings.warn(
+                f"The gradients of {micro_batches} micro-batches will be added up in {dtype}, "
+                "which loses much of the later ones. Set parameter.grad_dtype = torch.float32 on "
+                "each parameter, and use FusedAdamW or MasterWeightOptimizer.",
+                stacklevel=3,
+            )
 
 
 def build_scheduler(

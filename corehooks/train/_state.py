@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from corehooks import _checks, _modules
+from corehooks._optimizers import master_pairs
 from corehooks._tensors import local, shard_for, sharded_like
 from corehooks.train import _folders, _random
 from corehooks.train._folders import CheckpointError
@@ -77,9 +78,7 @@ def _optimized_names(loop: Loop, model: Mapping[str, Any]) -> list[list[str]]:
     """An optimizer's state goes by position, so what stands at each position is saved with it."""
     names = {id(value): name for name, value in model.items()}
     # A MasterWeightOptimizer's groups hold masters in the places of the parameters.
-    masters = zip(
-        *(getattr(loop.optimizer, n, ()) for n in ("_parameters", "_masters")), strict=False
-    )
+    masters = master_pairs(loop.optimizer)
     names |= {id(master): names[id(param)] for param, master in masters if id(param) in names}
     return [
         [

@@ -112,6 +112,7 @@ class Trainer(Generic[M]):
             raise TypeError(f"step must be a function of the model and a batch, not {step!r}.")
         if self._validation_iter and val_loader is None:
             raise ValueError("validation_iter is set, but fit() got no val_loader.")
+        _setup.warn_of_lossy_accumulation(model, self.run.grad_accum_iter)
         device = _setup.device_of(model)
         stream = Stream(train_loader, device)
         scaler = grad_scaler or GradScaler(device.type, enabled=self._autocast == torch.float16)

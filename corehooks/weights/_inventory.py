@@ -11,9 +11,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from corehooks import _checks, _modules
-from corehooks.ops import _changes
 
 _requires_grad = operator.attrgetter("requires_grad")
+layout = operator.attrgetter("dtype", "device", "shape")
 
 
 @dataclass(eq=False)
@@ -33,7 +33,7 @@ class Slot:
 
 
 class Inventory:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, exclude: Sequence[str] = ()) -> None:
         _modules.check_model(model)
         _modules.reshard(model)
         modules = list(_modules.named_modules(model))
@@ -55,24 +55,57 @@ class Inventory:
                     slot.names.append(prefix + key)
                     slot.places.append((holder, key))
         self.slots = list(slots.values())
+        self.included = [slot for slot in self.slots if not matches(slot, exclude)]
+        self.sharded_modules = _modules.fsdp_modules(model)
 
         parts = [module for _, module in modules]
-        self._dicts = [each for part in parts for each in (part._modules, part._parameters)]
-        self._buffer_dicts = [part._buffers for part in parts]  # A forward pass may rebind these.
-        self._kept_alive = (
-            [[*d.items()] for d in self._dicts],
-            [[*d.keys()] for d in self._buffer_dicts],
-        )
-        self._known = self._entries()
-        parameters = (slot.tensor for slot in self.slots if not slot.is_buffer)
-        self._frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+        self._entries = _Entries([each for m in parts for each in (m._modules, m._parameters)])
+        self._buffer_dicts = [part._buffers for part in parts if len(part._buffers)]
+        self._bufferless = [part._buffers for part in parts if not len(part._buffers)]
+        self._transient = [part._non_persistent_buffers_set for part in parts if len(part._buffers)]
+        self._buffers = self._describe_buffers()
+        self._parameters = [slot.tensor for slot in self.included if not slot.is_buffer]
+        self._frozen = [each for each in self._parameters if not each.requires_grad]
+        self._layouts = list(map(layout, self._parameters)), list(map(set, self._transient))
 
     def unchanged(self) -> bool:
         """Whether the model has the same parameters and buffers' names, and none has thawed."""
-        return self._entries() == self._known and not any(map(_requires_grad, self._frozen))
+        return (
+            self._entries.unchanged()
+            and not any(self._bufferless)
+            and self._describe_buffers() == self._buffers
+            and not any(map(_requires_grad, self._frozen))
+        )
 
-    def _entries(self) -> object:
-        return _changes.entries(self._dicts), _changes.entry_types(self._buffer_dicts)
+    def laid_out_as_it_was(self, trust_parameters: bool) -> bool:
+        """What an update need not know: it reads masters in the place of their parameters."""
+        return self._transient == self._layouts[1] and (
+            trust_parameters or list(map(layout, self._parameters)) == self._layouts[0]
+        )
+
+    def _describe_buffers(self) -> list[tuple[str, type]]:
+        # A forward pass may rebind these.
+        return [(key, type(value)) for each in self._buffer_dicts for key, value in each.items()]
+
+
+class _Entries:
+    """Tells whether dicts still hold the very same objects, with no Python code for each."""
+
+    def __init__(self, dicts: list[Any]) -> None:
+        self._empty = [each for each in dicts if not len(each)]
+        self._filled = [each for each in dicts if len(each)]
+        self._holders = [each for each in dicts for _ in each.items()]
+        self._keys = [key for each in dicts for key, _ in each.items()]
+        self._values = [value for each in dicts for _, value in each.items()]
+
+    def unchanged(self) -> bool:
+        if any(self._empty) or sum(map(len, self._filled)) != len(self._keys):
+            return False
+        try:
+            values = map(operator.getitem, self._holders, self._keys)
+            return all(map(operator.is_, values, self._values))
+        except KeyError:
+            return False
 
 
 def matches(slot: Slot, patterns: Sequence[str]) -> bool:
@@ -84,7 +117,8 @@ def matches(slot: Slot, patterns: Sequence[str]) -> bool:
     )
 
 
-def check_patterns(slots: Sequence[Slot], patterns: Sequence[str]) -> None:
+def check_patterns(model: nn.Module, patterns: Sequence[str]) -> None:
+    slots = Inventory(model).slots
     for pattern in patterns:
         if not any(matches(slot, [pattern]) for slot in slots):
             suggestion = _checks.nearest(pattern, (name for slot in slots for name in slot.names))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from corehooks._tensors import address, local, shard_for, sharded_like
+from corehooks._tensors import address, local, placement, shard_for, sharded_like
 from corehooks.weights._inventory import Slot
 
 
@@ -58,5 +58,8 @@ def conformed(
         if not reuse or not alike or 0 != address(shard) == address(target):
             memory = torch.empty_strided(target.shape, strides, dtype=dtype, device=device)
             shard = memory if shard.is_meta else memory.copy_(shard)
+        elif placement(value) == placement(like) and not value.requires_grad:
+            result.append(value)
+            continue
         result.append(sharded_like(shard, like))
     return result

@@ -1,158 +1,149 @@
-"""One EMA update, planned ahead for a model that does not change."""
+"""One EMA update: which tensors go to the kernels, to foreach ops, or to a worker."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain
 
 import torch
 from torch import Tensor
 
-from corehooks._tensors import address, local, local_shards
-from corehooks.ops import _changes, _native
-from corehooks.ops._plan import Plan
-from corehooks.ops._validate import check_not_freed
+from corehooks._optimizers import Pairs
+from corehooks._tensors import address, has_memory, is_tracing
+from corehooks.ops import _native, _plain, _validate
+from corehooks.ops._lerp import Lerp
+from corehooks.ops._pass import Pass
+from corehooks.ops._reference import COPY
+from corehooks.weights import _offload
+from corehooks.weights._inventory import layout
+from corehooks.weights._rows import Rows
 from corehooks.weights._shadow import Shadow
 
-Pairs = Sequence[tuple[Tensor, Tensor]]
-
-
-class _Pass:
-    """A plan and its tensors. Buffers are its last sources, and are looked up on each run."""
-
-    def __init__(
-        self, shadows: Sequence[Shadow], masters: dict[int, Tensor], *, write_back: bool
-    ) -> None:
-        shadows = sorted(shadows, key=lambda shadow: shadow.slot.is_buffer)
-        self._buffers = [shadow.slot for shadow in shadows if shadow.slot.is_buffer]
-        parameters = [shadow.slot.tensor for shadow in shadows if not shadow.slot.is_buffer]
-        self._sources = [masters.get(id(parameter), parameter) for parameter in parameters]
-        averages = [list(column) for column in zip(*(s.values for s in shadows), strict=True)]
-        self._targets = [parameters, *averages] if write_back else averages
-        self._plan = Plan("copy" if write_back else "average", self._columns()) if shadows else None
-
-    def run(self, addresses: object, weights: Sequence[float]) -> None:
-        if self._plan:
-            self._plan.run(self._columns(), addresses, weights)
-
-    def _columns(self) -> list[list[Tensor]]:
-        return [self._sources + [slot.tensor for slot in self._buffers], *self._targets]
+_bytes = operator.attrgetter("nbytes")
 
 
 class Updater:
-    """It may run when it is new, and after that whenever `fits` has just said so."""
+    """Sorts the tensors once. The kernels read theirs anew each time, and the rest is watched."""
 
     def __init__(self, shadows: Sequence[Shadow], pairs: Pairs) -> None:
-        self._forced_backend = _native.forced_backend()
-        self._pairs = pairs
-        self._masters = {id(parameter): master for parameter, master in pairs}
-        self._averaged = [shadow for shadow in shadows if shadow.averaged]
-        self._buffers = [shadow.slot for shadow in shadows if shadow.slot.is_buffer]
-        self._gpus = {t.device for s in shadows for t in (s.slot.tensor, s.values[0]) if t.is_cuda}
-        # foreach ops launch once for a list only if its dtypes and devices agree.
-        self._copied: dict[object, list[Shadow]] = {}
-        for shadow in shadows:
-            if not shadow.averaged:
-                live = shadow.slot.tensor
-                self._copied.setdefault((live.dtype, live.device), []).append(shadow)
-        self._plain: _Pass | None = None
-        self._fused: tuple[_Pass, _Pass, list[list[Tensor]], Plan] | None = None
-
-        parameters = [s.slot.tensor for s in self._averaged if not s.slot.is_buffer]
-        averages = local_shards([value for shadow in self._averaged for value in shadow.values])
-        self._fixed = [*{id(t): t for t in chain(parameters, *pairs)}.values(), *averages]
-        self._averaged_buffers = [s.slot for s in self._averaged if s.slot.is_buffer]
-        self._copied_buffers = [shadow.slot for shadow in shadows if not shadow.averaged]
-        found, self._layouts = self._survey()
-        self._addresses, self._negations = found.addresses, _changes.negations(found)
-        # A view holds its base. torch is slow to take a tensor's second reference, but not its
-        # third, and an update takes two of each average.
-        self._views = [average.view_as(average) for average in averages]
-
-    def fits(self, pairs: Pairs) -> bool:
-        if self._forced_backend != _native.forced_backend() or not _same(pairs, self._pairs):
-            return False
-        found, layouts = self._survey()
-        if layouts != self._layouts:
-            return False
-        # Only a tensor that has moved can have become a lazily negated view, or one of an average.
-        if found.addresses != self._addresses and (
-            _changes.negations(found) != self._negations or self._weights_are_views()
+        self._mode, self._pairs = (_native.forced_backend(), is_tracing()), pairs
+        self._masters = masters = {id(parameter): master for parameter, master in pairs}
+        self._on_gpu = any(t.is_cuda for s in shadows for t in (s.slot.tensor, s.values[0]))
+        self._all = Rows([shadow for shadow in shadows if shadow.averaged], masters)
+        reading = self._all.read()
+        try:
+            self._usable = bool(reading.check())
+        except ValueError:  # An update must say so, but a save can do without the weights.
+            self._usable = False
+        others, kinds = set(reading.others), dict[object, list[Shadow]]()
+        for index, (shadow, row) in enumerate(
+            zip(self._all.shadows, self._all.rows(), strict=True)
         ):
-            return False
-        self._addresses = found.addresses
-        return True
+            kinds.setdefault(self._kind(shadow, row, index not in others), []).append(shadow)
+        self._fused, self._lerped, self._odd, remote = (
+            Rows(kinds.get(kind, []), masters) for kind in ("fused", "lerp", "odd", "remote")
+        )
+        self._lerp = Lerp(self._lerped.rows())
+        self._obstacles = {*_validate.obstacles(self._lerped.rows())}
+        # foreach ops launch once for a list only if its dtypes and devices agree.
+        copied: dict[object, list[Shadow]] = {}
+        for shadow in (shadow for shadow in shadows if not shadow.averaged):
+            far = _offload.is_remote(shadow.slot.tensor, shadow.values[0])
+            copied.setdefault(far or layout(shadow.slot.tensor)[:2], []).append(shadow)
+        self._remote = [remote, Rows(copied.pop(True, []), {})]
+        self.offload = _offload.Offload(*self._remote)
+        self._copied = [Rows(group, {}) for group in copied.values()]
+        rows = zip(self._fused.shadows, *self._fused.averages, strict=True)
+        self.fusable = {id(s.parameter): row for s, *row in rows if s.parameter is not None}
+        """The averages that an optimizer's pass may update, by the id of their parameter."""
+        self._known = self._watched()
+
+    def read(self, pairs: Pairs) -> Pass | None:
+        """What `run` needs, or None if the tensors are no longer as they were sorted."""
+        if self._mode != (_native.forced_backend(), is_tracing()) or not _same(pairs, self._pairs):
+            return None
+        reading = self._fused.read()
+        shared = self._fused.shadows and (reading.doubtful or reading.in_place)
+        if not self._usable or shared or reading.others or self._watched() != self._known:
+            return None
+        return reading
+
+    def read_or_raise(self) -> Pass:
+        """For an updater that is new."""
+        if not self._usable:
+            for shadow, source in zip(self._all.shadows, self._all.sources(), strict=True):
+                _validate.check_not_freed(source, shadow.name)
+            self._all.read().check()
+        return self._fused.read()
+
+    def settle(self) -> None:
+        """Makes the averages fit to be read."""
+        self.offload.wait()
+        self._lerp.mend_masks()
 
     def is_capturing(self) -> bool:
-        return bool(self._gpus) and torch.cuda.is_current_stream_capturing()
+        return self._on_gpu and torch.cuda.is_current_stream_capturing()
 
-    def run(self, weights: Sequence[float]) -> None:
-        self._plain = self._plain or _Pass(self._averaged, self._masters, write_back=False)
-        self._plain.run(self._addresses, weights)
-        self._copy_buffers()
-
-    def run_with_write_back(self, weights: Sequence[float]) -> None:
-        """Also rounds the masters into their parameters, reading each master once."""
-        if self._fused is None:
-            pending = {id(parameter): (parameter, master) for parameter, master in self._pairs}
-            together: list[Shadow] = []
-            alone: list[Shadow] = []
-            for shadow in self._averaged:
-                live = shadow.slot.tensor
-                if id(live) in pending and local(shadow.values[0]).device == live.device:
-                    together.append(shadow)
-                    del pending[id(live)]
-                else:
-                    alone.append(shadow)
-            copies = [[m for _, m in pending.values()], [p for p, _ in pending.values()]]
-            self._fused = (
-                _Pass(together, self._masters, write_back=True),
-                _Pass(alone, self._masters, write_back=False),
-                copies,
-                Plan("copy", copies),
-            )
-        fused, unfused, copies, copy_plan = self._fused
-        fused.run(self._addresses, weights)
-        if copies[0]:
-            copy_plan.run(copies, self._addresses)
-        unfused.run(self._addresses, weights)
-        self._copy_buffers()
+    def run(
+        self, reading: Pass, weights: Sequence[float], skip: Tensor | None, done: Collection[int]
+    ) -> None:
+        """`done` has those of `fusable` that an optimizer's pass has updated."""
+        if done:
+            left = [s for s in self._fused.shadows if id(s.parameter) not in done]
+            reading = Rows(left, self._masters).read()
+        for reason in self._obstacles:
+            _native.warn_fallback(reason)
+        self.offload.start(weights, skip)
+        if self._odd.shadows:
+            self._odd.read().run(skip, weights=weights)
+        reading.run(skip, weights=weights)
+        if self._lerped.shadows and not skip:  # This alone waits for the device.
+            self._lerp.run(weights)
+        for group in self._copied:
+            if skip is None:
+                with torch.no_grad():
+                    torch._foreach_copy_(group.averages[0], group.sources())
+            else:
+                _plain.run(COPY, group.rows(), skip, {})
 
     @torch.no_grad()
     def all_finite(self) -> bool:
         """Buffers may hold infinities, as masks do, but no NaN."""
-        parameters = ((s.name, s.slot.tensor) for s in self._averaged if not s.slot.is_buffer)
         by_device: dict[torch.device, list[Tensor]] = {}
-        for name, parameter in parameters:
-            if (shard := local(self._masters.get(id(parameter), parameter))).numel():
-                check_not_freed(shard, name)
-                by_device.setdefault(shard.device, []).append(shard)
-        for device, shards in by_device.items():
-            # The largest magnitude cannot overflow, as a sum could.
-            peaks = torch._foreach_norm(shards, float("inf"))
-            if not torch.stack([peak.to(device) for peak in peaks]).isfinite().all():
-                return False
-        return not any(local(slot.tensor).isnan().any() for slot in self._buffers)
+        for rows in (self._all, self._remote[1], *self._copied):
+            for shadow, source in zip(rows.shadows, rows.sources(), strict=True):
+                if shadow.slot.is_buffer and source.isnan().any():
+                    return False
+                if not shadow.slot.is_buffer and source.numel():
+                    by_device.setdefault(source.device, []).append(source)
+        # The largest magnitude cannot overflow, as a sum could.
+        peaks = (torch._foreach_norm(shards, float("inf")) for shards in by_device.values())
+        return all(torch.stack(each).isfinite().all() for each in peaks)
 
-    def _weights_are_views(self) -> bool:
-        averages = set(map(address, self._views)) - {0}
-        return any(address(local(shadow.slot.tensor)) in averages for shadow in self._averaged)
+    def _kind(self, shadow: Shadow, row: Sequence[Tensor], has_kernel: bool) -> str:
+        if _offload.is_remote(row[0], row[1]):
+            return "remote"
+        if has_kernel:
+            return "fused"
+        plain = has_memory(row[0]) and not (shadow.slot.is_buffer or _validate.spans_devices(row))
+        exact = self._mode[0] == "reference" or self._mode[1] or not self._usable
+        lerps = plain and not exact and not _native.backend_for(row[0].device).launcher
+        return "lerp" if lerps else "odd"
 
-    def _survey(self) -> tuple[_changes.Survey, object]:
-        """Of all that the kernels touch; and those layouts with the copied buffers'."""
-        found = _changes.survey(self._fixed + [slot.tensor for slot in self._averaged_buffers])
-        copied = _changes.survey([slot.tensor for slot in self._copied_buffers])
-        return found, (found.layouts, copied.layouts)
-
-    def _copy_buffers(self) -> None:
-        for shadows in self._copied.values():
-            with torch.no_grad():
-                torch._foreach_copy_(
-                    [local(shadow.values[0]) for shadow in shadows],
-                    [local(shadow.slot.tensor) for shadow in shadows],
-                )
+    def _watched(self) -> list[object]:
+        # Asking for more would take as long as the lerp itself.
+        lerped = self._lerped.sources()
+        facts: list[object] = [list(map(Tensor.data_ptr, lerped)), list(map(_bytes, lerped))]
+        for rows in (self._odd, self._remote[0]):
+            facts += (
+                (layout(source), source.stride(), shadow.slot.is_buffer or address(source))
+                for shadow, source in zip(rows.shadows, rows.sources(), strict=True)
+            )
+        return facts + [list(map(layout, r.sources())) for r in (self._remote[1], *self._copied)]
 
 
 def _same(pairs: Pairs, others: Pairs) -> bool:
-    return len(pairs) == len(others) and all(map(operator.is_, chain(*pairs), chain(*others)))
+    return pairs is others or (
+        len(pairs) == len(others) and all(map(operator.is_, chain(*pairs), chain(*others)))
+    )

@@ -2,27 +2,37 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from corehooks import _checks
-from corehooks.ops._plan import Sweep
-
-_STATE_VERSION = 1
-_LOW_PRECISION = (torch.bfloat16, torch.float16)
-_FROZEN_MASTER = (
-    "A master weight was frozen, as by Lightning's toggle_optimizer, but its parameter still gets "
-    "gradients. Call requires_grad_(False) on the model's own parameters."
+from corehooks._optimizers import Pairs
+from corehooks._tensors import address, local
+from corehooks.ops._pass import Pass
+from corehooks.ops._reference import COPY, REFRESH
+from corehooks.weights import _gradients, _swap
+from corehooks.weights._followers import Followers
+from corehooks.weights._gradients import Pair
+from corehooks.weights._optimizer_base import (
+    FORMAT,
+    FORMAT_KEY,
+    LOW_PRECISION,
+    MASTER,
+    OptimizerWithMasters,
+    check_saved_shapes,
+    refuse_to_step_an_average,
 )
 
 
 class _Group(dict[str, Any]):
-    """A parameter group that raises the gradients to the masters when someone asks for those.
+    """A parameter group that upcasts the gradients for the masters when someone asks for those.
 
     GradScaler and clipping look in `param_groups` before `step`, and give no other warning.
     """
@@ -38,12 +48,43 @@ class _Group(dict[str, Any]):
         return _Group, (dict(self.items()),)
 
 
-class MasterWeightOptimizer(Optimizer):
+class _State(defaultdict[Any, Any]):
+    """The inner optimizer's state, in which a parameter finds its master's entry."""
+
+    masters: dict[int, Tensor]
+
+    def __missing__(self, key: Any) -> Any:
+        master = self.masters.get(id(key))
+        return super().__missing__(key) if master is None else self[master]
+
+    def __contains__(self, key: object) -> bool:
+        return super().__contains__(self.masters.get(id(key), key))
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return super().get(self.masters.get(id(key), key), default)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return defaultdict, (dict,), None, None, iter(self.items())
+
+    def copy(self) -> Any:
+        return defaultdict(dict, self)
+
+    __copy__ = copy
+
+
+class MasterWeightOptimizer(OptimizerWithMasters):
     """Steps `optimizer_class(masters, **kwargs)`, and rounds the masters into the parameters.
 
     `param_groups` holds the masters, and other parameters as they are. From `unscale_` or a clip
     until `step`, a parameter and its master share one fp32 gradient, so clip through either.
+    Other public attributes, such as a schedule-free optimizer's `eval`, are the inner one's.
     """
+
+    _pairs: dict[int, Pair]  # By the id of the parameter.
+    _parameters: list[Tensor]
+    _masters: list[Tensor]
+    _master_pairs: Pairs
+    __corehooks_followers__: Followers
 
     def __init__(
         self,
@@ -55,38 +96,33 @@ class MasterWeightOptimizer(Optimizer):
             raise TypeError("optimizer_class must be a class such as torch.optim.AdamW, not built.")
         if isinstance(params, Tensor):
             raise TypeError("params must be a list of tensors. Put a single tensor in brackets.")
-        self._parameters: list[Tensor] = []
-        self._masters: list[Tensor] = []
-        self._low_gradients: dict[int, Tensor] = {}  # Those that an fp32 gradient stands in for.
-        self._shared: dict[int, Tensor | None] = {}  # Those fp32 gradients.
-        self._busy = False
-        self._write_back_once: Callable[[], None] | None = None
-        self._refresh, self._raise, self._lower = Sweep("refresh"), Sweep("copy"), Sweep("copy")
         entries: list[Any] = list(params)
-        groups = entries if entries and isinstance(entries[0], dict) else [{"params": entries}]
         if not entries:
             raise ValueError("params is empty. Was it an iterator that something has used up?")
+        self._start([], [])
+        groups = entries if isinstance(entries[0], dict) else [{"params": entries}]
         self._inner = optimizer_class([self._on_masters(group) for group in groups], **kwargs)
         self._adopt_inner()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        known = len(self._masters)
+        """Takes a group of the model's own parameters."""
+        known = dict(self._pairs)
         try:
-            self._inner.add_param_group(self._on_masters(param_group))
+            self._quietly(self._inner.add_param_group, self._on_masters(param_group))
         except BaseException:
-            del self._parameters[known:], self._masters[known:]
+            self._pairs = known
             raise
-        self._adopt_inner()
+        finally:
+            self._adopt_inner()
 
     @overload
     def step(self, closure: None = None) -> None: ...
     @overload
     def step(self, closure: Callable[[], float]) -> float: ...
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
-        self._check_model_is_as_it_was()
-        # Only the values tell whether someone loaded or changed the weights: a write through
-        # .data leaves the version counter alone, and an EMA swap bumps it.
-        self._refresh([self._parameters, self._masters])
+        """Takes over any weights that were loaded or changed, steps, and writes back."""
+        refuse_to_step_an_average(self._parameters)
+        self._refresh()
         evaluations = 0
 
         def evaluate() -> float:
@@ -95,26 +131,33 @@ class MasterWeightOptimizer(Optimizer):
             if evaluations:  # L-BFGS moves the masters between its evaluations.
                 self._write_back()
             evaluations += 1
-            self._lower_gradients(with_values=True)
+            _gradients.give_back(self._pairs.values(), with_values=True)
             self._busy = False  # Lightning clips inside the closure.
             loss = closure()
             self._busy = True
-            self._raise_gradients()
+            self._upcast_all()
             return loss
 
-        self._raise_gradients()
+        self._upcast_all()
         self._busy = True
         try:
             loss = self._inner.step() if closure is None else self._inner.step(evaluate)
         finally:
-            self._busy = False
-            self._lower_gradients()
-        write_back, self._write_back_once = self._write_back_once or self._write_back, None
-        write_back()
+            self._busy, self._has_stepped = False, True
+            _gradients.give_back(self._pairs.values(), with_values=True)
+        try:
+            step = self.__corehooks_followers__.begin()
+            step.add(COPY, self._parameters, [self._masters, self._parameters])
+            step.run()
+        except BaseException:
+            self._write_back()  # Or the next step would take the old weights for a load.
+            raise
+        step.finish()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._lower_gradients()
+        """Clears the gradients of the model's parameters."""
+        _gradients.give_back(self._pairs.values(), with_values=False)
         for parameter in self._parameters:
             if set_to_none:
                 parameter.grad = None
@@ -124,152 +167,203 @@ class MasterWeightOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with each master as "master_weight" in its parameter's state."""
+        self._thaw()
         state: dict[str, Any] = self._quietly(super().state_dict)
-        state["state"] = dict(state["state"])
-        for key, master in self._masters_by_key(state).items():
-            state["state"][key] = {**state["state"].get(key, {}), "master_weight": master.detach()}
+        entries = state["state"] = dict(state["state"])
+        masters = set(map(id, self._masters))
+        keys = [key for group in state["param_groups"] for key in group["params"]]
+        for key, tensor in zip(keys, self._stepped(), strict=False):
+            if id(tensor) in masters:
+                entries[key] = {**entries.get(key, {}), MASTER: tensor.detach()}
         for group in state["param_groups"]:
-            # Here it survives code that keeps only "state" and "param_groups".
-            group["master_weight_format"] = _STATE_VERSION
+            group[FORMAT_KEY] = FORMAT
         return state
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Also takes the state of a plain optimizer, and then keeps the masters as they are.
+    if not TYPE_CHECKING:  # Or a type checker would accept any name.
 
-        The parameters are not written, so the model may be loaded before or after.
-        """
-        groups = [dict(group) for group in state_dict["param_groups"]]
-        for group in groups:
-            version = {"version": group.pop("master_weight_format", _STATE_VERSION)}
-            _checks.state_version("a MasterWeightOptimizer's state", version, _STATE_VERSION)
-        state = {key: dict(entry) for key, entry in state_dict["state"].items()}
-        loaded = []
-        for key, master in self._masters_by_key(state_dict).items():
-            if (saved := state.get(key, {}).pop("master_weight", None)) is not None:
-                if saved.shape != master.shape:
-                    raise ValueError(
-                        f"Parameter {key} has shape {tuple(master.shape)}, but its saved master "
-                        f"has {tuple(saved.shape)}. This state is another model's."
-                    )
-                loaded.append((master, saved))
-        inner = {"state": {key: entry for key, entry in state.items() if entry}}
-        self._quietly(self._inner.load_state_dict, {**inner, "param_groups": groups})
+        def __getattr__(self, name: str) -> Any:
+            if name.startswith("_") or name in ("grad_scale", "found_inf"):
+                raise AttributeError(f"MasterWeightOptimizer has no attribute {name!r}")
+            member = getattr(self._inner, name)
+            return functools.partial(self._call, member) if inspect.ismethod(member) else member
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_parameters": self._parameters, "_masters": self._masters, "_inner": self._inner}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._start(state["_parameters"], state["_masters"])
+        self._inner = state["_inner"]
+        self._adopt_inner()
+
+    def _start(self, parameters: list[Tensor], masters: list[Tensor]) -> None:
+        self._pairs = {
+            id(p): Pair(p, master) for p, master in zip(parameters, masters, strict=True)
+        }
+        self.__corehooks_followers__ = Followers(lambda: self._master_pairs)
+        self._busy = self._has_stepped = False
+
+    def _load(self, entries: dict[Any, dict[str, Any]], groups: list[dict[str, Any]]) -> None:
+        for (key, entry), tensor in zip(entries.items(), self._stepped(), strict=True):
+            check_saved_shapes(key, tensor, entry, MASTER)
+        # The state may be from before a parameter was frozen.
+        self._thaw({id(t) for t, e in zip(self._stepped(), entries.values(), strict=True) if e})
+        masters = set(map(id, self._masters))
+        loaded = [
+            (tensor, saved)
+            for tensor, entry in zip(self._stepped(), entries.values(), strict=True)
+            if (saved := entry.pop(MASTER, None)) is not None and id(tensor) in masters
+        ]
+        state = {key: entry for key, entry in entries.items() if entry}
+        if not state:
+            self._warn_if_moments_were_left_out(loaded)
+        self._quietly(self._inner.load_state_dict, {"state": state, "param_groups": groups})
         self._adopt_inner()
         with torch.no_grad():
             for master, saved in loaded:
                 master.copy_(saved)
 
-    def __getstate__(self) -> dict[str, Any]:
-        names = ("_parameters", "_masters", "_inner", "_refresh", "_raise", "_lower")
-        return {name: getattr(self, name) for name in names}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _low_gradients={}, _shared={}, _busy=False, _write_back_once=None)
-        self._adopt_inner()
+    def _warn_if_moments_were_left_out(self, loaded: list[tuple[Tensor, Tensor]]) -> None:
+        """Masters that were loaded in place, and have bits that only a step could have given."""
+        stateless = type(self._inner) is torch.optim.SGD and not any(
+            group["momentum"] for group in self.param_groups
+        )
+        dtypes = {id(pair.master): pair.parameter.dtype for pair in self._pairs.values()}
+        if not (self._has_stepped or stateless) and any(
+            address(ours := local(master)) == address(local(saved))
+            and not torch.equal(ours.to(dtypes[id(master)]).float(), ours)
+            for master, saved in loaded
+        ):
+            warnings.warn(
+                "The masters were loaded, but none of the inner optimizer's state, such as Adam's "
+                "moments: torch.distributed.checkpoint fills only what an optimizer already has. "
+                "Before loading, take one step with zero gradients. FusedAdamW needs none.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
 
     def _on_masters(self, group: dict[str, Any]) -> dict[str, Any]:
         entries = group["params"]
         if isinstance(entries, set):
             raise TypeError("params must be ordered, or saved state could not be matched to it.")
-        known = set(map(id, self._parameters))
 
         def master_of(entry: Any) -> Any:
             if isinstance(entry, tuple):
                 return entry[0], master_of(entry[1])
-            if not isinstance(entry, Tensor) or entry.dtype not in _LOW_PRECISION:
-                return entry
-            if id(entry) in known:
+            if id(entry) in self._pairs:
                 raise ValueError(f"A parameter of shape {tuple(entry.shape)} is listed twice.")
-            known.add(id(entry))
-            self._parameters.append(entry)
-            self._masters.append(entry.detach().float().requires_grad_())
-            return self._masters[-1]
+            low = isinstance(entry, Tensor) and entry.dtype in LOW_PRECISION
+            return self._new_master(entry) if low and entry.requires_grad else entry
 
         entries = [entries] if isinstance(entries, Tensor) else entries
         return {**group, "params": [master_of(entry) for entry in entries]}
 
+    def _new_master(self, parameter: Tensor) -> Tensor:
+        with torch.inference_mode(False):
+            master = parameter.detach().float().requires_grad_()
+        self._pairs[id(parameter)] = Pair(parameter, master)
+        return master
+
     def _adopt_inner(self) -> None:
         """Shares the inner optimizer's groups and state, so that schedulers reach it."""
-        groups = self._inner.param_groups
+        pairs, groups = self._pairs.values(), self._inner.param_groups
+        self._parameters = [pair.parameter for pair in pairs]
+        self._masters = [pair.master for pair in pairs]
+        self._master_pairs = list(zip(self._parameters, self._masters, strict=True))
+        by_master = {id(pair.master): pair for pair in pairs}
+        self._by_group: list[tuple[list[Pair], list[Tensor]]] = []  # With the frozen parameters.
+        self._wide: list[Tensor] = []
         for position, group in enumerate(groups):
             groups[position] = ours = group if isinstance(group, _Group) else _Group(group)
-            ours.before_params = self._raise_unless_busy
-        shared = {"defaults": self._inner.defaults, "state": self._inner.state}
-        # The base class sets up its hooks here too, and does so without taking parameters.
-        Optimizer.__setstate__(self, {**shared, "param_groups": groups})
-
-    def _masters_by_key(self, state: dict[str, Any]) -> dict[Any, Tensor]:
-        masters = set(map(id, self._masters))
-        keys = [key for group in state["param_groups"] for key in group["params"]]
-        tensors = [tensor for group in self.param_groups for tensor in group.get("params", ())]
-        return {key: t for key, t in zip(keys, tensors, strict=False) if id(t) in masters}
-
-    def _check_model_is_as_it_was(self) -> None:
-        stepped = (tensor for group in self.param_groups for tensor in group.get("params", ()))
-        pairs = zip(self._parameters, self._masters, strict=True)
-        if any(tensor.dtype in _LOW_PRECISION for tensor in stepped) or any(
-            parameter.device != master.device for parameter, master in pairs
-        ):
-            raise RuntimeError(
-                "The model was cast or moved after its MasterWeightOptimizer was built, so the "
-                "masters do not match it. Build the optimizer after model.to(...)."
+            ours.before_params = functools.partial(self._upcast_group, position)
+            tensors = ours.get("params", ())
+            frozen = [tensor for tensor in tensors if tensor.dtype in LOW_PRECISION]
+            self._by_group.append(
+                ([by_master[id(t)] for t in tensors if id(t) in by_master], frozen)
             )
+            self._wide += [t for t in tensors if t.itemsize > 2 and id(t) not in by_master]
+        state = self._inner.state = _State(dict, self._inner.state)
+        state.masters = {id(parameter): master for parameter, master in self._master_pairs}
+        # The base class sets up its hooks here too, and does so without taking parameters.
+        shared = {"defaults": self._inner.defaults, "state": state, "param_groups": groups}
+        Optimizer.__setstate__(self, shared)
 
-    def _quietly(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def _stepped(self) -> list[Tensor]:
+        return [tensor for group in self.param_groups for tensor in group.get("params", ())]
+
+    def _thaw(self, wanted: Iterable[int] = ()) -> None:
+        """Puts a master in the place of each frozen parameter that now needs one."""
+        wanted = set(wanted)
+        due = {
+            id(p) for _, frozen in self._by_group for p in frozen if _thawed(p) or id(p) in wanted
+        }
+        for group in self.param_groups if due else ():
+            tensors = group.get("params", [])
+            for index, parameter in enumerate(tensors):
+                if id(parameter) in due:
+                    tensors[index] = master = self._new_master(parameter)
+                    if entry := self.state.pop(parameter, None):  # Adagrad has some from the start.
+                        self.state[master] = {k: _upcast(value) for k, value in entry.items()}
+        if due:
+            self._adopt_inner()
+
+    def _refresh(self) -> None:
+        # Only the values tell whether someone loaded or changed the weights: a write through
+        # .data leaves the version counter alone, and an EMA swap bumps it.
+        changed = any(tensor.itemsize == 2 for tensor in self._wide)
+        try:
+            reading = Pass(REFRESH, [self._parameters, self._masters])
+            changed |= any(not _is_master_of(*self._master_pairs[row]) for row in reading.others)
+        except ValueError:  # It was sharded.
+            changed = True
+        if changed:
+            raise RuntimeError(
+                "The model was cast, moved, resized or sharded after its MasterWeightOptimizer was "
+                "built, so the masters do not match it. Build the optimizer after that change."
+            )
+        reading.run()
+
+    def _call(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """Any method of the inner optimizer may read and write the masters."""
+        if _swap.holds_an_average(self._parameters):
+            return self._quietly(method, *arguments, **keywords)
+        self._refresh()
+        self._upcast_all()
+        try:
+            return self._quietly(method, *arguments, **keywords)
+        finally:
+            _gradients.give_back(self._pairs.values(), with_values=True)
+            self._write_back()
+
+    def _quietly(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """Calls something that looks at the masters, but not for their gradients."""
         busy, self._busy = self._busy, True
         try:
-            return function(*arguments)
+            return function(*arguments, **keywords)
         finally:
             self._busy = busy
 
     def _write_back(self) -> None:
-        self._lower([self._masters, self._parameters])
+        Pass(COPY, [self._masters, self._parameters]).run()
 
-    def _raise_unless_busy(self) -> None:
+    def _upcast_all(self) -> None:
+        self._thaw()
+        _gradients.upcast(self._pairs.values(), share=False)
+
+    def _upcast_group(self, position: int) -> None:
         if not self._busy:
-            self._raise_gradients()
+            if any(map(_thawed, self._by_group[position][1])):
+                self._thaw()
+            _gradients.upcast(self._by_group[position][0], share=True)
 
-    @torch.no_grad()
-    def _raise_gradients(self) -> None:
-        low, wide = [], []
-        for index, (parameter, master) in enumerate(
-            zip(self._parameters, self._masters, strict=True)
-        ):
-            gradient = parameter.grad
-            if gradient is not None and parameter.requires_grad and not master.requires_grad:
-                warnings.warn(_FROZEN_MASTER, stacklevel=1)
-            # Where the parameter's is the one that was shared, someone has replaced the master's.
-            if gradient is master.grad or (
-                gradient is not None and gradient is self._shared.get(index)
-            ):
-                continue
-            if gradient is None or gradient.dtype == torch.float32:
-                master.grad = gradient
-                continue
-            if gradient.is_sparse:
-                master.grad = gradient.float()
-            else:
-                master.grad = torch.empty_like(gradient, dtype=torch.float32)
-                low.append(gradient)
-                wide.append(master.grad)
-            self._low_gradients[index] = gradient
-        if low:
-            self._raise([low, wide])
-        for index in self._low_gradients:
-            self._parameters[index].grad_dtype = None
-            self._shared[index] = self._parameters[index].grad = self._masters[index].grad
 
-    @torch.no_grad()
-    def _lower_gradients(self, with_values: bool = False) -> None:
-        """Gives the parameters their own gradients back, as the next backward expects."""
-        for index, gradient in self._low_gradients.items():
-            parameter = self._parameters[index]
-            if parameter.grad is not None and parameter.grad.dtype != parameter.dtype:
-                # Backward passes may have added to the fp32 one.
-                parameter.grad = parameter.grad.to(parameter.dtype) if with_values else gradient
-            parameter.grad_dtype = parameter.dtype
-        self._low_gradients.clear()
-        self._shared.clear()
-        for master in self._masters:
-            master.grad = None
+def _thawed(parameter: Tensor) -> bool:
+    return parameter.requires_grad or parameter.grad is not None
+
+
+def _upcast(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.dtype in LOW_PRECISION else value
+
+
+def _is_master_of(parameter: Tensor, master: Tensor) -> bool:
+    alike = (parameter.shape, parameter.device) == (master.shape, master.device)
+    return alike and parameter.dtype in LOW_PRECISION

@@ -1,10 +1,9 @@
-// The AVX2 loop. Only the code between the two target pragmas may use those instructions.
-#include "spans.h"
+// The AVX2 loops. Only the code between the two target pragmas may use those instructions.
+#include "launch.h"
 
-#if COREHOOKS_HAS_AVX2
+#if defined(__x86_64__) && defined(__GNUC__)
+#include <cpuid.h>
 #include <immintrin.h>
-
-#include <cmath>
 
 #ifdef __clang__
 #pragma clang attribute push(__attribute__((target("avx2,f16c"))), apply_to = function)
@@ -13,16 +12,18 @@
 #pragma GCC target("avx2,f16c")
 #endif
 
-#include "../element.h"
+#include "loops.h"
 
 namespace corehooks::cpu {
 namespace {
 
-constexpr int kBlock = 32;  // Elements in a cache line of the narrowest dtype.
 constexpr int kPrefetchAhead = 1024;
 
+// Streaming writes a column that is not read past the cache, which saves fetching it first.
 template <bool Streaming>
 struct EightLanes {
+  using Floats = __m256;
+
   static COREHOOKS_INLINE __m256 widen(__m128i bits, BFloat16) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(bits), 16));
   }
@@ -49,21 +50,23 @@ struct EightLanes {
     return widen(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)), T{});
   }
 
-  static COREHOOKS_INLINE void store(float* to, __m256 values) { _mm256_storeu_ps(to, values); }
-  static COREHOOKS_INLINE void store_copy(float* to, __m256 values) {
-    Streaming ? _mm256_stream_ps(to, values) : store(to, values);
-  }
-  template <class T>
-  static COREHOOKS_INLINE void store_copy(T* to, __m256 values) {
-    auto* target = reinterpret_cast<__m128i*>(to);
-    const __m128i bits = narrow(values, T{});
-    Streaming ? _mm_stream_si128(target, bits) : _mm_storeu_si128(target, bits);
+  template <class C>
+  static COREHOOKS_INLINE void store(typename C::Type* to, __m256 values) {
+    constexpr bool kStreams = Streaming && C::kAccess == Access::kWrite;
+    if constexpr (std::is_same_v<typename C::Type, float>) {
+      kStreams ? _mm256_stream_ps(to, values) : _mm256_storeu_ps(to, values);
+    } else {
+      auto* target = reinterpret_cast<__m128i*>(to);
+      const __m128i bits = narrow(values, typename C::Type{});
+      kStreams ? _mm_stream_si128(target, bits) : _mm_storeu_si128(target, bits);
+    }
   }
 
   template <class T>
   static COREHOOKS_INLINE __m256 round_to(__m256 values) {
     return widen(narrow(values, T{}), T{});
   }
+  static COREHOOKS_INLINE __m256 root(__m256 values) { return _mm256_sqrt_ps(values); }
   static COREHOOKS_INLINE bool differ(__m256 left, __m256 right) {
     return _mm256_movemask_ps(_mm256_cmp_ps(left, right, _CMP_NEQ_UQ)) != 0;
   }
@@ -71,44 +74,83 @@ struct EightLanes {
 
 // Heads and tails round with the same instructions, so that NaNs too get the same bits.
 struct LastLane : OneLane {
-  static COREHOOKS_INLINE void store_copy(float* to, float value) { *to = value; }
-  template <class T>
-  static COREHOOKS_INLINE void store_copy(T* to, float value) {
-    to->x = _mm_extract_epi16(EightLanes<false>::narrow(_mm256_set1_ps(value), T{}), 0);
+  template <class C>
+  static COREHOOKS_INLINE void store(typename C::Type* to, float value) {
+    if constexpr (std::is_same_v<typename C::Type, float>) {
+      *to = value;
+    } else {
+      const __m128i bits = EightLanes<false>::narrow(_mm256_set1_ps(value), typename C::Type{});
+      to->x = _mm_extract_epi16(bits, 0);
+    }
   }
 };
 
-// The hardware's own prefetcher stops at the end of each page.
-template <class T>
-COREHOOKS_INLINE void prefetch_block(const T* block) {
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(block) + kPrefetchAhead * sizeof(T);
-  for (size_t byte = 0; byte < kBlock * sizeof(T); byte += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
-  }
-}
+template <class K, class = typename K::Columns, class = std::make_index_sequence<K::Columns::kSize>>
+struct Walk;
 
-template <class K, bool Large>
-void sweep_span(const Job& job, Span span) {
-  constexpr bool Streaming = Large && K::kCopies;
-  const auto row = K::row_of(job, span.row);
-  const Weights weights = job.weights;
-  int64_t at = span.begin;
-  if constexpr (Streaming) {
-    // Streaming stores fault unless they are aligned.
-    for (; at < span.end && reinterpret_cast<uintptr_t>(row.copy() + at) % 32 != 0; ++at) {
-      sweep_at<K, LastLane>(row, at, weights);
+template <class K, class... C, size_t... I>
+struct Walk<K, List<C...>, std::index_sequence<I...>> {
+  static_assert(((C::kAccess == Access::kWrite) + ...) <= 1, "a head can align only one column");
+
+  template <class One>
+  static COREHOOKS_INLINE uintptr_t address(void* base, int64_t at) {
+    return reinterpret_cast<uintptr_t>(base) + at * sizeof(typename One::Type);
+  }
+
+  // The hardware's own prefetcher stops at the end of each page.
+  template <class One>
+  static COREHOOKS_INLINE void prefetch(void* base, int64_t at) {
+    for (size_t byte = 0; One::kLoads && byte < kBlock * sizeof(typename One::Type); byte += 64) {
+      __builtin_prefetch(reinterpret_cast<void*>(address<One>(base, at + kPrefetchAhead) + byte));
     }
   }
-  if constexpr (Large) {
+
+  static COREHOOKS_INLINE float sum(const K& kernel, const CellsOf<K>& cells, Span span) {
+    __m256 wide[kBlock / 8] = {};
+    int64_t at = span.begin;
     for (; at + kBlock <= span.end; at += kBlock) {
-      prefetch_block(row.source() + at);
-      for (int k = 0; k < K::kAverages; ++k) prefetch_block(row.average(k) + at);
-      for (int i = 0; i < kBlock; i += 8) sweep_at<K, EightLanes<Streaming>>(row, at + i, weights);
+      (prefetch<C>(cells.at[I], at), ...);
+      for (int i = 0; i < kBlock / 8; ++i) {
+        wide[i] += cells.template apply<EightLanes<false>>(kernel, at + 8 * i);
+      }
+    }
+    float sums[kBlock];
+    for (int i = 0; i < kBlock / 8; ++i) _mm256_storeu_ps(sums + 8 * i, wide[i]);
+    return finish_sum(kernel, cells, at, span.end, sums);
+  }
+
+  static COREHOOKS_INLINE void walk(const K& kernel, const CellsOf<K>& cells, Span span,
+                                    bool large) {
+    int64_t at = span.begin;
+    if (large) {
+      // Streaming stores fault unless they are aligned.
+      while (at < span.end &&
+             ((C::kAccess == Access::kWrite && address<C>(cells.at[I], at) % 32) || ...)) {
+        cells.template apply<LastLane>(kernel, at++);
+      }
+      for (; at + kBlock <= span.end; at += kBlock) {
+        (prefetch<C>(cells.at[I], at), ...);
+        for (int i = 0; i < kBlock; i += 8) cells.template apply<EightLanes<true>>(kernel, at + i);
+      }
+    }
+    for (; at + 8 <= span.end; at += 8) cells.template apply<EightLanes<false>>(kernel, at);
+    for (; at < span.end; ++at) cells.template apply<LastLane>(kernel, at);
+  }
+};
+
+template <class K>
+struct Avx2 {
+  static float run(const Job& job, Span span, bool large) {
+    const auto cells = CellsOf<K>::of(job.rows[span.row]);
+    const K kernel = kernel_for<K>(job, cells);
+    if constexpr (kSums<K>) {
+      return Walk<K>::sum(kernel, cells, span);
+    } else {
+      Walk<K>::walk(kernel, cells, span, large);
+      return 0;
     }
   }
-  for (; at + 8 <= span.end; at += 8) sweep_at<K, EightLanes<Streaming>>(row, at, weights);
-  for (; at < span.end; ++at) sweep_at<K, LastLane>(row, at, weights);
-}
+};
 
 }  // namespace
 }  // namespace corehooks::cpu
@@ -120,17 +162,25 @@ void sweep_span(const Job& job, Span span) {
 #endif
 
 namespace corehooks::cpu {
+namespace {
 
-SpanLoop avx2_loop(const Job& job, bool large) {
-  SpanLoop loop = nullptr;
-  with_kernel(job, [&](auto kernel) {
-    using K = decltype(kernel);
-    loop = large ? sweep_span<K, true> : sweep_span<K, false>;
-  });
-  return loop;
+Loop loop_for(const Job& job) { return loop_of<Avx2>(job.kernel, Kernels{}); }
+
+// Streamed stores must land before the thread hands its work over.
+void fence() { _mm_sfence(); }
+
+}  // namespace
+
+const Launcher* avx2_launcher() {
+  static const Launcher launcher{[](const Job& job) { launch(job, loop_for(job), fence); },
+                                 [](const Job& job) { return count_partials(job, loop_for(job)); }};
+  unsigned eax, ebx, ecx, edx;
+  const bool supported =
+      __builtin_cpu_supports("avx2") && __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+  return supported ? &launcher : nullptr;
 }
 
-void avx2_fence() { _mm_sfence(); }
-
 }  // namespace corehooks::cpu
+#else
+const corehooks::Launcher* corehooks::cpu::avx2_launcher() { return nullptr; }
 #endif

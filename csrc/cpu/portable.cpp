@@ -1,29 +1,42 @@
-// A plain loop that the compiler vectorises for whichever processor it targets.
-#include "../element.h"
-#include "spans.h"
+// Plain loops that the compiler vectorises for whichever processor it targets.
+#include "loops.h"
 
 namespace corehooks::cpu {
 namespace {
 
 template <class K>
-void sweep_span(const Job& job, Span span) {
-  const auto row = K::row_of(job, span.row);
-  const Weights weights = job.weights;
-  // The caller has ruled out overlap, which the compiler cannot know.
+struct Portable {
+  static float run(const Job& job, Span span, bool /*large*/) {
+    const auto cells = CellsOf<K>::of(job.rows[span.row]);
+    const K kernel = kernel_for<K>(job, cells);
+    if constexpr (kSums<K>) {
+      float sums[kBlock] = {};
+      int64_t at = span.begin;
+      for (; at + kBlock <= span.end; at += kBlock) {
+        for (int i = 0; i < kBlock; ++i) sums[i] += cells.template apply<OneLane>(kernel, at + i);
+      }
+      return finish_sum(kernel, cells, at, span.end, sums);
+    } else {
+      // The reader of the rows has ruled out overlap, which the compiler cannot know.
 #if defined(__clang__)
 #pragma clang loop vectorize(assume_safety)
 #elif defined(__GNUC__)
 #pragma GCC ivdep
 #endif
-  for (int64_t at = span.begin; at < span.end; ++at) sweep_at<K, OneLane>(row, at, weights);
-}
+      for (int64_t at = span.begin; at < span.end; ++at) cells.template apply<OneLane>(kernel, at);
+      return 0;
+    }
+  }
+};
+
+Loop loop_for(const Job& job) { return loop_of<Portable>(job.kernel, Kernels{}); }
 
 }  // namespace
 
-SpanLoop portable_loop(const Job& job) {
-  SpanLoop loop = nullptr;
-  with_kernel(job, [&](auto kernel) { loop = sweep_span<decltype(kernel)>; });
-  return loop;
+const Launcher* portable_launcher() {
+  static const Launcher launcher{[](const Job& job) { launch(job, loop_for(job), nullptr); },
+                                 [](const Job& job) { return count_partials(job, loop_for(job)); }};
+  return &launcher;
 }
 
 }  // namespace corehooks::cpu

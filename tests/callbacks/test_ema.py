@@ -6,14 +6,17 @@ import pytest
 import torch
 from torch.amp import GradScaler
 
-from corehooks import CallbackGroup, MasterWeightOptimizer, PowerDecay, Trainer
+from corehooks import CallbackGroup, FusedAdamW, MasterWeightOptimizer, PowerDecay, Trainer
 from corehooks.callbacks import EMACallback
+from corehooks.testing import Recorder
+from corehooks.weights._verdict import Verdict
 from tests.helpers import assert_same, batches, cloned, mse, sgd, small_model
 
 POWER = PowerDecay(0.2)
 OPTIMIZERS = {
     "plain": (torch.float32, sgd),
     "fused": (torch.float32, partial(torch.optim.AdamW, lr=0.05, fused=True)),
+    "ours": (torch.float32, partial(FusedAdamW, lr=0.05, max_grad_norm=1)),
     "masters": (
         torch.bfloat16,
         partial(MasterWeightOptimizer, optimizer_class=torch.optim.SGD, lr=0.1),
@@ -75,20 +78,17 @@ def test_the_average_equals_a_float64_replay(kind, options, skipped, updates):
 def test_a_due_update_shares_the_write_back_and_gives_the_bits_of_two_passes(launches):
     options = {"decay": 0.8, "update_iter": 3, "start_iter": 5}
     fused, plain = EMACallback(**options), EMACallback(**options)
-    plain.on_before_optimizer_step = lambda *arguments: setattr(
-        plain, "_scale", (arguments[3], arguments[3].get_scale())
-    )
+    plain._cadence._steps_several = True  # Then it waits for the step to end.
     results = []
     for callback in (plain, fused):
         torch.manual_seed(0)
         launches.clear()
         results.append([fit([callback], "masters", (8,)).state_dict(), callback.state_dict()])
     assert_same(*results)
-    # From fp32, to bf16, and with how many averages.
-    passes = [
-        (source, copy, len(weights)) for _, source, copy, weights, _ in launches if source == 1
-    ]
-    assert (passes.count((1, 2, 1)), passes.count((1, 2, 0)), len(passes)) == (3, 11, 14)
+    # The bytes of each column, in the passes that write the model's own weights.
+    rows = [rows[0] for _, rows in launches if isinstance(rows[0][1], torch.nn.Parameter)]
+    passes = [tuple(cell.itemsize for cell in row) for row in rows]
+    assert (passes.count((4, 2, 4)), passes.count((4, 2)), len(passes)) == (3, 11, 14)
 
 
 @pytest.mark.usefixtures("backend")
@@ -178,3 +178,60 @@ def test_two_optimizers_with_masters_make_one_update_a_step():
     masters = [master for each in optimizers for master in each.param_groups[0]["params"]]
     assert averaging.ema.num_updates == 3
     assert_same(list(averaging.ema.model_state_dict().values()), masters)
+
+
+@pytest.mark.parametrize("update_iter", [1, 3])
+def test_steps_that_the_optimizer_skips_by_itself_are_not_counted(launches, update_iter):
+    model, callbacks = small_model(torch.bfloat16), [EMACallback(0.5, update_iter) for _ in "ab"]
+    recorder = Recorder("on_log_metrics")
+    trainer = Trainer([*callbacks, recorder], max_iter=8)
+
+    def step(model, batch):
+        return mse(model, batch) * (math.nan if trainer.run.iteration in (1, 3) else 1)
+
+    optimizer = FusedAdamW(model.parameters(), skip_nonfinite=True)
+    trainer.fit(model, optimizer, batches(dtype=torch.bfloat16), step=step)
+    assert [each.ema.state_dict()["steps"] for each in callbacks] == [6, 6]
+    assert callbacks[0].ema.num_updates == 6 // update_iter
+    assert math.isfinite(recorder.calls[0].arguments["metrics"]["optim/grad_norm"])
+    # Only the first step, which makes the masters, leaves the averages a pass of their own.
+    assert [name for name, _ in launches].count("average") <= 2
+    assert max(len(rows[0]) for _, rows in launches) == 8
+
+
+@pytest.mark.parametrize("kind", ["fused", "ours"])
+def test_a_step_is_not_asked_whether_it_was_skipped_until_the_next(monkeypatch, kind):
+    asked, skipped = [], Verdict.skipped
+
+    class Mark:
+        def on_before_dataloading(self, iteration):
+            asked.append("next step")
+
+        def on_before_zero_grad(self, *arguments):
+            asked.append("stepped")
+
+    monkeypatch.setattr(Verdict, "skipped", lambda self: asked.append("asked") or skipped(self))
+    monkeypatch.setattr(GradScaler, "get_scale", None)
+    fit([EMACallback(), Mark()], kind, skipped=(2,), max_iter=3)
+    steps = " ".join(asked).replace("next step next step", "|").split("|")[1:]
+    assert [step.split() for step in steps] == [["stepped"], *[["asked", "stepped"]] * 2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["fused", "ours"])
+@pytest.mark.parametrize("options", [{}, {"device": "cpu"}, {"device": "cpu", "side_stream": True}])
+def test_nothing_waits_for_the_gpu_and_the_bits_are_the_same(kind, options):
+    class NoWaits:
+        def on_training_step_end(self, model, data_batch, output_batch, loss, iteration):
+            torch.cuda.set_sync_debug_mode("error" if 2 <= iteration < 8 else "default")
+
+    model = small_model().cuda()
+    callbacks = [EMACallback(0.9), EMACallback(0.9, **options)]
+    data = [[part.cuda() for part in batch] for batch in batches(9)]
+    try:
+        Trainer([*callbacks, NoWaits()], max_iter=8).fit(
+            model, OPTIMIZERS[kind][1], data, step=mse, grad_scaler=GradScaler(init_scale=4)
+        )
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same(*(callback.state_dict() for callback in callbacks))

@@ -1,12 +1,13 @@
-// The real CUDA kernel and launch code as host C++, behind ops that the tests can call.
+// The module corehooks.ops._cpu, with the real CUDA kernel and launch code, as host C++, in the
+// place of the CPU's. Some ops of its own try the launch code on sizes alone.
 #define aoti_torch_create_device_guard stand_in_create_device_guard
 #define aoti_torch_delete_device_guard stand_in_delete_device_guard
 #define aoti_torch_get_current_cuda_stream stand_in_get_current_cuda_stream
 
 #include <torch/csrc/stable/library.h>
 
-#include "arguments.h"
-#include "cuda/sweep.cu"
+#include "cpu/launch.h"
+#include "cuda/launch.cu"
 
 namespace {
 constexpr int32_t kDevice = 3;
@@ -32,31 +33,34 @@ AOTITorchError stand_in_get_current_cuda_stream(int32_t device, void** stream) {
 namespace {
 
 using namespace corehooks;
-using torch::stable::Tensor;
 
-void launch_and_free_table(Job job, int64_t cells) {
+void launch_and_free_rows(Job job) {
   // Another stream each time, which launch code that kept one would miss.
   static uintptr_t streams = 0;
   stand_in::current_stream = reinterpret_cast<cudaStream_t>(++streams * 8);
   stand_in::queue.clear();
   stand_in::blocks = 0;
-  const std::vector<int64_t> table(job.table, job.table + cells);
-  job.table = table.data();
-  cuda::launch(job, kDevice);
+  const std::vector<Row> rows(job.rows, job.rows + job.count);
+  job.rows = rows.data();
+  job.device = kDevice;
+  cuda::launcher()->launch(job);
   EXPECT(stand_in::guarded_device == -1);
 }
 
-void sweep(Tensor table, int64_t source, int64_t copy, std::vector<double> weights, bool refresh) {
-  launch_and_free_table(parse_job(table, source, copy, weights, refresh), table.numel());
+void launch_and_run(const Job& job) {
+  launch_and_free_rows(job);
   for (const auto& kernel : stand_in::queue) kernel();
 }
 
-// Launches an fp32 update without running it. Returns the launches and the blocks.
-std::vector<int64_t> count(Tensor table, bool fail) {
+// Launches the first kernel, an fp32 update, without running it. Returns launches and blocks.
+std::vector<int64_t> count(std::vector<int64_t> sizes, bool fail) {
   stand_in::next_status = fail ? cudaErrorNoKernelImageForDevice : cudaSuccess;
   EXPECT(stand_in::last_error == cudaSuccess);
+  std::vector<Row> rows;
+  for (const int64_t size : sizes) rows.push_back({size, {}});
+  const Averages<1> scalars{{0.5}};
   try {
-    launch_and_free_table(parse_job(table, 1, 0, {0.5}, false), table.numel());
+    launch_and_free_rows({0, rows.data(), static_cast<int64_t>(rows.size()), 0, {}, &scalars, {}});
   } catch (...) {
     stand_in::next_status = cudaSuccess;
     throw;
@@ -66,25 +70,30 @@ std::vector<int64_t> count(Tensor table, bool fail) {
 
 // The row, begin and end of one chunk, with the index types of CUDA and of the CPU.
 std::vector<int64_t> span(std::vector<int64_t> sizes, int64_t chunk) {
+  using Split = cuda::Shape<Average<1, float>>::Split;
   std::vector<int64_t> wide{0};
-  for (const int64_t size : sizes) wide.push_back(wide.back() + chunks_in(size));
+  for (const int64_t size : sizes) wide.push_back(wide.back() + Split::in(size));
   const std::vector<int32_t> narrow(wide.begin(), wide.end());
-  const Span cpu = locate<int64_t>(wide.data(), sizes.data(), sizes.size(), chunk);
-  const Span gpu = locate<int32_t>(narrow.data(), sizes.data(), sizes.size(), chunk);
+  const Span cpu = Split::locate<int64_t>(wide.data(), sizes.data(), sizes.size(), chunk);
+  const Span gpu = Split::locate<int32_t>(narrow.data(), sizes.data(), sizes.size(), chunk);
   EXPECT(cpu.row == gpu.row && cpu.begin == gpu.begin && cpu.end == gpu.end);
   return {gpu.row, gpu.begin, gpu.end};
 }
 
 }  // namespace
 
+const Launcher* corehooks::cpu::avx2_launcher() { return nullptr; }
+const Launcher* corehooks::cpu::portable_launcher() {
+  static const Launcher emulated{launch_and_run, cuda::launcher()->count_partials};
+  return &emulated;
+}
+
 STABLE_TORCH_LIBRARY(corehooks_emulated, m) {
-  m.def("sweep(Tensor table, int source, int copy, float[] weights, bool refresh) -> ()");
-  m.def("count(Tensor table, bool fail) -> int[]");
+  m.def("count(int[] sizes, bool fail) -> int[]");
   m.def("span(int[] sizes, int chunk) -> int[]");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(corehooks_emulated, CompositeExplicitAutograd, m) {
-  m.impl("sweep", TORCH_BOX(&sweep));
   m.impl("count", TORCH_BOX(&count));
   m.impl("span", TORCH_BOX(&span));
 }

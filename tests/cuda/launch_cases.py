@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 pytestmark = pytest.mark.usefixtures("backend")
-CHUNK = 8192
+CHUNK = 2048
 
 
 def count(sizes, fail=False):
-    return torch.ops.corehooks_emulated.count(torch.tensor([[n, 0, 0] for n in sizes]), fail)
+    return torch.ops.corehooks_emulated.count(sizes, fail)
 
 
 @given(
@@ -28,14 +28,14 @@ def test_chunks_tile_tensors_of_any_size(sizes):
 
 
 def test_a_model_takes_a_few_launches():
-    assert count([768] * 145) == [1, 145]
+    assert count([768] * 144) == [1, 144]
     assert count([256] * 1000) == [7, 1000]
     assert count([0, 0]) == [0, 0]
 
 
 def test_a_grid_beyond_the_limit_is_refused():
     with pytest.raises(RuntimeError, match="grid too large"):
-        count([2**44])
+        count([2**42])
 
 
 def test_a_failed_launch_raises_and_leaves_no_error_behind():

@@ -1,6 +1,7 @@
 """Runs the op tests on the real CUDA source, compiled for the host with ASan and UBSan."""
 
 import subprocess
+import sysconfig
 from pathlib import Path
 
 import torch
@@ -20,10 +21,14 @@ def test_every_block_and_thread_under_the_sanitizers(tmp_path):
     flags = "-std=c++17 -O1 -g1 -shared -fPIC -ffp-contract=off -fno-strict-aliasing -DUSE_CUDA"
     flags += " -fsanitize=address,undefined -fno-sanitize-recover=all"
     flags += " -DTORCH_TARGET_VERSION=0x020a000000000000"
-    includes = [f"-I{path}" for path in (HERE / "stand_in", ROOT / "csrc", TORCH / "include")]
+    folders = HERE / "stand_in", ROOT / "csrc", TORCH / "include", sysconfig.get_path("include")
+    sources = [HERE / "emulator.cpp", *(ROOT / "csrc/engine").glob("*.cpp")]
     link = [f"-L{TORCH / 'lib'}", "-ltorch_cpu", "-o", library]
-    subprocess.run(["g++", *flags.split(), *includes, HERE / "emulator.cpp", *link], check=True)
+    subprocess.run(
+        ["g++", *flags.split(), *(f"-I{each}" for each in folders), *sources, *link], check=True
+    )
     cases = ["tests/ops/test_values.py", "tests/ops/test_arguments.py", HERE / "launch_cases.py"]
+    cases += ["tests/weights/test_adamw_values.py"]
     result = python(
         *["-m", "pytest", "-q", "-x", "--capture=sys", "-p", "no:cacheprovider", *cases],
         cwd=ROOT,

@@ -1,5 +1,6 @@
 """`make test-wheel`: the installs that are quick enough for every change."""
 
+import re
 import zipfile
 
 from tests.install.user import User
@@ -7,7 +8,7 @@ from tests.install.user import User
 
 def test_the_wheel_runs_the_demo_on_a_native_backend(wheel, tmp_path):
     assert "-cp310-abi3-" in wheel.name
-    needed = ("py.typed", "ops/_cpu.abi3.so", "ops/_fingerprint.abi3.so")
+    needed = ("py.typed", "ops/_cpu.abi3.so")
     assert {f"corehooks/{name}" for name in needed} <= set(zipfile.ZipFile(wheel).namelist())
     user = User(tmp_path)
     user.install(wheel)
@@ -21,7 +22,7 @@ def test_without_a_compiler_the_install_succeeds_and_says_so(sdist, tmp_path):
     demo = user.demo()
     assert "Backend: reference" in demo.stdout
     assert demo.stderr.count("FallbackWarning") == 1
-    assert "compiling failed" in demo.stderr
+    assert re.search("compiling failed: .*no-such-compiler", demo.stderr)
 
 
 def test_a_cuda_build_that_is_demanded_but_impossible_is_an_error(sdist, tmp_path):

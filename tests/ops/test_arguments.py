@@ -7,7 +7,7 @@ import torch
 
 from corehooks import ops
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = pytest.mark.usefixtures("any_backend")
 OPS = [lambda targets, sources: ops.ema_update_(targets, sources, 0.5), ops.master_copy_]
 
 

@@ -1,13 +1,16 @@
 """Which backend runs, what is said when none does, and how the ops sit in torch."""
 
+import re
 import shutil
 
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounter
+from torch.fx.experimental.proxy_tensor import make_fx
 
-from corehooks import ops
-from corehooks.ops import FallbackWarning, _native, _plan
+from corehooks import EMA, ops
+from corehooks.ops import FallbackWarning, _native, _validate
+from corehooks.ops._reference import OPS
 from tests.helpers import ROOT, allocations, assert_same, python
 
 USE = """
@@ -36,15 +39,15 @@ def test_without_the_library_one_warning_gives_reason_and_cure(tmp_path, content
     assert result.stderr.count("FallbackWarning") == 1
     assert reason in result.stderr
     assert "C++ compiler" in result.stderr
+    assert "python3-dev" in result.stderr
 
 
 @pytest.mark.parametrize(("content", "reason"), BROKEN)
-def test_the_kernels_run_without_the_fingerprint_library(tmp_path, content, reason):
-    result = use_a_copy(tmp_path, ["_fingerprint*"], "_fingerprint", content)
+def test_the_cpu_kernels_run_without_the_cuda_library(tmp_path, content, reason):
+    result = use_a_copy(tmp_path, ["_cuda*"], "_cuda", content)
     assert result.stdout == f"{ops.backend('cpu')} [0.5, 0.5, 0.5]\n"
-    assert result.stderr.count("FallbackWarning") == 1
-    assert reason in result.stderr
-    assert "python3-dev" in result.stderr
+    assert "FallbackWarning" not in result.stderr
+    assert reason in python("-m", "corehooks", "info", cwd=tmp_path).stdout
 
 
 def test_a_clone_that_hides_the_installed_package_says_so(tmp_path):
@@ -58,12 +61,65 @@ def test_a_kernel_that_fails_its_self_check_is_not_used(monkeypatch, fault):
         if fault != "wrong":
             raise RuntimeError("no kernel image is available for execution on the device")
 
-    monkeypatch.setattr(_native, "_self_checked", {})
-    monkeypatch.setattr(_native.Kernels, "sweep", broken)
+    monkeypatch.setattr(_native, "_backends", {})
+    monkeypatch.setattr(_native.engine(), "launch", broken)
     average = torch.zeros(3)
     with pytest.warns(FallbackWarning, match=f"self-check.*{fault}"):
         ops.ema_update_([average], [torch.ones(3)], 0.5)
     assert (ops.backend("cpu"), average.tolist()) == ("reference", [0.5] * 3)
+
+
+@pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+def test_the_self_check_notices_a_fault_in_any_op(monkeypatch, op):
+    engine, read, launch, names = (
+        _native.engine(),
+        _native.engine().read,
+        _native.engine().launch,
+        [],
+    )
+
+    def faulty(launcher, batch, keywords):
+        launch(launcher, batch, keywords)
+        name, columns = names[-1]
+        if name == op.name:
+            (keywords["partials"] if name == "squares" else columns[-1][0])[-1] *= 1.1
+
+    monkeypatch.setattr(_native, "_backends", {})
+    monkeypatch.setattr(engine, "read", lambda *given: names.append(given[:2]) or read(*given))
+    monkeypatch.setattr(engine, "launch", faulty)
+    assert f"results of {op.name} are wrong" in _native.backend_for(torch.device("cpu")).problem
+
+
+def test_every_op_of_the_engine_has_a_reference():
+    sources = "".join(path.read_text() for path in (ROOT / "csrc/ops").iterdir())
+    declared = re.findall(r'"(\w+)"', "".join(re.findall(r"kName = .*", sources)))
+    assert sorted(declared) == sorted(op.name for op in OPS)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"tracing_mode": "fake"}, {"tracing_mode": "symbolic"}, {"pre_dispatch": True}]
+)
+def test_a_traced_graph_works_on_the_tensors_that_it_is_given(options):
+    def step(average, param, master):
+        ops.master_copy_([param], [master])
+        ops.ema_update_([average], [param], 0.5)
+
+    first, second = ([torch.zeros(3), torch.zeros(3).bfloat16(), torch.ones(3)] for _ in range(2))
+    graph = make_fx(step, **options)(*first)
+    traced = [tensor.clone() for tensor in first]
+    graph(*second)
+    assert_same(first, traced)
+    assert (second[0].tolist(), second[1].tolist()) == ([0.5] * 3, [1] * 3)
+
+
+def test_an_ema_that_was_traced_goes_back_to_the_kernels(launches):
+    model = torch.nn.Linear(3, 3)
+    ema = EMA(model, 0.5)
+    graph = make_fx(lambda: ema.update())()
+    assert not launches
+    assert "aten.where" in graph.code
+    ema.update()
+    assert len(launches) == 1
 
 
 def test_an_unknown_backend_is_an_error(monkeypatch):
@@ -79,23 +135,23 @@ def test_a_list_is_grouped_by_dtype_and_device(launches):
     meta = [torch.ones(5, device="meta") for _ in range(3)]
     with pytest.warns(FallbackWarning, match="no kernel for meta"):
         ops.ema_update_([*meta[:2], *averages], [meta[2], torch.ones(5), *sources], 0.5)
-    assert [len(table) for table, *_ in launches] == [3, 3, 3]
+    assert [len(rows) for _, rows in launches] == [3, 3, 3]
     assert all((average == 2).all() for average in averages)
 
 
 def test_sources_from_another_device_share_one_staging_buffer(monkeypatch, launches):
-    sources = [torch.randn(2, 3, 4, 5).bfloat16(), torch.randn(500).bfloat16()]
+    sources = [torch.randn(2, 3, 4, 5).bfloat16(), torch.randn(1000).bfloat16()[::2]]
     averages = [torch.zeros(2, 3, 4, 5).to(memory_format=torch.channels_last), torch.zeros(500)]
     # As if the sources were on a GPU. The marked test below has the real thing.
     ours = set(map(id, sources))
-    monkeypatch.setattr(_plan, "_spans_devices", lambda cells: id(cells[0]) in ours)
+    monkeypatch.setattr(_validate, "spans_devices", lambda cells: id(cells[0]) in ours)
     for _ in range(2):
         ops.ema_update_(averages, sources, 1)
     with allocations() as sizes:
         ops.ema_update_(averages, sources, 0.5)
     assert_same(averages, [source.float() / 2 for source in sources])
     assert sizes == []
-    assert len({table[0, 1].item() for table, *_ in launches[-2:]}) == 1
+    assert len({rows[0][0].data_ptr() for _, rows in launches[-2:]}) == 1
 
 
 def test_the_ops_pass_opcheck(backend):
@@ -119,8 +175,6 @@ def test_the_ops_compile_into_one_graph():
 
 @pytest.mark.parametrize("inside", [False, True])
 def test_an_update_beside_a_compiled_model_causes_no_recompilation(inside):
-    from corehooks import EMA
-
     torch._dynamo.reset()
     model, counter = torch.nn.Linear(3, 3), CompileCounter()
     ema = EMA(model)
@@ -177,7 +231,6 @@ def test_the_ops_never_synchronise_and_can_be_captured():
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         ops.ema_update_(averages, sources, 0.5)
-    ops._average._plans.clear()
     graph.replay()
     graph.replay()
     assert_same(averages, [source * 0.875 for source in sources])

@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corehooks import ops
-from corehooks.ops._plan import Sweep
-from corehooks.ops._reference import Reference
+from corehooks.ops._pass import Pass
+from corehooks.ops._reference import AVERAGE, COPY, COUNT, EXCHANGE, REFRESH, SQUARES
 from tests.helpers import assert_same, bits, falls_back
 
-pytestmark = pytest.mark.usefixtures("backend")
+pytestmark = pytest.mark.usefixtures("any_backend")
 LOW = [torch.bfloat16, torch.float16]
 DTYPES = [torch.float32, *LOW]
 EPSILON = 2.0**-24
@@ -66,8 +66,8 @@ def test_every_kernel_gives_the_bits_of_the_reference(job, dtype, count):
     expected = [[tensor.clone() for tensor in column] for column in averages]
     for row, source in enumerate(sources):
         for column, weight in zip(expected, weights, strict=True):
-            Reference().sweep(source, None, [column[row]], [weight])
-    Sweep(job)([sources, *copies, *averages], weights)
+            AVERAGE.reference([source, column[row]], [weight])
+    Pass(COPY if copies else AVERAGE, [sources, *copies, *averages]).run(weights=weights)
     assert_same(averages, expected)
     assert_same(copies, [[source.to(dtype) for source in sources]] * (job == "copy"))
 
@@ -105,7 +105,7 @@ def test_refresh_replaces_only_masters_that_no_longer_round_to_their_parameter(d
     changed = torch.tensor([0, 9, 4000, 8192 + 20])
     param[changed] += 1
     expected = master.index_copy(0, changed, param[changed].float())
-    Sweep("refresh")([[param], [master]])
+    Pass(REFRESH, [[param], [master]]).run()
     assert_same(master, expected)
 
 
@@ -115,7 +115,7 @@ def test_refresh_replaces_only_masters_that_no_longer_round_to_their_parameter(d
 def test_a_large_copy(dtype, offset, size):
     master = torch.randn(size + 5)
     (param, untouched), average = fenced(len(master), offset, dtype), torch.zeros_like(master)
-    Sweep("copy")([[master], [param], [average]], [0.5])
+    Pass(COPY, [[master], [param], [average]]).run(weights=[0.5])
     assert_same([param, average], [master.to(dtype), master / 2])
     assert untouched()
 
@@ -173,11 +173,11 @@ LAYOUTS = {
 @pytest.mark.parametrize("theirs", LAYOUTS)
 @pytest.mark.parametrize("ours", LAYOUTS)
 @pytest.mark.parametrize("op", ["update", "copy"])
-def test_layouts_are_right_and_fused_where_they_agree(backend, op, ours, theirs):
+def test_layouts_are_right_and_fused_where_they_agree(any_backend, op, ours, theirs):
     target, source = LAYOUTS[ours](), LAYOUTS[theirs]()
     expected = target - 0.25 * (target - source) if op == "update" else source
     # Any other fallback is an error in these tests.
-    with falls_back("reference" if ours == theirs != "strided" else backend, "strides"):
+    with falls_back("reference" if ours == theirs != "strided" else any_backend, "strides"):
         if op == "update":
             ops.ema_update_([target], [source], 0.75)
         else:
@@ -185,23 +185,23 @@ def test_layouts_are_right_and_fused_where_they_agree(backend, op, ours, theirs)
     assert_same(target, expected)
 
 
-def test_a_large_strided_tensor_is_taken_in_pieces(backend):
+def test_a_large_strided_tensor_is_taken_in_pieces(any_backend):
     average, source = torch.zeros(3, 2, 400_002)[..., ::2], torch.randn(3, 2, 200_001)
-    with falls_back(backend, "strides"):
+    with falls_back(any_backend, "strides"):
         ops.ema_update_([average], [source], 0.5)
     assert_same(average, source / 2)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64, torch.bfloat16])
-def test_other_dtypes_run_on_the_reference(backend, dtype):
+def test_other_dtypes_run_on_the_reference(any_backend, dtype):
     averages, sources = [torch.zeros(9), torch.zeros(9, dtype=dtype)], [torch.ones(9)]
     sources.append(torch.randn(9, dtype=dtype))
-    with falls_back(backend, "no kernel takes"):
+    with falls_back(any_backend, "no kernel takes"):
         ops.ema_update_(averages, sources, 0.5)
     assert_same(averages, [source / 2 for source in sources])
 
 
-def test_a_cached_plan_follows_new_addresses_shapes_and_dtypes():
+def test_a_later_call_follows_new_addresses_shapes_and_dtypes():
     memory, average = torch.ones(32), torch.zeros(32)
     ops.ema_update_([average], [memory], 0)
     ops.ema_update_([average], [memory * 2], 0)
@@ -211,3 +211,41 @@ def test_a_cached_plan_follows_new_addresses_shapes_and_dtypes():
     ops.ema_update_([average], [halves], 0)
     ops.ema_update_([average], [halves.view(torch.bfloat16)], 0)
     assert torch.equal(bits(average), bits(halves.view(torch.bfloat16).float()))
+
+
+@given(rows)
+def test_an_exchange_moves_every_bit_and_spares_neighbours(rows):
+    sides = [[fenced(row[0], row[side], torch.float32) for row in rows] for side in (1, 2)]
+    columns = [[view for view, _ in side] for side in sides]
+    for view in columns[0]:  # Any pattern, signalling NaNs too.
+        view.view(torch.int32).random_(-(2**31), 2**31)
+    expected = [[view.clone() for view in column] for column in reversed(columns)]
+    Pass(EXCHANGE, columns).run()
+    assert_same(columns, expected)
+    assert all(untouched() for side in sides for _, untouched in side)
+
+
+@given(rows)
+def test_a_sum_of_squares_matches_float64_however_it_is_aligned(rows):
+    tensors = [fenced(length, offset, dtype)[0] for length, offset, _, dtype in rows]
+    parts, aligned = (
+        Pass(SQUARES, [each]).run() for each in (tensors, [t.clone() for t in tensors])
+    )
+    exact = sum(tensor.double().square().sum().item() for tensor in tensors)
+    assert sum(part.double().sum().item() for part in parts) == pytest.approx(exact, rel=1e-6)
+    assert_same(parts, aligned)
+
+
+def test_a_sum_over_more_tensors_than_one_launch_holds():
+    parts = Pass(SQUARES, [[torch.full((index % 7,), 2.0) for index in range(700)]]).run()
+    assert sum(part.sum().item() for part in parts) == 4 * 2100
+
+
+@pytest.mark.parametrize("flag", [0.0, 1.0, 2.0])
+def test_a_flag_on_the_device_skips_any_op(flag):
+    sources = [torch.ones(size) for size in (5, 3000, 300_000)]
+    copies, averages, counts = ([torch.zeros_like(each) for each in sources] for _ in range(3))
+    Pass(COPY, [sources, copies, averages]).run(torch.tensor(flag), weights=[0.5])
+    Pass(COUNT, [counts]).run(torch.tensor([flag]))
+    for column, moved in ((copies, 1), (averages, 0.5), (counts, 1)):
+        assert torch.cat(column).unique().tolist() == [0 if flag else moved]

@@ -44,6 +44,8 @@ def test_the_loop_metrics_and_callbacks_on_two_ranks(tmp_path):
         "syncs_once_a_window_and_tells_the_sampler",
         "metrics_equal_one_process_in_float64",
         "clipping_and_masters_on_dtensors",
+        "fused_adamw_on_meshes",
+        "fused_adamw_through_torchs_helpers",
         "snapshots_from_shards",
         "embedded_state_loads_on_every_rank",
         "requests_and_hooks_reach_every_rank",
@@ -53,7 +55,7 @@ def test_the_loop_metrics_and_callbacks_on_two_ranks(tmp_path):
 
 
 def test_a_two_dimensional_mesh(tmp_path):
-    run(4, tmp_path, "ema_on_shards")
+    run(4, tmp_path, "ema_on_shards", "fused_adamw_on_meshes")
 
 
 def test_the_job_ends_when_one_rank_raises(tmp_path):

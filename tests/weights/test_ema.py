@@ -11,8 +11,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.nn.utils import prune
 
 from corehooks import EMA, PowerDecay
-from corehooks.ops import _changes, _plan
-from corehooks.weights import ema as ema_module
+from corehooks.ops import _validate
+from corehooks.weights import _averager
+from corehooks.weights.ema import averager_of
 from tests.helpers import allocations, assert_same, cloned, falls_back, perturb, small_model
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -290,13 +291,15 @@ def test_a_nonfinite_update_is_skipped_whole_and_reported(poison):
 
 
 @pytest.mark.parametrize("buffers", ["copy", "average"])
-def test_a_steady_update_allocates_and_plans_nothing(monkeypatch, buffers):
+def test_an_update_allocates_and_plans_nothing_even_after_a_swap_and_a_save(monkeypatch, buffers):
     model = nn.Sequential(nn.Linear(600, 600), nn.BatchNorm1d(600)).bfloat16()
     ema = EMA(model, [0.9, PowerDecay(0.1)], buffers)
-    with allocations() as first:
-        ema.update()
-    monkeypatch.delattr(_plan.Plan, "_build_tables")
-    monkeypatch.delattr(ema_module, "Inventory")
+    ema.update()
+    with allocations() as first, ema.swapped():
+        pass
+    ema.state_dict()
+    monkeypatch.delattr(_averager, "Inventory")
+    monkeypatch.delattr(_averager, "Updater")
     with allocations() as steady:
         ema.update()
     assert first
@@ -310,13 +313,13 @@ def test_no_mode_sends_a_steady_update_down_the_slow_path(monkeypatch, backend, 
     model = filled(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), 0)
     ema = EMA(model, 0.5)
     ema.update()
-    monkeypatch.delattr(ema_module, "Inventory")
+    monkeypatch.delattr(_averager, "Inventory")
     if backend != "reference":
-        monkeypatch.delattr(_changes, "_describe")
+        monkeypatch.delattr(_validate, "check_memory")
     filled(model, 1)
     with mode():
         ema.update()
-    assert ema._shadows[0].values[0].tolist() == [[0.5] * 2] * 2
+    assert averager_of(ema).shadows[0].values[0].tolist() == [[0.5] * 2] * 2
 
 
 def test_a_weight_that_becomes_a_lazily_negated_view(backend):
@@ -367,7 +370,7 @@ def test_capture_is_refused(monkeypatch, backend):
     ema = EMA(small_model())
     ema.update()
     if backend != "cuda":
-        ema._planned[1]._gpus = {"as if"}
+        averager_of(ema)._planned[1]._on_gpu = True
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(RuntimeError, match="freeze its schedule"):
         ema.update()

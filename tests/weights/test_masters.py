@@ -256,3 +256,104 @@ def test_freezing_a_master_gets_a_warning():
     masters(optimizer)[0].requires_grad_(False)
     with pytest.warns(UserWarning, match="the model's own parameters"):
         train(model, optimizer, 1)
+
+
+def test_leaving_a_nested_fused_update_does_not_cancel_the_outer_one():
+    model, optimizer = pair()
+    outer, inner = (EMA(model, optimizer=optimizer) for _ in range(2))
+    with outer.fused_update():
+        with inner.fused_update(), outer.fused_update():
+            pass
+        train(model, optimizer, 2)
+    with outer.fused_update(), outer.fused_update():
+        train(model, optimizer, 1)
+    assert (outer.num_updates, inner.num_updates) == (2, 0)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_load_that_leaves_the_moments_out_says_so_and_its_cure_works(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    model, optimizer = pair()
+    train(model, optimizer, 3)
+    dcp.save({"optimizer": optimizer}, checkpoint_id=tmp_path)
+    model, fresh = pair()
+    with pytest.warns(RuntimeWarning, match="one step with zero gradients"):
+        dcp.load({"optimizer": fresh}, checkpoint_id=tmp_path)
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    fresh.step()
+    dcp.load({"optimizer": fresh}, checkpoint_id=tmp_path)
+    assert_same(fresh.state_dict(), optimizer.state_dict())
+
+
+def test_a_parameter_finds_its_masters_state():
+    model, optimizer = pair()
+    assert optimizer.state[model[0].weight] == {}
+    train(model, optimizer, 1)
+    moment = optimizer.state[model[0].weight]["exp_avg"]
+    assert model[0].weight in optimizer.state
+    assert moment is optimizer.state.get(model[0].weight)["exp_avg"]
+    assert moment is optimizer.state_dict()["state"][0]["exp_avg"]
+
+
+@pytest.mark.parametrize("inner", [AdamW, torch.optim.Adagrad])
+def test_a_frozen_parameter_gets_its_master_when_it_thaws(inner):
+    results = []
+    for frozen in (False, True):
+        torch.manual_seed(0)
+        model = small_model(torch.bfloat16)
+        model[0].requires_grad_(not frozen)
+        optimizer = MasterWeightOptimizer(model.parameters(), inner)
+        model[0].requires_grad_(False)
+        train(model, optimizer, 2)
+        assert (masters(optimizer)[0] is model[0].weight) == frozen
+        model[0].requires_grad_(True)
+        train(model, optimizer, 2)
+        results.append(optimizer.state_dict())
+    assert_same(*results)
+    refrozen = MasterWeightOptimizer(model.requires_grad_(False).parameters(), inner)
+    refrozen.load_state_dict(results[0])
+    assert_same(refrozen.state_dict(), results[0])
+
+
+def test_a_look_at_one_group_touches_no_other():
+    parameters = [nn.Parameter(torch.ones(2, dtype=torch.bfloat16)) for _ in range(2)]
+    optimizer = MasterWeightOptimizer([{"params": [each]} for each in parameters], SGD, lr=1)
+    sum(parameters).sum().backward()
+    assert optimizer.param_groups[0]["params"][0].grad.dtype == torch.float32
+    assert parameters[1].grad.dtype == torch.bfloat16
+
+
+def test_after_a_clipped_step_the_gradients_are_clipped():
+    model, optimizer = pair()
+    backward(model)
+    nn.utils.clip_grad_norm_(masters(optimizer), 1e-3)
+    expected = [master.grad.bfloat16() for master in masters(optimizer)]
+    optimizer.step()
+    assert_same([parameter.grad for parameter in model.parameters()], expected)
+
+
+def test_the_inner_optimizers_own_methods_reach_the_model():
+    class Halving(SGD):
+        mode = "train"
+
+        @torch.no_grad()
+        def eval(self):
+            self.mode = "eval"
+            torch._foreach_mul_(self.param_groups[0]["params"], 0.5)
+
+    model = small_model(torch.bfloat16)
+    optimizer = MasterWeightOptimizer(model.parameters(), Halving)
+    model[0].weight.data.fill_(4)
+    optimizer.eval()
+    assert (optimizer.mode, model[0].weight.unique().tolist()) == ("eval", [2])
+    assert not hasattr(optimizer, "train")
+
+
+@pytest.mark.parametrize("change", [lambda data: data.float(), lambda data: data[:2]])
+def test_a_parameter_that_is_upcast_or_resized_later_is_an_error(change):
+    model, optimizer = pair()
+    model[0].weight.data = change(model[0].weight.data)
+    with pytest.raises(RuntimeError, match="Build the optimizer after"):
+        optimizer.step()

@@ -161,3 +161,20 @@ def test_an_average_that_a_distributed_load_leaves_out_gets_a_warning(tmp_path):
     model[0].bias.requires_grad_(False)
     with pytest.warns(UserWarning, match=r"no average of 0\.bias"):
         dcp.load({"ema": EMA(model)}, checkpoint_id=tmp_path)
+
+
+@pytest.mark.parametrize("cast", [torch.bfloat16, torch.float64])
+def test_a_cast_inside_the_block_does_not_round_the_average(cast):
+    model, ema = trained()
+    raw, state = cloned(model.state_dict()), copy.deepcopy(ema.state_dict()["averages"])
+    with ema.swapped():
+        model.to(cast)
+    assert_same(dict(model.state_dict()), rounded(raw, model.state_dict()))
+    assert model[1].running_mean.dtype == cast
+    assert_same(ema.model_state_dict()["0.weight"].float(), state["0"]["0.weight"])
+
+
+def test_a_swap_serves_as_a_decorator():
+    model, ema = trained()
+    read = ema.swapped()(lambda: model[0].weight.detach().clone())
+    assert_same([read(), read()], [ema.model_state_dict()["0.weight"]] * 2)

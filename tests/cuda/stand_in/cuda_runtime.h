@@ -1,4 +1,4 @@
-// Just enough of CUDA to compile csrc/cuda/sweep.cu for the host, with a launcher that checks.
+// Just enough of CUDA to compile csrc/cuda for the host, with a launcher that checks.
 #pragma once
 
 #include <cstdint>
@@ -13,7 +13,6 @@
 #define __device__
 #define __forceinline__ inline
 #define __grid_constant__
-#define __launch_bounds__(...)
 #define __builtin_assume(condition)
 
 #define EXPECT(condition) \
@@ -23,8 +22,17 @@
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
-inline uint4 __ldcs(const uint4* from) { return *from; }
-inline void __stcs(uint4* to, uint4 value) { *to = value; }
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+template <class Word>
+Word __ldcs(const Word* from) {
+  return *from;
+}
+template <class Word>
+void __stcs(Word* to, Word value) {
+  *to = value;
+}
 
 struct dim3 {
   unsigned x, y, z;

@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-from corehooks import FunctionCallback, MasterWeightOptimizer, PowerDecay, Trainer
+from corehooks import FunctionCallback, FusedAdamW, MasterWeightOptimizer, PowerDecay, Trainer
 from corehooks._tensors import is_dtensor
 from corehooks.callbacks import EMACallback, GradClipCallback
 
@@ -109,6 +109,7 @@ def train(folder, *callbacks, parallel=None, masters=False, seed=0, loader=None,
         if masters
         else torch.optim.AdamW
     )
+    adam = partial(FusedAdamW, max_grad_norm=0.5) if masters == "fused" else adam
     optimizer = adam(model.parameters(), lr=0.01)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: np.cos(t / 100))
     scaler = torch.amp.GradScaler("cpu", growth_interval=5, enabled=not parallel)

@@ -7,10 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from corehooks import (
@@ -18,6 +21,7 @@ from corehooks import (
     CallbackGroup,
     CheckpointError,
     FunctionCallback,
+    FusedAdamW,
     Run,
     Trainer,
     callbacks,
@@ -27,7 +31,7 @@ from corehooks import (
 from corehooks._modules import reshard
 from corehooks._tensors import local
 from corehooks.bridges import _storage
-from corehooks.ops._reference import Reference
+from corehooks.ops import _plain
 from corehooks.testing import Recorder
 from tests.helpers import MastersOnlySGD, assert_same, batches, mse, sgd, small_model
 from tests.train.programs import job
@@ -50,6 +54,8 @@ def resumes():
         "ddp": {"parallel": "ddp"},
         "fsdp": {"parallel": "fsdp", "async_save": True, "save_iter": 2},
         "masters": {"parallel": "fsdp", "masters": True},
+        "fused-ddp": {"parallel": "ddp", "masters": "fused"},
+        "fused-fsdp": {"parallel": "fsdp", "masters": "fused"},
     }.items():
         unbroken = job.train(FOLDER / name, **options)
         # Rank 1 alone asks, and both stop.
@@ -90,9 +96,8 @@ def ema_on_shards():
                 parameter.mul_(1.5)
         ops.backend("cpu")
         with Ops() as seen, pytest.MonkeyPatch.context() as patch:
-            patch.delattr(Reference, "sweep")
+            patch.delattr(_plain, "run")
             ema.update()
-        assert "corehooks.sweep.default" in seen.names
         assert not [name for name in seen.names if "c10d" in name]
         expected.update()
         early.update()
@@ -114,6 +119,71 @@ def ema_on_shards():
         model.load_state_dict(ema.model_state_dict())
         assert_same(model(x), averaged)
     assert not torch.equal(raw, averaged)
+
+
+def fused_adamw_on_meshes():
+    """Sharded, replicated and plain parameters, and a gradient that is a partial sum."""
+    world = dist.get_world_size()
+    mesh = init_device_mesh("cpu", (2, 2) if world == 4 else (1, world))
+    layouts = [[Replicate(), Shard(0)], [Shard(1), Shard(0)], [Replicate()] * 2, None]
+    torch.manual_seed(0)
+    plain = [nn.Parameter(torch.randn(5, 3).bfloat16()) for _ in layouts]
+
+    def spread(tensors):
+        pairs = zip(tensors, layouts, strict=True)
+        return [distribute_tensor(t, mesh, how) if how else t.clone() for t, how in pairs]
+
+    sharded = list(map(nn.Parameter, spread(parameter.detach() for parameter in plain)))
+    optimizers = [
+        FusedAdamW(
+            [{"params": each[:1]}, {"params": each[1:]}], max_grad_norm=1, skip_nonfinite=True
+        )
+        for each in (plain, sharded)
+    ]
+    for step in range(3):
+        gradients = [torch.randn(5, 3).bfloat16() for _ in layouts]
+        gradients[0][0, 0] *= torch.nan if step == 1 else 1  # In one rank's shard.
+        for parameter, gradient in zip(plain + sharded, gradients + spread(gradients), strict=True):
+            parameter.grad = gradient
+        share = gradients[2] * (mesh.get_local_rank(1) == 0)
+        sharded[2].grad = DTensor.from_local(share, mesh, [Replicate(), Partial()])
+        for optimizer in optimizers:
+            optimizer.step()
+    expected, found = (job.whole(each.state_dict()["state"]) for each in optimizers)
+    torch.testing.assert_close(
+        [found, optimizers[1].grad_norm], [expected, optimizers[0].grad_norm]
+    )
+    assert found[3]["step"] == 2
+
+
+def fused_adamw_through_torchs_helpers():
+    def build(seed):
+        torch.manual_seed(seed)
+        model = job.wrap(job.Net().eval().bfloat16(), "fsdp")
+        return model, FusedAdamW(model.parameters(), max_grad_norm=1)
+
+    def train(model, optimizer):
+        for batch in batches(2, dtype=torch.bfloat16):
+            mse(model, batch).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return job.whole(optimizer.state_dict()["state"])
+
+    for full in (False, True):
+        first, second, options = build(0), build(1), StateDictOptions(full_state_dict=full)
+        get_state_dict(*first)
+        train(*first)
+        state = get_state_dict(*first, options=options)
+        if not full:
+            dcp.save(dict(enumerate(state)), checkpoint_id=FOLDER / "helpers")
+            state = get_state_dict(*second)
+            dcp.load(dict(enumerate(state)), checkpoint_id=FOLDER / "helpers")
+        set_state_dict(
+            *second, model_state_dict=state[0], optim_state_dict=state[1], options=options
+        )
+        resumed = train(*second)
+        assert_same(resumed, train(*first))
+        assert {entry["step"].item() for entry in resumed.values()} == {4}
 
 
 def syncs_once_a_window_and_tells_the_sampler():

@@ -1,14 +1,20 @@
-"""Finds the fp32 master weights that an optimizer keeps."""
+"""Finds the optimizers in a container, and the fp32 master weights that they keep."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from corehooks.weights.masters import MasterWeightOptimizer
+Pairs = Sequence[tuple[Tensor, Tensor]]
+"""(parameter, master)"""
+
+
+def followers_of(optimizer: object) -> Any:
+    """The `Followers` of weights/_followers.py, if it is one of our own optimizers."""
+    return getattr(optimizer, "__dict__", {}).get("__corehooks_followers__")
 
 
 def leaf_optimizers(optimizer: Any) -> Iterator[Any]:
@@ -17,7 +23,7 @@ def leaf_optimizers(optimizer: Any) -> Iterator[Any]:
         inner = list(optimizer.values())
     elif isinstance(optimizer, list | tuple):
         inner = list(optimizer)
-    elif isinstance(optimizer, MasterWeightOptimizer):
+    elif followers_of(optimizer):
         inner = []
     elif hasattr(optimizer, "optimizers"):
         inner = [optimizer.optimizers]
@@ -51,12 +57,10 @@ def foreign_pairs(optimizer: Any) -> list[tuple[Tensor, Tensor]]:
     ]
 
 
-def master_pairs(optimizer: Any) -> list[tuple[Tensor, Tensor]]:
+def master_pairs(optimizer: Any) -> Pairs:
     """Every (parameter, master) whose master is current after a step."""
-    pairs: list[tuple[Tensor, Tensor]] = []
-    for leaf in leaf_optimizers(optimizer):
-        if isinstance(leaf, MasterWeightOptimizer):
-            pairs += zip(leaf._parameters, leaf._masters, strict=True)
-        else:
-            pairs += foreign_pairs(leaf)
-    return pairs
+    found = [
+        ours.master_pairs() if (ours := followers_of(leaf)) else foreign_pairs(leaf)
+        for leaf in leaf_optimizers(optimizer)
+    ]
+    return found[0] if len(found) == 1 else [pair for pairs in found for pair in pairs]

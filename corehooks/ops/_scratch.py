@@ -1,0 +1,62 @@
+"""Memory that plain-torch ops keep between calls. It is good until its role is asked for again."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from corehooks._tensors import is_tracing
+
+_MOST_CUTS = 256
+_kept = threading.local()
+
+
+def _store(device: torch.device) -> dict[object, Any]:
+    """Each thread and stream has its own. What a tracer allocates is no use to anyone else."""
+    on_accelerator = device.type == getattr(torch.accelerator.current_accelerator(), "type", None)
+    place = device, on_accelerator and torch.accelerator.current_stream(device).stream_id
+    return {} if is_tracing() else vars(_kept).setdefault("stores", {}).setdefault(place, {})
+
+
+def _memory(role: object, device: torch.device, dtype: torch.dtype, size: int) -> Tensor:
+    store = _store(device)
+    if len(store.get((role, dtype), ())) < max(size, 1):
+        store.pop((role, dtype, "cuts"), None)
+        with torch.inference_mode(False):
+            store[role, dtype] = torch.empty(max(size, 1), dtype=dtype, device=device)
+    memory: Tensor = store[role, dtype][:size]
+    return memory
+
+
+def like(role: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """On the tensor's device, and in its shape and order."""
+    memory = _memory(role, tensor.device, dtype or tensor.dtype, tensor.numel())
+    return memory.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
+
+
+def widened(role: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else like(role, tensor, dtype).copy_(tensor)
+
+
+def scalar(beside: Tensor, value: float) -> Tensor:
+    # torch would allocate a tensor for a Python number at each use.
+    return _memory("scalar", beside.device, beside.dtype, 1).view(()).fill_(value)
+
+
+def cut(
+    role: object, device: torch.device, dtype: torch.dtype, shapes: Sequence[torch.Size]
+) -> tuple[Tensor, list[Tensor]]:
+    """Flat memory, and views of it in these shapes."""
+    sizes = [shape.numel() for shape in shapes]
+    flat = _memory(role, device, dtype, sum(sizes))
+    cuts, key = _store(device).setdefault((role, dtype, "cuts"), {}), tuple(shapes)
+    if key not in cuts:
+        if len(cuts) >= _MOST_CUTS:
+            cuts.clear()
+        with torch.inference_mode(False):
+            cuts[key] = list(map(Tensor.view, flat.split_with_sizes(sizes), shapes))
+    return flat, cuts[key]

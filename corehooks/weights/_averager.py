@@ -1,0 +1,230 @@
+"""An EMA's state, and the updates of it. `EMA` is its public face."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from corehooks import _checks
+from corehooks._optimizers import Pairs, followers_of, leaf_optimizers, master_pairs
+from corehooks._tensors import local
+from corehooks.ops._pass import Pass
+from corehooks.ops._reference import REFRESH
+from corehooks.ops._validate import check_not_freed
+from corehooks.weights import _matching, _swap
+from corehooks.weights._followers import Followers, Share, Ticket
+from corehooks.weights._inventory import Inventory, Slot
+from corehooks.weights._placement import Placement
+from corehooks.weights._shadow import Shadow, conformed, is_fractional
+from corehooks.weights._swap import Block, Swap
+from corehooks.weights._updater import Updater
+from corehooks.weights._verdict import Verdict
+from corehooks.weights.decay import Decay, decay_over
+
+
+@dataclass(frozen=True)
+class Counts:
+    updates: int = 0
+    steps: int = 0
+    """The schedules' t."""
+
+
+@dataclass(eq=False)
+class Averager:
+    model: nn.Module
+    decays: tuple[Decay, ...]
+    average_buffers: bool
+    exclude: list[str]
+    device: torch.device | None
+    skip_nonfinite: bool
+    optimizer: object = None
+    side_stream: bool = False
+    shadows: list[Shadow] = field(default_factory=list)
+    _counts: Counts = Counts()
+    _unsure: tuple[Verdict, Counts] | None = None  # The last update, if the device may skip it.
+    _planned: tuple[Inventory, Updater] | None = None
+
+    @property
+    def counts(self) -> Counts:
+        if self._unsure is not None:
+            verdict, counts = self._unsure
+            self._counts, self._unsure = self._counts if verdict.skipped() else counts, None
+        return self._counts
+
+    def update(self, steps: int, skip: Tensor | None = None) -> bool:
+        """`skip` is a float on the device. Unless it is 0, nothing moves and nothing is counted."""
+        weights, counts = self._next(steps)
+        updater, reading = self._read() or self._read_anew()
+        self._refuse_capture(updater)
+        if self.skip_nonfinite and not skip and not updater.all_finite():
+            warnings.warn(
+                f"EMA update {counts.updates} was skipped: a weight is NaN or infinite.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+            return False
+        self._finish(updater, reading, weights, counts, skip, ())
+        return True
+
+    def join(self, steps: int) -> Ticket | None:
+        """Has the optimizer's next step make the update, if it is one of ours and the only one."""
+        leaves = list(leaf_optimizers(self.optimizer))
+        followers: Followers | None = followers_of(leaves[0]) if len(leaves) == 1 else None
+        return followers.join(self, partial(self._begin, steps)) if followers else None
+
+    def settled(self) -> Inventory:
+        """Makes the shadows fit to be read and written."""
+        read = self._read()
+        if read and self._planned and self._planned[0].laid_out_as_it_was(self.optimizer is None):
+            read[0].settle()
+        else:
+            self.follow_model()
+        assert self._planned is not None
+        return self._planned[0]
+
+    def swapped(self, index: int, backup_device: torch.device | None, exchange: bool) -> Block:
+        def make() -> Swap:
+            self.check_index(index)
+            # Inside a block the shadows must stay as they are.
+            nested = _swap.is_swapped(self) and self._planned
+            sharded = (nested[0] if nested else self.settled()).sharded_modules
+            arguments = self.shadows, index, sharded, backup_device or self.device
+            return Swap(self, self.shadows, partial(Placement, *arguments, exchange=exchange))
+
+        return Block(make)
+
+    def check_index(self, index: int) -> None:
+        if _checks.count("index", index, -len(self.decays)) >= len(self.decays):
+            raise IndexError(f"There is no average {index}: this EMA keeps {len(self.decays)}.")
+
+    def wait(self) -> None:
+        """Waits for averages on the CPU."""
+        if self._planned:
+            self._planned[1].offload.wait()
+
+    def fence(self) -> None:
+        """With `side_stream`, this must come before anything writes the weights."""
+        if self._planned:
+            self._planned[1].offload.fence()
+
+    def adopt(self, shadows: list[Shadow], counts: Counts) -> None:
+        self.shadows, self._counts, self._unsure, self._planned = shadows, counts, None, None
+
+    def follow_model(self) -> Updater:
+        """Matches the averages to the model as it is now."""
+        self.wait()
+        inventory, pairs = Inventory(self.model, self.exclude), self._pairs()
+        masters = {id(parameter): master for parameter, master in pairs}
+        matched = _matching.match(inventory.included, self.shadows)
+        shadows, kept = [], set()
+        for slot in inventory.included:
+            if old := matched.get(slot):
+                shadows.append(self.new_shadow(slot, old, reuse=old not in kept))
+                kept.add(old)
+            elif slot.is_buffer or slot.tensor.requires_grad:
+                shadows.append(self.new_shadow(slot, None, masters.get(id(slot.tensor))))
+        lost = [
+            shadow.name
+            for shadow in self.shadows
+            if shadow.averaged and shadow not in kept and not shadow.values[0].is_meta
+        ]
+        if lost:
+            warnings.warn(
+                f"The model has lost, resized or reparametrized {_checks.some_of(lost)}. The "
+                "average of a removed tensor is dropped, and any other starts again as a copy.",
+                RuntimeWarning,
+                stacklevel=5,
+            )
+        self.shadows, self._planned = shadows, None
+        self._planned = inventory, Updater(shadows, pairs)
+        return self._planned[1]
+
+    def new_shadow(
+        self, slot: Slot, old: Shadow | None, master: Tensor | None = None, reuse: bool = False
+    ) -> Shadow:
+        live = slot.tensor
+        if old is None:
+            check_not_freed(local(live), slot.names[0])
+        averaged = is_fractional(live) and (self.average_buffers or not slot.is_buffer)
+        indices = range(len(self.decays) if averaged else 1)
+        starts = [old.value(i) if old else live if master is None else master for i in indices]
+        reuse = reuse and old is not None and old.averaged == averaged
+        with torch.inference_mode(False), torch.no_grad():
+            values = conformed(starts, live, self.device, reuse=reuse)
+        if master is not None and live.dtype != master.dtype:
+            for value in values:  # The weights may have been loaded since the master was made.
+                Pass(REFRESH, [[live], [value]]).run()
+        return Shadow(slot, averaged, values, None if slot.is_buffer else live)
+
+    def refuse_while_swapped(self, action: str) -> None:
+        if _swap.is_swapped(self, self.shadows):
+            raise RuntimeError(
+                f"{action} is refused inside swapped(), where the average and the weights have "
+                "traded places. Do it after the block."
+            )
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.refuse_while_swapped("Copying or pickling an EMA")
+        if self._planned:
+            self._planned[1].settle() if self._read() else self.wait()
+        return {**vars(self), "_planned": None}
+
+    def _pairs(self) -> Pairs:
+        return () if self.optimizer is None else master_pairs(self.optimizer)
+
+    def _next(self, steps: int) -> tuple[list[float], Counts]:
+        self.refuse_while_swapped("update")
+        counts = self.counts
+        last = counts.steps + _checks.count("steps", steps)
+        weights = [1 - decay_over(decay, counts.steps + 1, last) for decay in self.decays]
+        return weights, Counts(counts.updates + 1, last)
+
+    def _read(self) -> tuple[Updater, Pass] | None:
+        if self._planned is None or not self._planned[0].unchanged():
+            return None
+        reading = self._planned[1].read(self._pairs())
+        return (self._planned[1], reading) if reading else None
+
+    def _read_anew(self) -> tuple[Updater, Pass]:
+        updater = self.follow_model()
+        return updater, updater.read_or_raise()
+
+    def _begin(self, steps: int) -> Share:
+        weights, counts = self._next(steps)
+        self.fence()
+        if self._planned:
+            self._refuse_capture(self._planned[1])
+        # A new average starts from the weights after the step, and a check must see those too.
+        if self.skip_nonfinite or (read := self._read()) is None:
+            return Share({}, (), lambda skip, _: self.update(steps, skip))
+        return Share(read[0].fusable, weights, partial(self._finish, *read, weights, counts))
+
+    def _finish(
+        self,
+        updater: Updater,
+        reading: Pass,
+        weights: Sequence[float],
+        counts: Counts,
+        skip: Tensor | None,
+        done: Collection[int],
+    ) -> None:
+        updater.offload.side_stream = self.side_stream
+        updater.run(reading, weights, skip, done)
+        if skip is None:
+            self._counts = counts
+        else:
+            self._unsure = Verdict(skip), counts
+
+    @staticmethod
+    def _refuse_capture(updater: Updater) -> None:
+        if updater.is_capturing():
+            raise RuntimeError(
+                "EMA.update() cannot be captured in a CUDA graph, which would freeze its schedule "
+                "and its count. Call it after the replay, or capture ops.ema_update_."
+            )

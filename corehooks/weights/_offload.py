@@ -1,0 +1,103 @@
+"""Averages on the CPU of weights elsewhere: copied without waiting, and blended on a worker."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from corehooks._tensors import has_memory, local
+from corehooks.ops._pass import Pass
+from corehooks.ops._reference import AVERAGE
+from corehooks.ops._validate import check_not_freed
+from corehooks.weights._rows import Rows
+
+
+def is_remote(source: Tensor, average: Tensor) -> bool:
+    return local(average).is_cpu and not local(source).is_cpu and has_memory(local(source))
+
+
+class Offload:
+    def __init__(self, averaged: Rows, copied: Rows) -> None:
+        self._averaged, self._copied = averaged, copied
+        self._staging: list[Tensor] = []
+        self._worker = ThreadPoolExecutor(1, "corehooks-average")
+        self._blend: Future[None] | None = None
+        self._in_flight: list[tuple[torch.device, Any]] = []
+        self.side_stream = False
+        """Copy parameters beside the next step's work. Call `fence` before writing to them."""
+
+    @torch.no_grad()
+    def start(self, weights: Sequence[float], skip: Tensor | None) -> None:
+        shadows = [*self._averaged.shadows, *self._copied.shadows]
+        if not shadows:
+            return
+        self.wait()  # The last blend reads the same staging tensors.
+        sources = self._averaged.sources() + self._copied.sources()
+        for shadow, source in zip(shadows, sources, strict=True):
+            check_not_freed(source, shadow.name)
+        if not self._staging:
+            likes = self._averaged.averages[0] + self._copied.averages[0]
+            self._staging = list(map(_staging_for, sources, likes))
+        # A forward pass may write buffers, so only parameters can go on a side stream.
+        aside = sum(not shadow.slot.is_buffer for shadow in shadows) if self.side_stream else 0
+        flag = [] if skip is None else [skip]
+        staged_flag = [_staging_for(each, each) for each in flag]
+        self._in_flight = [
+            *_copy_out(self._staging[:aside], sources[:aside], side_stream=True),
+            *_copy_out(self._staging[aside:] + staged_flag, sources[aside:] + flag),
+        ]
+        self._blend = self._worker.submit(self._finish, weights, staged_flag)
+
+    def fence(self) -> None:
+        """Has later work on the GPU wait for the copies. The host goes on."""
+        for device, event in self._in_flight:
+            torch.cuda.current_stream(device).wait_event(event)
+
+    def wait(self) -> None:
+        """Raises what the worker raised."""
+        if self._blend is not None:
+            error = self._blend.exception()  # If this is interrupted, the next call waits again.
+            self._blend, self._in_flight = None, []
+            if error is not None:
+                raise error
+
+    @torch.no_grad()
+    def _finish(self, weights: Sequence[float], skip: list[Tensor]) -> None:
+        for _, event in self._in_flight:
+            event.synchronize()
+        if not any(skip):
+            count = len(self._averaged.shadows)
+            Pass(AVERAGE, [self._staging[:count], *self._averaged.averages]).run(weights=weights)
+            for copy, staged in zip(self._copied.averages[0], self._staging[count:], strict=True):
+                copy.copy_(staged)
+
+
+def _staging_for(source: Tensor, like: Tensor) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty_like(like, dtype=source.dtype, device="cpu", pin_memory=source.is_cuda)
+
+
+def _copy_out(
+    targets: list[Tensor], sources: list[Tensor], side_stream: bool = False
+) -> list[tuple[torch.device, Any]]:
+    """Queues the copies. Returns an event for each GPU, which marks their end."""
+    events = []
+    for device in {source.device for source in sources}:
+        stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+        if stream is not None and side_stream:
+            current, stream = stream, torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+            stream.wait_stream(current)
+        with nullcontext() if stream is None else torch.cuda.stream(stream):
+            for target, source in zip(targets, sources, strict=True):
+                if source.device == device:
+                    target.copy_(source, non_blocking=stream is not None)
+        if stream is not None:
+            # Blocking, so that the worker sleeps rather than spins.
+            event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+            events.append((device, stream.record_event(event)))
+    return events

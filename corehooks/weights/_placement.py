@@ -1,0 +1,200 @@
+"""Moves an average's values into a model, and the model's own back, whatever interrupts that.
+
+Pointers stay as they are, so optimizers, DDP, FSDP2 and CUDA graphs see the average. A step that
+must not be repeated is drawn from an iterator by C code, which no signal's handler can interrupt.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import increment_version
+
+from corehooks._tensors import address, has_memory, local, local_shards
+from corehooks.ops._pass import Pass
+from corehooks.ops._reference import COPY, EXCHANGE
+from corehooks.ops._validate import check_not_freed
+from corehooks.weights._inventory import layout
+from corehooks.weights._shadow import Shadow
+
+_INTEGER_OF_SIZE = {torch.float32: torch.int32, torch.float64: torch.int64}
+
+
+class Placement:
+    """Making it changes nothing. `take_out` may follow at any point, and may be called again."""
+
+    def __init__(
+        self,
+        shadows: Sequence[Shadow],
+        index: int,
+        sharded_modules: Sequence[nn.Module],
+        backup_device: torch.device | None,
+        *,
+        exchange: bool = True,
+    ) -> None:
+        self.is_in = False
+        self._sharded_modules = sharded_modules
+        # Buffers get a backup, since a forward pass may change them and the average must not.
+        self._exchange = _Exchange([s for s in shadows if exchange and not s.slot.is_buffer], index)
+        rest = self._exchange.left + [s for s in shadows if not exchange or s.slot.is_buffer]
+        self._overwrite = _Overwrite(rest, index, backup_device)
+
+    def put_in(self) -> None:
+        self._exchange.forth()
+        self._overwrite.forth()
+        self.is_in = True
+
+    def take_out(self) -> None:
+        self.is_in = False
+        for module in self._sharded_modules:
+            module.reshard()  # type: ignore[operator]
+        self._overwrite.back()
+        self._exchange.back()
+
+
+class _Exchange:
+    """Parameters of the average's dtype trade places with it, at no cost in memory."""
+
+    def __init__(self, shadows: Sequence[Shadow], index: int) -> None:
+        parameters = [shadow.parameter for shadow in shadows if shadow.parameter is not None]
+        lives = local_shards(parameters)
+        averages = local_shards([shadow.values[index] for shadow in shadows])
+        reading = Pass(EXCHANGE, [lives, averages])
+        others = range(len(lives)) if reading.doubtful else reading.others
+        self.left: list[Shadow] = []
+        self._xors: list[tuple[Tensor, Tensor]] = []
+        fused, by_xor = dict.fromkeys(range(len(lives))), []
+        for row in others:
+            del fused[row]
+            live, average = lives[row], averages[row]
+            if live.dtype != average.dtype or not _can_xor(live, average):
+                self.left.append(shadows[row])
+                continue
+            check_not_freed(live, shadows[row].name)
+            ours, theirs = (t.detach().view(_INTEGER_OF_SIZE[t.dtype]) for t in (live, average))
+            self._xors += [(ours, theirs), (theirs, ours), (ours, theirs)]
+            by_xor.append(row)
+        self._parameters = [parameters[row] for row in chain(fused, by_xor)]
+        # A cast or a move inside the block gives a parameter new memory. The old has the average.
+        self._memory = [lives[row].data for row in chain(fused, by_xor)]
+        self._addresses = list(map(Tensor.data_ptr, self._memory))
+        self._averages = [averages[row] for row in fused]
+        self._forth = chain(reading.launches([], skip=0) if fused else (), _xor_steps(self._xors))
+        self._back: Iterator[object] | None = None
+
+    def forth(self) -> None:
+        _draw(self._forth)
+        increment_version(self._parameters)
+
+    def back(self) -> None:
+        if self._back is None:
+            _draw(self._forth)
+            reading = Pass(EXCHANGE, [self._memory[: len(self._averages)], self._averages]).check()
+            if reading.others:
+                raise RuntimeError("The backend changed inside swapped(). Change it back.")
+            self._back = chain(_xor_steps(self._xors[::-1]), reading.launches([], skip=0))
+        _draw(self._back)
+        lives = local_shards(self._parameters)
+        if list(map(Tensor.data_ptr, lives)) != self._addresses:
+            moved = [(a, b) for a, b in zip(lives, self._memory, strict=True) if _apart(a, b)]
+            _copy([live for live, _ in moved], [memory for _, memory in moved])
+        increment_version(self._parameters)
+
+
+def _apart(live: Tensor, memory: Tensor) -> bool:
+    return address(live) != address(memory)
+
+
+def _can_xor(live: Tensor, average: Tensor) -> bool:
+    return (
+        live.dtype in _INTEGER_OF_SIZE
+        and layout(live) == layout(average)
+        and has_memory(live)
+        and not live.is_neg()
+        and 0 not in live.stride()
+    )
+
+
+def _xor_steps(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[object]:
+    """Three XORs exchange the bits with no memory to spare."""
+    return map(Tensor.bitwise_xor_, *zip(*pairs, strict=True)) if pairs else iter(())
+
+
+def _draw(steps: Iterator[object]) -> None:
+    with torch._C.DisableTorchFunction():  # A mode would run Python code within a step.
+        deque(steps, maxlen=0)
+
+
+class _Overwrite:
+    """Any other tensor is backed up, and then written."""
+
+    def __init__(self, shadows: list[Shadow], index: int, device: torch.device | None) -> None:
+        self._buffers = [(s.slot, s.slot.tensor) for s in shadows if s.slot.is_buffer]
+        self._tensors = [shadow.slot.tensor for shadow in shadows]
+        lives = list(local_shards(self._tensors))
+        averages = local_shards([shadow.value(index) for shadow in shadows])
+        self._reading = Pass(COPY, [averages, list(lives)])
+        self._others = range(len(lives)) if self._reading.doubtful else self._reading.others
+        for row in self._others:
+            check_not_freed(lives[row], shadows[row].name)
+            lives[row] = _writable(lives[row])
+        self._rest = (
+            [lives[row] for row in self._others],
+            [_cut_like(averages[row], lives[row]) for row in self._others],
+        )
+        self._backups = [torch.empty_like(live, device=device) for live in lives]
+        _copy(self._backups, lives)
+
+    def forth(self) -> None:
+        if not self._reading.doubtful:
+            _draw(self._reading.launches([], skip=0))
+        _copy(*self._rest)
+        increment_version(self._tensors)
+
+    def back(self) -> None:
+        lives = list(local_shards(self._tensors))
+        for row in self._others:
+            lives[row] = _writable(lives[row])
+        _copy(lives, self._backups)
+        increment_version(self._tensors)
+        for slot, tensor in self._buffers:
+            now = slot.places[0][0].get(slot.places[0][1])
+            if now is not None and now is not tensor and _was_converted(now, tensor):
+                _copy([_writable(local(now))], [_writable(local(tensor))])
+            elif now is not tensor:
+                for holder, key in slot.places:
+                    holder[key] = tensor
+
+
+def _was_converted(now: Tensor, before: Tensor) -> bool:
+    """Casting or moving a model gives it new buffers, which must stay."""
+    return now.shape == before.shape and layout(now) != layout(before)
+
+
+def _writable(live: Tensor) -> Tensor:
+    """With an expanded dimension cut down to the one element that it has."""
+    if 0 in live.stride():
+        return live.detach()[tuple(slice(1 if stride == 0 else None) for stride in live.stride())]
+    return live
+
+
+def _cut_like(average: Tensor, live: Tensor) -> Tensor:
+    return average if average.shape == live.shape else average[tuple(map(slice, live.shape))]
+
+
+def _copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    # foreach ops launch once for a list only if its dtypes agree.
+    by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        lists = by_dtype.setdefault(target.dtype, ([], []))
+        lists[0].append(target)
+        lists[1].append(source)
+    # A buffer that was made during inference may only be written in that mode. torch's own
+    # context manager is Python, and an interrupt could leave the mode on.
+    with torch._C._InferenceMode(True):
+        for lists in by_dtype.values():
+            torch._foreach_copy_(*lists)

@@ -1,0 +1,199 @@
+// The Python module corehooks.ops._cpu: reads rows, and hands them to any launcher.
+#include <Python.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+#include "../cpu/launch.h"
+#include "rows.h"
+#include "tensor.h"
+
+namespace corehooks {
+namespace {
+
+constexpr const char* kBatchCapsule = "corehooks.Batch";
+
+struct PythonError {};  // Python's own exception is set.
+
+template <class T>
+T* checked(T* pointer) {
+  if (!pointer) throw PythonError{};
+  return pointer;
+}
+
+struct Release {
+  void operator()(PyObject* object) const { Py_DECREF(object); }
+};
+using Owned = std::unique_ptr<PyObject, Release>;
+
+class WithoutTheLock {
+  PyThreadState* state_ = PyEval_SaveThread();
+
+ public:
+  ~WithoutTheLock() { PyEval_RestoreThread(state_); }
+};
+
+template <PyObject* (*Function)(PyObject*)>
+PyObject* guarded(PyObject*, PyObject* arguments) try {
+  return Function(arguments);
+} catch (const PythonError&) {
+  return nullptr;
+} catch (const std::bad_alloc&) {
+  return PyErr_NoMemory();
+} catch (const std::exception& error) {
+  return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+}
+
+class Keywords final : public Arguments {
+ public:
+  Keywords(PyObject* dict, const Batch& batch) : dict_(dict), batch_(batch) {}
+
+  double number(const char* name) override { return as_double(get(name)); }
+
+  void numbers(const char* name, float* values, int count) override {
+    for (int i = 0; i < count; ++i) {
+      const Owned item(checked(PySequence_GetItem(get(name), i)));
+      values[i] = static_cast<float>(as_double(item.get()));
+    }
+  }
+
+  Scalar scalar(const char* name) override {
+    if (!view_of(get(name))) return {nullptr, static_cast<float>(number(name))};
+    return {floats(name, 1), 0};
+  }
+
+  float* floats(const char* name, int64_t size) const {
+    const std::optional<TensorView> view = view_of(get(name));
+    if (!view || view->size != size || view->dtype != aoti_torch_dtype_float32() ||
+        !view->contiguous || view->negated || view->freed ||
+        view->device_type != batch_.device_type || view->device_index != batch_.device_index) {
+      throw std::invalid_argument(std::string(name) + " must be float32, and beside the tensors");
+    }
+    return reinterpret_cast<float*>(view->data);
+  }
+
+ private:
+  PyObject* get(const char* name) const {
+    if (PyObject* value = PyDict_GetItemString(dict_, name)) return value;
+    throw std::invalid_argument(std::string("the op needs ") + name);
+  }
+
+  static double as_double(PyObject* object) {
+    const double value = PyFloat_AsDouble(object);
+    if (PyErr_Occurred()) throw PythonError{};
+    return value;
+  }
+
+  PyObject* dict_;
+  const Batch& batch_;
+};
+
+const Batch& batch_in(PyObject* capsule) {
+  return *static_cast<Batch*>(checked(PyCapsule_GetPointer(capsule, kBatchCapsule)));
+}
+
+const Launcher& launcher_in(PyObject* capsule) {
+  return *static_cast<Launcher*>(checked(PyCapsule_GetPointer(capsule, kLauncherCapsule)));
+}
+
+Job job_of(const Batch& batch) {
+  const auto count = static_cast<int64_t>(batch.rows.size());
+  return {batch.kernel, batch.rows.data(), count, batch.device_index, {}, nullptr, nullptr};
+}
+
+Owned list_of(const std::vector<Py_ssize_t>& numbers) {
+  Owned list(checked(PyList_New(numbers.size())));
+  for (size_t i = 0; i < numbers.size(); ++i) {
+    PyList_SetItem(list.get(), i, checked(PyLong_FromSsize_t(numbers[i])));
+  }
+  return list;
+}
+
+// read(op, columns, first_written) -> ([(batch, a row of it)], other rows, doubtful, in_place)
+PyObject* read(PyObject* arguments) {
+  const char* op;
+  PyObject* lists;
+  int first_written;
+  if (!PyArg_ParseTuple(arguments, "sO!i", &op, &PyList_Type, &lists, &first_written)) {
+    return nullptr;
+  }
+  std::vector<PyObject*> columns(PyList_Size(lists));
+  for (size_t i = 0; i < columns.size(); ++i) {
+    columns[i] = PyList_GetItem(lists, i);
+    if (!PyList_Check(columns[i]) || PyList_Size(columns[i]) != PyList_Size(columns[0])) {
+      throw std::invalid_argument("the columns must be lists of one length");
+    }
+  }
+  Reading reading = read_rows(op, columns, first_written);
+  const Owned batches(checked(PyList_New(reading.batches.size())));
+  for (size_t i = 0; i < reading.batches.size(); ++i) {
+    auto batch = std::make_unique<Batch>(std::move(reading.batches[i]));
+    const Owned capsule(checked(PyCapsule_New(batch.get(), kBatchCapsule, [](PyObject* self) {
+      delete static_cast<Batch*>(PyCapsule_GetPointer(self, kBatchCapsule));
+    })));
+    const Py_ssize_t first = batch.release()->indices[0];
+    PyList_SetItem(batches.get(), i, checked(Py_BuildValue("On", capsule.get(), first)));
+  }
+  return Py_BuildValue("OOOO", batches.get(), list_of(reading.others).get(),
+                       reading.doubtful ? Py_True : Py_False,
+                       reading.in_place ? Py_True : Py_False);
+}
+
+PyObject* rows(PyObject* batch) { return list_of(batch_in(batch).indices).release(); }
+
+PyObject* count_partials(PyObject* arguments) {
+  PyObject *launcher, *batch;
+  if (!PyArg_ParseTuple(arguments, "OO", &launcher, &batch)) return nullptr;
+  return PyLong_FromLongLong(launcher_in(launcher).count_partials(job_of(batch_in(batch))));
+}
+
+// launch(launcher, batch, keywords). The batch's tensors must be as they were when it was read.
+PyObject* launch(PyObject* arguments) {
+  PyObject *launcher_capsule, *batch_capsule, *dict;
+  if (!PyArg_ParseTuple(arguments, "OOO!", &launcher_capsule, &batch_capsule, &PyDict_Type,
+                        &dict)) {
+    return nullptr;
+  }
+  const Launcher& launcher = launcher_in(launcher_capsule);
+  const Batch& batch = batch_in(batch_capsule);
+  Keywords keywords(dict, batch);
+  const AnyScalars scalars = scalars_for(batch.kernel, keywords);
+  Job job = job_of(batch);
+  job.scalars = &scalars;
+  job.skip = keywords.scalar("skip");
+  if (const int64_t partials = launcher.count_partials(job)) {
+    job.partials = keywords.floats("partials", partials);
+  }
+  {
+    const WithoutTheLock unlocked;
+    launcher.launch(job);
+  }
+  Py_RETURN_NONE;
+}
+
+PyMethodDef functions[] = {{"read", guarded<read>, METH_VARARGS, nullptr},
+                           {"rows", guarded<rows>, METH_O, nullptr},
+                           {"count_partials", guarded<count_partials>, METH_VARARGS, nullptr},
+                           {"launch", guarded<launch>, METH_VARARGS, nullptr},
+                           {}};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_cpu", nullptr, -1, functions};
+
+bool add(PyObject* module, const char* name, const Launcher* launcher) {
+  if (!launcher) return PyModule_AddObjectRef(module, name, Py_None) == 0;
+  const Owned capsule(PyCapsule_New(const_cast<Launcher*>(launcher), kLauncherCapsule, nullptr));
+  return PyModule_AddObjectRef(module, name, capsule.get()) == 0;
+}
+
+}  // namespace
+}  // namespace corehooks
+
+PyMODINIT_FUNC PyInit__cpu() {
+  using namespace corehooks;
+  Owned module(prepare_to_read_tensors() ? PyModule_Create(&definition) : nullptr);
+  const bool whole = module && add(module.get(), "portable", cpu::portable_launcher()) &&
+                     add(module.get(), "avx2", cpu::avx2_launcher()) &&
+                     PyModule_AddIntConstant(module.get(), "MOST_AVERAGES", kMostAverages) == 0;
+  return whole ? module.release() : nullptr;
+}

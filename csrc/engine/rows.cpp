@@ -1,0 +1,162 @@
+#include "rows.h"
+
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+
+#include <algorithm>
+#include <stdexcept>
+
+#include "../ops/all.h"
+#include "tensor.h"
+
+namespace corehooks {
+namespace {
+
+struct Signature {
+  std::string_view op;
+  std::vector<int32_t> dtypes;
+  std::vector<Access> accesses;
+  void (*fill)(Arguments&, AnyScalars&);
+};
+
+int32_t dtype_of(float) { return aoti_torch_dtype_float32(); }
+int32_t dtype_of(BFloat16) { return aoti_torch_dtype_bfloat16(); }
+int32_t dtype_of(Half) { return aoti_torch_dtype_float16(); }
+
+template <class Kernel, class... C>
+Signature signature_of(List<C...>) {
+  using Scalars = typename Kernel::Scalars;
+  static_assert(sizeof(Scalars) <= sizeof(AnyScalars) && std::is_trivially_copyable_v<Scalars>);
+  return {Kernel::kName,
+          {dtype_of(typename C::Type{})...},
+          {C::kAccess...},
+          [](Arguments& arguments, AnyScalars& out) {
+            new (out.bytes) Scalars(Scalars::from(arguments));
+          }};
+}
+
+template <class... Kernel>
+const std::vector<Signature>& signatures(List<Kernel...>) {
+  static const std::vector<Signature> all{signature_of<Kernel>(typename Kernel::Columns{})...};
+  return all;
+}
+
+std::vector<int> kernels_of(std::string_view op, size_t columns, int first_written) {
+  const auto& all = signatures(Kernels{});
+  std::vector<int> found;
+  for (size_t kernel = 0; kernel < all.size(); ++kernel) {
+    if (all[kernel].op != op || all[kernel].dtypes.size() != columns) continue;
+    for (int column = 0; column < static_cast<int>(columns); ++column) {
+      const Access access = all[kernel].accesses[column];
+      if ((access == Access::kRead || access == Access::kPerRow) != (column < first_written)) {
+        throw std::logic_error("corehooks: the op writes other columns than its caller expects");
+      }
+    }
+    found.push_back(static_cast<int>(kernel));
+  }
+  if (found.empty()) throw std::logic_error("corehooks: no op has that name and those columns");
+  return found;
+}
+
+bool walks_with(const TensorView& first, const TensorView& other) {
+  if (other.dimensions != first.dimensions) return false;
+  for (int64_t d = 0; d < first.dimensions; ++d) {
+    if (other.shape[d] != first.shape[d]) return false;
+    if (first.size && first.shape[d] > 1 && other.strides[d] != first.strides[d]) return false;
+  }
+  return true;
+}
+
+bool fits(const Signature& signature, const TensorView* views) {
+  const TensorView& first = views[0];
+  for (size_t column = 0; column < signature.dtypes.size(); ++column) {
+    const TensorView& view = views[column];
+    if (view.dtype != signature.dtypes[column] || view.negated || view.freed ||
+        view.device_type != first.device_type || view.device_index != first.device_index ||
+        !(signature.accesses[column] == Access::kPerRow ? view.size == 1
+                                                        : walks_with(first, view))) {
+      return false;
+    }
+  }
+  return first.dense || !first.size;
+}
+
+void add(Reading& reading, int kernel, Py_ssize_t index, const TensorView* views, size_t columns) {
+  auto batch = std::find_if(reading.batches.begin(), reading.batches.end(), [&](const Batch& each) {
+    return each.kernel == kernel && each.device_type == views->device_type &&
+           each.device_index == views->device_index;
+  });
+  if (batch == reading.batches.end()) {
+    batch =
+        reading.batches.insert(batch, {kernel, views->device_type, views->device_index, {}, {}});
+  }
+  Row& row = batch->rows.emplace_back();
+  row.size = views->size;
+  for (size_t column = 0; column < columns; ++column) row.cells[column] = views[column].data;
+  batch->indices.push_back(index);
+}
+
+// Devices are not told apart: where their addresses meet, Python only takes a needless look.
+struct Extent {
+  uintptr_t begin, end;
+  bool written;
+};
+
+bool any_collide(std::vector<Extent>& extents) {
+  std::sort(extents.begin(), extents.end(),
+            [](const Extent& a, const Extent& b) { return a.begin < b.begin; });
+  uintptr_t reach = 0, written_reach = 0;
+  for (const Extent& extent : extents) {
+    if (extent.begin < (extent.written ? reach : written_reach)) return true;
+    reach = std::max(reach, extent.end);
+    if (extent.written) written_reach = std::max(written_reach, extent.end);
+  }
+  return false;
+}
+
+}  // namespace
+
+Reading read_rows(std::string_view op, const std::vector<PyObject*>& columns, int first_written) {
+  const std::vector<int> candidates = kernels_of(op, columns.size(), first_written);
+  const auto& all = signatures(Kernels{});
+  const Py_ssize_t rows = PyList_Size(columns[0]);
+  Reading reading;
+  std::vector<Extent> extents;
+  extents.reserve(rows * columns.size());
+  for (Py_ssize_t index = 0; index < rows; ++index) {
+    TensorView views[kMostColumns];
+    const size_t row_start = extents.size();
+    bool readable = true;
+    for (size_t column = 0; column < columns.size(); ++column) {
+      const std::optional<TensorView> view = view_of(PyList_GetItem(columns[column], index));
+      readable &= view.has_value();
+      if (!view) continue;
+      views[column] = *view;
+      reading.doubtful |= view->freed;
+      const uintptr_t begin = reinterpret_cast<uintptr_t>(view->data);
+      const bool written = static_cast<int>(column) >= first_written;
+      if (view->size) extents.push_back({begin, begin + view->extent, written});
+    }
+    const auto kernel = std::find_if(candidates.begin(), candidates.end(),
+                                     [&](int each) { return readable && fits(all[each], views); });
+    if (kernel == candidates.end()) {
+      reading.others.push_back(index);
+    } else if (views->size) {
+      add(reading, *kernel, index, views, columns.size());
+      if (first_written == 1 && columns.size() > 1 && views[1].data == views[0].data &&
+          views[1].dtype == views[0].dtype) {
+        reading.in_place = true;
+        extents.erase(extents.begin() + row_start);
+      }
+    }
+  }
+  if (first_written < static_cast<int>(columns.size())) reading.doubtful |= any_collide(extents);
+  return reading;
+}
+
+AnyScalars scalars_for(int kernel, Arguments& arguments) {
+  AnyScalars scalars{};
+  signatures(Kernels{})[kernel].fill(arguments, scalars);
+  return scalars;
+}
+
+}  // namespace corehooks

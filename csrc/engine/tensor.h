@@ -1,0 +1,30 @@
+// Reads a Python tensor in a few nanoseconds, and takes no reference: one would break swap_tensors.
+#pragma once
+
+#include <Python.h>
+
+#include <cstdint>
+#include <optional>
+
+namespace corehooks {
+
+// It points into the tensor, and is good until Python code runs again.
+struct TensorView {
+  char* data;
+  int64_t size, dimensions;
+  const int64_t *shape, *strides;
+  int64_t extent;  // The bytes from the start of its first element to the end of its last.
+  int32_t dtype, device_type, device_index;
+  bool contiguous;
+  bool dense;    // It has no gaps, and no element twice.
+  bool negated;  // A lazy view, whose memory holds the opposite values.
+  bool freed;    // Its storage has been shrunk under it, as offloading does.
+};
+
+// Returns false, with ImportError set, if this torch is not laid out as tensor.cpp expects.
+bool prepare_to_read_tensors();
+
+// Nothing for what is no strided tensor with memory of its own.
+std::optional<TensorView> view_of(PyObject* object);
+
+}  // namespace corehooks

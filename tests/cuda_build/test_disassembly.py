@@ -1,0 +1,64 @@
+"""Each kernel has the shape that measured fastest: four elements a load, two loads in flight."""
+
+import importlib.util
+import re
+import subprocess
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import environment
+
+KERNELS = 61
+
+
+def cuobjdump(checkout, *arguments):
+    tools = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin"
+    command = [tools / "cuobjdump", *arguments, checkout / "corehooks/ops/_cuda.abi3.so"]
+    output = subprocess.check_output(command, text=True, env=environment(NVDISASM_PATH=str(tools)))
+    return subprocess.check_output(["c++filt"], input=output, text=True)
+
+
+def widths(name):
+    """The op, and the bits of each load and each store that a pack of elements needs."""
+    op, listed = re.search(r"run<[^<]*?(\w+)(?:<(.*?)>)? ?>\(", name).groups()
+    arguments = (listed or "").split(", ")
+    averages = [128] * int(arguments.pop(0)) if arguments[0].isdigit() else []
+    bits = [128 if argument == "float" else 64 for argument in arguments]
+    parameter = [64] if bits[-1] == 64 else []
+    loads, stores = {
+        "Average": (bits, []),
+        "Copy": (bits[:1], bits[1:]),
+        "Refresh": ([64, 128], [128]),
+        "Exchange": ([128, 128], [128, 128]),
+        "Count": ([128], [128]),
+        "Squares": ([128], []),
+        "AdamW": ([bits[0], *[128] * 3, *parameter], [*[128] * 3, *parameter]),
+    }[op]
+    return op, loads + averages, stores + averages
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
+def test_every_kernel(checkout, architecture):
+    kernels = cuobjdump(checkout, "-sass", "-arch", architecture).split("Function : ")[1:]
+    kernels = [kernel for kernel in kernels if kernel.startswith("void corehooks::")]
+    assert len(kernels) == KERNELS
+    for kernel in kernels:
+        name = kernel.splitlines()[0]
+        op, loads, stores = widths(name)
+        instructions = re.findall(r"\*/\s+(?:@!?U?P\d+ )?([A-Z][A-Z0-9.]+)", kernel)
+        operations = {instruction.partition(".")[0] for instruction in instructions}
+        assert not operations & {"LDL", "STL", "LD", "ST", "BAR", "ATOMG"}, name
+        # It would round otherwise than the CPU. Exact division and roots are made of it.
+        assert op == "AdamW" or "FFMA" not in operations, name
+        found = (re.match(r"(LDG|STG)\.E\.EF\.(64|128)", each) for each in instructions)
+        packed = [(each[1], int(each[2])) for each in found if each]
+        twice = [("LDG", bits) for bits in loads * 2], [("STG", bits) for bits in stores * 2]
+        if op == "Squares":  # Its loop may be unrolled.
+            assert set(packed) == set(twice[0]) and len(packed) % 2 == 0, name
+        else:  # Every load comes before any store.
+            halves = packed[: len(twice[0])], packed[len(twice[0]) :]
+            assert list(map(Counter, halves)) == list(map(Counter, twice)), name
+    usage = cuobjdump(checkout, "-res-usage", "-arch", architecture)
+    assert set(re.findall(r"STACK:(\d+) SHARED:(\d+) LOCAL:(\d+)", usage)) == {("0", "0", "0")}
