@@ -5,8 +5,6 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-import torch
-
 from bench.measure import Options, Row, print_table, race
 from corehooks import CallbackGroup
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import sys
+from collections.abc import Iterable
+from itertools import repeat
 from typing import TYPE_CHECKING, TypeGuard, cast
 
 import torch
@@ -27,11 +29,17 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def local_shards(tensors: list[Tensor]) -> list[Tensor]:
-    """`local` for each, without the cost of a call."""
-    if (module := sys.modules.get("torch.distributed.tensor")) is None:
+    """`local` for each. A list with no DTensor is returned as it is."""
+    if not any_dtensor(tensors):
         return tensors
-    sharded = module.DTensor
-    return [each._local_tensor if isinstance(each, sharded) else each for each in tensors]
+    return list(map(getattr, tensors, repeat("_local_tensor"), tensors))
+
+
+def any_dtensor(tensors: Iterable[Tensor]) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and any(
+        issubclass(t, module.DTensor) for t in set(map(type, tensors))
+    )
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -18,7 +19,6 @@ class Lerp:
         self._rows = rows
         self.mend_masks()
 
-    @torch.no_grad()
     def mend_masks(self) -> None:
         """`lerp` turns two infinities into NaN, and looking for them would cost a pass.
 
@@ -30,7 +30,7 @@ class Lerp:
         for row in self._rows:
             lists.setdefault((row[0].device, row[0].dtype, row[1].dtype), []).append(row)
         self._direct: list[list[list[Tensor]]] = []
-        self._widened: list[Cells] = []
+        widened: list[Cells] = []
         for rows in lists.values():
             sums = torch.stack(torch._foreach_norm([cell for row in rows for cell in row[1:]], 1))
             finite = sums.view(len(rows), -1).isfinite().all(1).tolist()
@@ -39,25 +39,35 @@ class Lerp:
             if rows and rows[0][0].dtype == rows[0][1].dtype:
                 self._direct.append(list(map(list, zip(*rows, strict=True))))
             else:
-                self._widened += rows
+                widened += rows
+        limit = 8 * max((_plain.piece_size(row[0].device) for row in widened), default=0)
+        # A piece is a view, which must be taken from the tensor as it then is.
+        self._large = [row for row in widened if row[0].numel() > limit], limit
+        small = _plain.bundles([row for row in widened if row[0].numel() <= limit], limit)
+        self._small = list(map(_as_columns, small))
         for row in self._masks:
             for source, *averages in _plain.pieces(row, _plain.piece_size(row[0].device)):
                 for average in averages:
-                    average.copy_(torch.where(average.isnan() & source.isinf(), source, average))
+                    average.copy_(
+                        torch.where(average.isnan() & source.isinf(), source.detach(), average)
+                    )
 
     @torch.no_grad()
     def run(self, weights: Sequence[float]) -> None:
         for sources, *averages in self._direct:
             _blend(averages, sources, weights)
-        limit = 8 * _plain.piece_size(self._widened[0][0].device) if self._widened else 0
-        for bundle in _plain.bundles(self._widened, limit):
-            sources, *averages = map(list, zip(*bundle, strict=True))
-            shapes, first = [source.shape for source in sources], averages[0][0]
+        large = map(_as_columns, _plain.bundles(*self._large))
+        for shapes, (sources, *averages) in chain(self._small, large):
+            first = averages[0][0]
             _, wide = _scratch.cut("wide", first.device, first.dtype, shapes)
             torch._foreach_copy_(wide, sources)
             _blend(averages, wide, weights)
         if self._masks:
             _plain.run(AVERAGE, self._masks, None, {"weights": weights})
+
+
+def _as_columns(bundle: list[Cells]) -> tuple[list[torch.Size], list[list[Tensor]]]:
+    return [row[0].shape for row in bundle], list(map(list, zip(*bundle, strict=True)))
 
 
 def _blend(columns: list[list[Tensor]], sources: list[Tensor], weights: Sequence[float]) -> None:

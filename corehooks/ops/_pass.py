@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from corehooks._tensors import is_dtensor, local_shards
+from corehooks._tensors import any_dtensor, is_dtensor, local_shards
 from corehooks.ops import _native, _plain, _scratch, _validate
 from corehooks.ops._reference import AVERAGE, COPY, Op
 
@@ -21,16 +21,16 @@ class Pass:
     def __init__(self, op: Op, columns: Sequence[list[Tensor]]) -> None:
         _validate.check_lengths(op, columns)
         self._op, self._engine, self._checked = op, _native.engine(), False
-        self._written = list(chain(*columns[op.first_written :]))
+        self._written_wholes: list[Tensor] = []
         self._rest: Pass | None = None
         if self._engine and len(columns) > (most := len(op.columns) + self._engine.MOST_AVERAGES):
             self._rest = Pass(AVERAGE, [columns[op.averaged or 0], *columns[most:]])
             columns = columns[:most]
         self._read(list(columns))
-        if any(is_dtensor(column[row]) for row in self.others for column in columns):
+        if self.others and any(map(any_dtensor, columns)):
             _validate.check_sharding(op, columns, self.others)
             self._read(list(map(local_shards, columns)))
-            self._written += chain(*self._columns[op.first_written :])
+            self._written_wholes += filter(is_dtensor, chain(*columns[op.first_written :]))
 
     def _read(self, columns: list[list[Tensor]]) -> None:
         self._columns = columns
@@ -69,10 +69,10 @@ class Pass:
         """
         self.check()
         rows = [row for index in self.others if (row := self._row(index))[0].numel()]
-        for reason in _validate.obstacles(rows):
+        for reason in _validate.obstacles(rows) if rows else ():
             _native.warn_fallback(reason)
-        # Lets autograd notice a write between forward and backward.
-        increment_version(self._written)
+        if self._written_wholes:  # Autograd watches a DTensor, not its shard.
+            increment_version(self._written_wholes)
         own = dict(scalars)
         if self._rest:
             own["weights"] = scalars["weights"][: len(self._columns) - len(self._op.columns)]

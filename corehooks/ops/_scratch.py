@@ -51,7 +51,7 @@ def cut(
     role: object, device: torch.device, dtype: torch.dtype, shapes: Sequence[torch.Size]
 ) -> tuple[Tensor, list[Tensor]]:
     """Flat memory, and views of it in these shapes."""
-    sizes = [shape.numel() for shape in shapes]
+    sizes = list(map(torch.Size.numel, shapes))
     flat = _memory(role, device, dtype, sum(sizes))
     cuts, key = _store(device).setdefault((role, dtype, "cuts"), {}), tuple(shapes)
     if key not in cuts:

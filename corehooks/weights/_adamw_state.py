@@ -1,16 +1,19 @@
-"""One parameter's state in a FusedAdamW."""
+"""A FusedAdamW's state: for one parameter, and as the columns of its op."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from corehooks._tensors import local
+from corehooks.ops._reference import ADAMW, ADAMW_WITH_MASTERS, Op
 from corehooks.weights._optimizer_base import LOW_PRECISION, MASTER
 from corehooks.weights._shadow import conformed
+from corehooks.weights._watch import Watch
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -34,3 +37,50 @@ def state_for(parameter: Tensor, old: Mapping[str, Any], *, reuse: bool = True) 
         if name not in old and name != MASTER:
             local(state[name]).zero_()
     return state
+
+
+class Part(NamedTuple):
+    """The rows of a group that one op takes."""
+
+    op: Op
+    chosen: list[bool]
+    keys: list[int]
+    columns: list[list[Tensor]]
+    """All but the gradients, which are new on each step."""
+
+
+class Columns:
+    """The state as lists, which hold for as long as it has the same tensors."""
+
+    def __init__(self, state: dict[Tensor, Any]) -> None:
+        self._state, self._watch = state, Watch([state, *state.values()])
+        self._parts: dict[int, tuple[list[int], list[Part]]] = {}
+        self.master_pairs = [(p, entry[MASTER]) for p, entry in state.items() if MASTER in entry]
+
+    def describes(self, state: dict[Tensor, Any]) -> bool:
+        return state is self._state and self._watch.unchanged()
+
+    def parts(self, group: int, stepped: list[Tensor]) -> list[Part]:
+        """Raises KeyError if some state is missing."""
+        keys = list(map(id, stepped))
+        if group not in self._parts or self._parts[group][0] != keys:
+            entries = [self._state.get(parameter, {}) for parameter in stepped]
+            has_master = [MASTER in entry for entry in entries]
+            self._parts[group] = (
+                keys,
+                [
+                    _part(stepped, entries, [each == kind for each in has_master], kind)
+                    for kind in sorted(set(has_master))
+                ],
+            )
+        return self._parts[group][1]
+
+
+def _part(stepped: list[Tensor], entries: list[Any], chosen: list[bool], has_master: bool) -> Part:
+    parameters, entries = list(compress(stepped, chosen)), list(compress(entries, chosen))
+    steps, *moments = ([entry[name] for entry in entries] for name in ("step", *MOMENTS))
+    keys = list(map(id, parameters))
+    if not has_master:
+        return Part(ADAMW, chosen, keys, [steps, parameters, *moments])
+    masters = [entry[MASTER] for entry in entries]
+    return Part(ADAMW_WITH_MASTERS, chosen, keys, [steps, masters, *moments, parameters])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -69,7 +69,7 @@ class Averager:
                 stacklevel=3,
             )
             return False
-        self._finish(updater, reading, weights, counts, skip, ())
+        self._finish(updater, reading, weights, counts, skip, frozenset())
         return True
 
     def join(self, steps: int) -> Ticket | None:
@@ -212,7 +212,7 @@ class Averager:
         weights: Sequence[float],
         counts: Counts,
         skip: Tensor | None,
-        done: Collection[int],
+        done: Set[int],
     ) -> None:
         updater.offload.side_stream = self.side_stream
         updater.run(reading, weights, skip, done)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from corehooks._optimizers import Pairs
+from corehooks._tensors import local_shards
 from corehooks.ops._pass import Pass
 from corehooks.ops._reference import Op
 
@@ -18,7 +20,7 @@ class Share(NamedTuple):
     averages: Mapping[int, Sequence[Tensor]]
     """By the id of their parameter. The pass updates those whose weights it writes."""
     weights: Sequence[float]
-    finish: Callable[[Tensor | None, Collection[int]], object]
+    finish: Callable[[Tensor | None, Set[int]], object]
     """Gets the flag of a skipped step and the ids that the pass took, and does the rest."""
 
 
@@ -63,15 +65,17 @@ class Step:
     ) -> None:
         self._shares, self._skip, self._commit = shares, skip, commit
         self._passes: list[tuple[Pass, dict[str, Any]]] = []
+        self._wholes: list[Tensor] = []
         self._taken: set[int] = set()
 
-    def add(
-        self, op: Op, parameters: list[Tensor], columns: list[list[Tensor]], **scalars: Any
-    ) -> None:
-        """Reads an op's rows, each with the averages of its parameter after it."""
-        keys = list(map(id, parameters))
+    def add(self, op: Op, keys: list[int], columns: list[list[Tensor]], **scalars: Any) -> None:
+        """Reads an op's rows, and after each the averages of the parameter whose id is its key."""
         self._taken.update(keys)
-        self._add(op, keys, columns, [], self._shares, scalars)
+        shards = list(map(local_shards, columns))
+        written = op.columns.index("params" if "params" in op.columns else "weights")
+        if shards[written] is not columns[written]:
+            self._wholes += columns[written]
+        self._add(op, keys, shards, [], self._shares, scalars)
 
     def is_regular(self) -> bool:
         """Whether the kernels take every row."""
@@ -81,6 +85,7 @@ class Step:
         for reading, _ in self._passes:
             reading.check()
         self._commit()
+        increment_version(self._wholes)  # Autograd watches a DTensor, not its shard.
         for reading, scalars in self._passes:
             reading.run(self._skip, **scalars)
 

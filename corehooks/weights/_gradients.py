@@ -37,31 +37,35 @@ def upcast(pairs: Iterable[Pair], *, share: bool) -> None:
         if gradient is None:
             master.grad = None
             continue
-        if not master.requires_grad and pair.parameter.requires_grad:
-            warnings.warn(_FROZEN_MASTER, stacklevel=1)
         if gradient is pair.shared:  # The master has it too, or someone has given it another.
             continue
+        if not master.requires_grad and pair.parameter.requires_grad:
+            warnings.warn(_FROZEN_MASTER, stacklevel=1)
         if gradient.dtype == torch.float32:
             master.grad = gradient
             continue
         if gradient.is_sparse:
             wide = gradient.float()
-        elif (wide := pair.spare) is None:  # type: ignore[assignment]
-            wide = torch.empty_like(master, requires_grad=False)
-            # On a GPU the memory is better lent to activations. On a CPU, new pages are slow.
-            pair.spare = wide if master.is_cpu else None
-        if not gradient.is_sparse:
+        else:
+            wide = _new_gradient(pair) if pair.spare is None else pair.spare
             lows.append(gradient)
             wides.append(wide)
         master.grad = wide
-        raised.append(pair)
+        raised.append((pair, gradient, wide))
     if lows:
         Pass(COPY, [lows, wides]).run()
-    for pair in raised if share else ():
+    for pair, gradient, wide in raised if share else ():
         if pair.own is None:
             pair.grad_dtype, pair.parameter.grad_dtype = pair.parameter.grad_dtype, None
-        pair.own = pair.parameter.grad
-        pair.shared = pair.parameter.grad = pair.master.grad
+        pair.own = gradient
+        pair.shared = pair.parameter.grad = wide
+
+
+def _new_gradient(pair: Pair) -> Tensor:
+    gradient = torch.empty_like(pair.master, requires_grad=False)
+    # On a GPU the memory is better lent to activations. On a CPU, new pages are slow.
+    pair.spare = gradient if gradient.is_cpu else None
+    return gradient
 
 
 @torch.no_grad()

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from corehooks import _checks, _modules
+from corehooks.weights._watch import Watch
 
 _requires_grad = operator.attrgetter("requires_grad")
 layout = operator.attrgetter("dtype", "device", "shape")
@@ -59,9 +60,11 @@ class Inventory:
         self.sharded_modules = _modules.fsdp_modules(model)
 
         parts = [module for _, module in modules]
-        self._entries = _Entries([each for m in parts for each in (m._modules, m._parameters)])
         self._buffer_dicts = [part._buffers for part in parts if len(part._buffers)]
-        self._bufferless = [part._buffers for part in parts if not len(part._buffers)]
+        self._watch = Watch(
+            [each for part in parts for each in (part._modules, part._parameters)]
+            + [part._buffers for part in parts if not len(part._buffers)]
+        )
         self._transient = [part._non_persistent_buffers_set for part in parts if len(part._buffers)]
         self._buffers = self._describe_buffers()
         self._parameters = [slot.tensor for slot in self.included if not slot.is_buffer]
@@ -71,8 +74,7 @@ class Inventory:
     def unchanged(self) -> bool:
         """Whether the model has the same parameters and buffers' names, and none has thawed."""
         return (
-            self._entries.unchanged()
-            and not any(self._bufferless)
+            self._watch.unchanged()
             and self._describe_buffers() == self._buffers
             and not any(map(_requires_grad, self._frozen))
         )
@@ -86,26 +88,6 @@ class Inventory:
     def _describe_buffers(self) -> list[tuple[str, type]]:
         # A forward pass may rebind these.
         return [(key, type(value)) for each in self._buffer_dicts for key, value in each.items()]
-
-
-class _Entries:
-    """Tells whether dicts still hold the very same objects, with no Python code for each."""
-
-    def __init__(self, dicts: list[Any]) -> None:
-        self._empty = [each for each in dicts if not len(each)]
-        self._filled = [each for each in dicts if len(each)]
-        self._holders = [each for each in dicts for _ in each.items()]
-        self._keys = [key for each in dicts for key, _ in each.items()]
-        self._values = [value for each in dicts for _, value in each.items()]
-
-    def unchanged(self) -> bool:
-        if any(self._empty) or sum(map(len, self._filled)) != len(self._keys):
-            return False
-        try:
-            values = map(operator.getitem, self._holders, self._keys)
-            return all(map(operator.is_, values, self._values))
-        except KeyError:
-            return False
 
 
 def matches(slot: Slot, patterns: Sequence[str]) -> bool:

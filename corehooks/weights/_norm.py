@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from corehooks._tensors import is_dtensor, local_shards, placement
+from corehooks._tensors import any_dtensor, is_dtensor, local_shards, placement
 from corehooks.ops._pass import Pass
 from corehooks.ops._reference import SQUARES
 
@@ -18,9 +18,10 @@ def global_norm(gradients: list[Tensor], parameters: Sequence[Tensor]) -> Tensor
 
     The parameters give the collectives, so that ranks with other gradients make the same ones.
     """
-    device, sharded = parameters[0].device, [each for each in parameters if is_dtensor(each)]
-    if not sharded:
+    device = parameters[0].device
+    if not any_dtensor(parameters):
         return _sum_of_squares(gradients, device).sqrt().float()
+    sharded = [each for each in parameters if is_dtensor(each)]
     alike: dict[object, list[Tensor]] = {placement(each): [] for each in sharded}
     for gradient in gradients:
         alike.setdefault(placement(gradient), []).append(gradient)

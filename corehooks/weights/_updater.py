@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence, Set
 from itertools import chain
 
 import torch
@@ -44,6 +44,8 @@ class Updater:
         self._fused, self._lerped, self._odd, remote = (
             Rows(kinds.get(kind, []), masters) for kind in ("fused", "lerp", "odd", "remote")
         )
+        self._fused_buffers = Rows([s for s in self._fused.shadows if s.slot.is_buffer], {})
+        self._nothing = Rows([], {}).read()
         self._lerp = Lerp(self._lerped.rows())
         self._obstacles = {*_validate.obstacles(self._lerped.rows())}
         # foreach ops launch once for a list only if its dtypes and devices agree.
@@ -57,13 +59,14 @@ class Updater:
         rows = zip(self._fused.shadows, *self._fused.averages, strict=True)
         self.fusable = {id(s.parameter): row for s, *row in rows if s.parameter is not None}
         """The averages that an optimizer's pass may update, by the id of their parameter."""
+        self._all_fused = len(self._fused.shadows) == len(shadows)
         self._known = self._watched()
 
     def read(self, pairs: Pairs) -> Pass | None:
         """What `run` needs, or None if the tensors are no longer as they were sorted."""
         if self._mode != (_native.forced_backend(), is_tracing()) or not _same(pairs, self._pairs):
             return None
-        reading = self._fused.read()
+        reading = self._fused.read() if self._fused.shadows else self._nothing
         shared = self._fused.shadows and (reading.doubtful or reading.in_place)
         if not self._usable or shared or reading.others or self._watched() != self._known:
             return None
@@ -86,10 +89,12 @@ class Updater:
         return self._on_gpu and torch.cuda.is_current_stream_capturing()
 
     def run(
-        self, reading: Pass, weights: Sequence[float], skip: Tensor | None, done: Collection[int]
+        self, reading: Pass, weights: Sequence[float], skip: Tensor | None, done: Set[int]
     ) -> None:
         """`done` has those of `fusable` that an optimizer's pass has updated."""
-        if done:
+        if done and self.fusable.keys() <= done:
+            reading = self._fused_buffers.read() if self._fused_buffers.shadows else self._nothing
+        elif done:
             left = [s for s in self._fused.shadows if id(s.parameter) not in done]
             reading = Rows(left, self._masters).read()
         for reason in self._obstacles:
@@ -97,7 +102,8 @@ class Updater:
         self.offload.start(weights, skip)
         if self._odd.shadows:
             self._odd.read().run(skip, weights=weights)
-        reading.run(skip, weights=weights)
+        if reading is not self._nothing:
+            reading.run(skip, weights=weights)
         if self._lerped.shadows and not skip:  # This alone waits for the device.
             self._lerp.run(weights)
         for group in self._copied:
@@ -132,6 +138,8 @@ class Updater:
         return "lerp" if lerps else "odd"
 
     def _watched(self) -> list[object]:
+        if self._all_fused:
+            return []
         # Asking for more would take as long as the lerp itself.
         lerped = self._lerped.sources()
         facts: list[object] = [list(map(Tensor.data_ptr, lerped)), list(map(_bytes, lerped))]

@@ -6,7 +6,7 @@ import copy
 import operator
 import os
 from collections.abc import Callable, Iterable
-from itertools import compress
+from itertools import chain, compress
 from typing import Any, overload
 
 import torch
@@ -14,10 +14,10 @@ from torch import Tensor
 
 from corehooks import _checks
 from corehooks._optimizers import Pairs
-from corehooks._tensors import address, is_dtensor, local, placement, sharded_like
+from corehooks._tensors import address, any_dtensor, is_dtensor, local, placement, sharded_like
 from corehooks.ops._pass import Pass
-from corehooks.ops._reference import ADAMW, ADAMW_WITH_MASTERS, COUNT, REFRESH
-from corehooks.weights._adamw_state import MOMENTS, state_for
+from corehooks.ops._reference import COUNT, REFRESH
+from corehooks.weights._adamw_state import MOMENTS, Columns, state_for
 from corehooks.weights._followers import Followers, Step
 from corehooks.weights._norm import global_norm
 from corehooks.weights._optimizer_base import (
@@ -32,7 +32,7 @@ from corehooks.weights._optimizer_base import (
 
 # How torch's AdamW chooses its implementation. They mean nothing here.
 _TORCHS_OWN = ("foreach", "fused", "capturable", "differentiable")
-_gradient, _dtype = operator.attrgetter("grad"), operator.attrgetter("dtype")
+_gradient = operator.attrgetter("grad")
 
 
 class FusedAdamW(OptimizerWithMasters):
@@ -50,6 +50,7 @@ class FusedAdamW(OptimizerWithMasters):
     """
 
     _step_supports_amp_scaling = True  # GradScaler leaves `grad_scale` and `found_inf` to us.
+    _known: Columns | None = None
 
     def __init__(
         self,
@@ -101,7 +102,7 @@ class FusedAdamW(OptimizerWithMasters):
         parameters = self._parameters()
         # A distributed checkpoint fills only what is there. But accelerate asks before it shards.
         unsharded = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
-        early = unsharded and not any(map(is_dtensor, parameters))
+        early = unsharded and not any_dtensor(parameters)
         self._conform(p for p in parameters if (p.requires_grad and not early) or self.state.get(p))
         state = super().state_dict()
         for group in state["param_groups"]:
@@ -139,10 +140,15 @@ class FusedAdamW(OptimizerWithMasters):
             group.update(saved_group, params=group["params"])
 
     def _parameters(self) -> list[Tensor]:
-        return [parameter for group in self.param_groups for parameter in group["params"]]
+        return list(chain.from_iterable(group["params"] for group in self.param_groups))
+
+    def _columns(self) -> Columns:
+        if self._known is None or not self._known.describes(self.state):
+            self._known = Columns(self.state)
+        return self._known
 
     def _master_pairs(self) -> Pairs:
-        return [(p, state[MASTER]) for p, state in self.state.items() if MASTER in state]
+        return self._columns().master_pairs
 
     def _conform(self, parameters: Iterable[Tensor]) -> None:
         """Makes their state as they are now, and drops that of parameters that were replaced."""
@@ -151,6 +157,7 @@ class FusedAdamW(OptimizerWithMasters):
             fitting = state_for(parameter, state)
             state.pop(MASTER, None)
             state.update(fitting)
+        self._known = None
         known = set(map(id, self._parameters()))
         for stray in [key for key in self.state if id(key) not in known]:
             del self.state[stray]
@@ -160,7 +167,7 @@ class FusedAdamW(OptimizerWithMasters):
         parameters = self._parameters()
         refuse_to_step_an_average(parameters)
         found = [_with_gradients(group["params"]) for group in self.param_groups]
-        gradients = [gradient for _, each in found for gradient in each]
+        gradients = list(chain.from_iterable(each for _, each in found))
         # torch's get_state_dict makes state with a step of zero gradients, which must not count.
         probing = not self.state and not any(group["lr"] for group in self.param_groups)
         probing = probing and any(map(Tensor.numel, gradients))
@@ -208,7 +215,10 @@ class FusedAdamW(OptimizerWithMasters):
     ) -> tuple[Step, list[Tensor]]:
         """Also returns the counts of the parameters that will be stepped. It writes nothing."""
         step, counts = self.__corehooks_followers__.begin(skip), list[Tensor]()
-        for group, (stepped, gradients) in zip(self.param_groups, found, strict=True):
+        known = self._columns()
+        for index, (group, (stepped, gradients)) in enumerate(
+            zip(self.param_groups, found, strict=True)
+        ):
             rate = group["lr"]
             scalars = {
                 "lr": rate.float() if isinstance(rate, Tensor) and not rate.is_cpu else float(rate),
@@ -218,19 +228,10 @@ class FusedAdamW(OptimizerWithMasters):
                 "eps": float(group["eps"]),
                 "weight_decay": float(group["weight_decay"]),
             }
-            is_low = list(map(LOW_PRECISION.__contains__, map(_dtype, stepped)))
-            for low in set(is_low):
-                chosen = is_low if low else list(map(operator.not_, is_low))
-                parameters = list(compress(stepped, chosen))
-                states = list(map(self.state.__getitem__, parameters))
-                names = ("step", *MOMENTS, MASTER)[: 3 + low]
-                steps, *state = (list(map(operator.itemgetter(name), states)) for name in names)
-                written = [state[2], *state[:2], parameters] if low else [parameters, *state]
-                columns = [list(compress(gradients, chosen)), steps, *written]
-                step.add(ADAMW_WITH_MASTERS if low else ADAMW, parameters, columns, **scalars)
-                counts += steps
-                if not low and any(MASTER in state for state in states):
-                    raise KeyError(MASTER)  # Its parameter is fp32 by now.
+            for part in known.parts(index, stepped):
+                columns = [list(compress(gradients, part.chosen)), *part.columns]
+                step.add(part.op, part.keys, columns, **scalars)
+                counts += part.columns[0]
         return step, counts
 
     def _refresh_idle_masters(self) -> None:
@@ -246,9 +247,9 @@ class FusedAdamW(OptimizerWithMasters):
 
 def _with_gradients(parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     gradients = list(map(_gradient, parameters))
-    present = [gradient is not None for gradient in gradients]
-    parameters, gradients = (list(compress(each, present)) for each in (parameters, gradients))
     if set(map(type, gradients)) != {Tensor}:
+        present = [gradient is not None for gradient in gradients]
+        parameters, gradients = (list(compress(each, present)) for each in (parameters, gradients))
         gradients = list(map(_placed_like, gradients, parameters))
     return parameters, gradients
 

@@ -31,21 +31,25 @@ from corehooks.weights._optimizer_base import (
 )
 
 
-class _Group(dict[str, Any]):
+class _QuietGroup(dict[str, Any]):
+    """What a `_Group` becomes while the inner optimizer works, which looks into it often."""
+
+    before_params: Callable[[], None]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self.items()),)
+
+
+class _Group(_QuietGroup):
     """A parameter group that upcasts the gradients for the masters when someone asks for those.
 
     GradScaler and clipping look in `param_groups` before `step`, and give no other warning.
     """
 
-    before_params: Callable[[], None] | None = None
-
     def __getitem__(self, key: str) -> Any:
-        if key == "params" and self.before_params:
+        if key == "params" and "before_params" in vars(self):
             self.before_params()
         return super().__getitem__(key)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Group, (dict(self.items()),)
 
 
 class _State(defaultdict[Any, Any]):
@@ -132,22 +136,23 @@ class MasterWeightOptimizer(OptimizerWithMasters):
                 self._write_back()
             evaluations += 1
             _gradients.give_back(self._pairs.values(), with_values=True)
-            self._busy = False  # Lightning clips inside the closure.
+            self._make_groups(_Group)  # Lightning clips inside the closure.
             loss = closure()
-            self._busy = True
+            self._make_groups(_QuietGroup)
             self._upcast_all()
             return loss
 
         self._upcast_all()
-        self._busy = True
+        self._has_stepped = True
         try:
-            loss = self._inner.step() if closure is None else self._inner.step(evaluate)
+            loss: float | None = self._quietly(
+                self._inner.step, *[evaluate] * (closure is not None)
+            )
         finally:
-            self._busy, self._has_stepped = False, True
             _gradients.give_back(self._pairs.values(), with_values=True)
         try:
             step = self.__corehooks_followers__.begin()
-            step.add(COPY, self._parameters, [self._masters, self._parameters])
+            step.add(COPY, list(self._pairs), [self._masters, self._parameters])
             step.run()
         except BaseException:
             self._write_back()  # Or the next step would take the old weights for a load.
@@ -200,7 +205,7 @@ class MasterWeightOptimizer(OptimizerWithMasters):
             id(p): Pair(p, master) for p, master in zip(parameters, masters, strict=True)
         }
         self.__corehooks_followers__ = Followers(lambda: self._master_pairs)
-        self._busy = self._has_stepped = False
+        self._has_stepped = False
 
     def _load(self, entries: dict[Any, dict[str, Any]], groups: list[dict[str, Any]]) -> None:
         for (key, entry), tensor in zip(entries.items(), self._stepped(), strict=True):
@@ -273,7 +278,7 @@ class MasterWeightOptimizer(OptimizerWithMasters):
         self._by_group: list[tuple[list[Pair], list[Tensor]]] = []  # With the frozen parameters.
         self._wide: list[Tensor] = []
         for position, group in enumerate(groups):
-            groups[position] = ours = group if isinstance(group, _Group) else _Group(group)
+            groups[position] = ours = group if isinstance(group, _QuietGroup) else _Group(group)
             ours.before_params = functools.partial(self._upcast_group, position)
             tensors = ours.get("params", ())
             frozen = [tensor for tensor in tensors if tensor.dtype in LOW_PRECISION]
@@ -336,11 +341,17 @@ class MasterWeightOptimizer(OptimizerWithMasters):
 
     def _quietly(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """Calls something that looks at the masters, but not for their gradients."""
-        busy, self._busy = self._busy, True
+        before = type(self.param_groups[0])
+        self._make_groups(_QuietGroup)
         try:
             return function(*arguments, **keywords)
         finally:
-            self._busy = busy
+            self._make_groups(before)
+
+    def _make_groups(self, kind: type) -> None:
+        for group in self.param_groups:
+            if isinstance(group, _QuietGroup):
+                group.__class__ = kind
 
     def _write_back(self) -> None:
         Pass(COPY, [self._masters, self._parameters]).run()
@@ -350,10 +361,9 @@ class MasterWeightOptimizer(OptimizerWithMasters):
         _gradients.upcast(self._pairs.values(), share=False)
 
     def _upcast_group(self, position: int) -> None:
-        if not self._busy:
-            if any(map(_thawed, self._by_group[position][1])):
-                self._thaw()
-            _gradients.upcast(self._by_group[position][0], share=True)
+        if any(map(_thawed, self._by_group[position][1])):
+            self._thaw()
+        _gradients.upcast(self._by_group[position][0], share=True)
 
 
 def _thawed(parameter: Tensor) -> bool:

@@ -105,6 +105,13 @@ struct Walk<K, List<C...>, std::index_sequence<I...>> {
     }
   }
 
+  // Short tensors are over before any prefetcher has noticed them.
+  static COREHOOKS_INLINE void prefetch_start(const CellsOf<K>& cells) {
+    for (int at = 0; at < 2 * kBlock; at += kBlock) {
+      (prefetch<C>(cells.at[I], at - kPrefetchAhead), ...);
+    }
+  }
+
   static COREHOOKS_INLINE float sum(const K& kernel, const CellsOf<K>& cells, Span span) {
     __m256 wide[kBlock / 8] = {};
     int64_t at = span.begin;
@@ -141,11 +148,14 @@ struct Walk<K, List<C...>, std::index_sequence<I...>> {
 template <class K>
 struct Avx2 {
   static float run(const Job& job, Span span, bool large) {
-    const auto cells = CellsOf<K>::of(job.rows[span.row]);
+    const auto cells = CellsOf<K>::of(job.rows, span.row);
     const K kernel = kernel_for<K>(job, cells);
     if constexpr (kSums<K>) {
       return Walk<K>::sum(kernel, cells, span);
     } else {
+      if (span.end - span.begin <= kPrefetchAhead && span.row + 1 < job.rows.count) {
+        Walk<K>::prefetch_start(CellsOf<K>::of(job.rows, span.row + 1));
+      }
       Walk<K>::walk(kernel, cells, span, large);
       return 0;
     }

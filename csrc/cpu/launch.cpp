@@ -10,8 +10,9 @@ namespace corehooks::cpu {
 namespace {
 
 using Split = Chunks<8192>;
-// Below this many elements, threads save microseconds, and lose far more if a core is busy.
-constexpr int64_t kParallelFrom = 1 << 19;
+// Below this many elements in all columns, threads save microseconds, and lose far more if a core
+// is busy.
+constexpr int64_t kParallelFrom = 1 << 20;
 constexpr int64_t kLargeFrom = 1 << 22;
 constexpr int64_t kChunksPerClaim = 32;
 
@@ -20,18 +21,18 @@ constexpr int64_t kChunksPerClaim = 32;
 // One for each chunk, so that a sum does not depend on the number of threads.
 int64_t count_partials(const Job& job, Loop loop) {
   int64_t chunks = 0;
-  for (int64_t row = 0; loop.sums && row < job.count; ++row) {
-    chunks += Split::in(job.rows[row].size);
+  for (int64_t row = 0; loop.sums && row < job.rows.count; ++row) {
+    chunks += Split::in(job.rows.sizes[row]);
   }
   return chunks;
 }
 
 void launch(const Job& job, Loop loop, void (*finish)()) {
   if ((job.skip.on_device ? *job.skip.on_device : job.skip.value) != 0) return;
-  std::vector<int64_t> sizes(job.count), first_chunks(job.count);
+  const int64_t* sizes = job.rows.sizes;
+  std::vector<int64_t> first_chunks(job.rows.count);
   int64_t chunks = 0, elements = 0;
-  for (int64_t row = 0; row < job.count; ++row) {
-    sizes[row] = job.rows[row].size;
+  for (int64_t row = 0; row < job.rows.count; ++row) {
     first_chunks[row] = chunks;
     chunks += Split::in(sizes[row]);
     elements += sizes[row];
@@ -39,15 +40,18 @@ void launch(const Job& job, Loop loop, void (*finish)()) {
 
   const bool large = elements >= kLargeFrom;
   const auto run = [&](int64_t first, int64_t last) {
+    int64_t row = Split::locate(first_chunks.data(), sizes, job.rows.count, first).row;
     for (int64_t chunk = first; chunk < last; ++chunk) {
-      const Span span = Split::locate(first_chunks.data(), sizes.data(), job.count, chunk);
+      while (row + 1 < job.rows.count && first_chunks[row + 1] <= chunk) ++row;
+      const Span span = Split::span(row, chunk - first_chunks[row], sizes[row]);
       const float partial = loop.run(job, span, large);
       if (loop.sums) job.partials[chunk] = partial;
     }
   };
   if (!large) {
     // Fixed shares, so each thread finds its own in its cache again.
-    torch::stable::parallel_for(0, chunks, elements < kParallelFrom ? chunks : 1, run);
+    torch::stable::parallel_for(0, chunks, elements * loop.columns < kParallelFrom ? chunks : 1,
+                                run);
     return;
   }
   // Threads claim work as they go, so a slow core or many short chunks hold nobody up.

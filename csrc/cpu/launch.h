@@ -12,6 +12,7 @@ const Launcher* avx2_launcher();  // Null where the processor lacks it.
 // One kernel's inner loop. A `large` job does not stay in the cache from one call to the next.
 struct Loop {
   float (*run)(const Job& job, Span span, bool large);  // Returns the span's part of a sum.
+  int columns;
   bool sums;
 };
 

@@ -28,7 +28,7 @@ COREHOOKS_INLINE float finish_sum(const K& kernel, const CellsOf<K>& cells, int6
 
 template <template <class> class Loops, class... K>
 Loop loop_of(int kernel, List<K...>) {
-  static constexpr Loop all[] = {{Loops<K>::run, kSums<K>}...};
+  static constexpr Loop all[] = {{Loops<K>::run, K::Columns::kSize, kSums<K>}...};
   return all[kernel];
 }
 

@@ -7,7 +7,7 @@ namespace {
 template <class K>
 struct Portable {
   static float run(const Job& job, Span span, bool /*large*/) {
-    const auto cells = CellsOf<K>::of(job.rows[span.row]);
+    const auto cells = CellsOf<K>::of(job.rows, span.row);
     const K kernel = kernel_for<K>(job, cells);
     if constexpr (kSums<K>) {
       float sums[kBlock] = {};

@@ -13,8 +13,8 @@ namespace {
 template <class K>
 int64_t count_partials(const Job& job) {
   int64_t chunks = 0;
-  for (int64_t row = 0; kSums<K> && row < job.count; ++row) {
-    chunks += Shape<K>::Split::in(job.rows[row].size);
+  for (int64_t row = 0; kSums<K> && row < job.rows.count; ++row) {
+    chunks += Shape<K>::Split::in(job.rows.sizes[row]);
   }
   return chunks * kThreads;
 }
@@ -29,13 +29,13 @@ void launch(const Job& job) {
   table.skip = job.skip;
   table.partials = job.partials;
   table.scalars = *static_cast<const typename K::Scalars*>(job.scalars);
-  for (int64_t row = 0; row < job.count;) {
+  for (int64_t row = 0; row < job.rows.count;) {
     int64_t chunks = 0;
-    for (table.count = 0; row < job.count && table.count < Table<K>::kCapacity; ++row) {
-      table.rows[table.count] = CellsOf<K>::of(job.rows[row]);
-      table.sizes[table.count] = job.rows[row].size;
+    for (table.count = 0; row < job.rows.count && table.count < Table<K>::kCapacity; ++row) {
+      table.rows[table.count] = CellsOf<K>::of(job.rows, row);
+      table.sizes[table.count] = job.rows.sizes[row];
       table.first_chunks[table.count++] = static_cast<int32_t>(chunks);
-      chunks += Shape<K>::Split::in(job.rows[row].size);
+      chunks += Shape<K>::Split::in(job.rows.sizes[row]);
     }
     if (chunks == 0) continue;
     // 2^42 elements, far more than any device holds.

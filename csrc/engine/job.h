@@ -8,10 +8,11 @@ namespace corehooks {
 constexpr int kMostAverages = 4;
 constexpr int kMostColumns = 6 + kMostAverages;
 
-// Tensors of one shape, dense and ordered alike in memory.
-struct Row {
-  int64_t size;
-  void* cells[kMostColumns];
+// Each row is tensors of one shape, dense and ordered alike in memory.
+struct Rows {
+  int64_t count;
+  const int64_t* sizes;
+  void* const* cells;  // Row by row, the address in each of the kernel's columns.
 };
 
 // A number that the host knows, or one that earlier work on the device has left there.
@@ -33,8 +34,7 @@ class Arguments {
 
 struct Job {
   int kernel;  // Its place in ops/all.h.
-  const Row* rows;
-  int64_t count;
+  Rows rows;
   int32_t device;
   Scalar skip;          // Unless it is 0, nothing is written.
   const void* scalars;  // The kernel's Scalars.

@@ -35,7 +35,7 @@ struct Cells<List<C...>, std::index_sequence<I...>> {
   static_assert(kSize <= kMostColumns);
   void* at[kSize];
 
-  static Cells of(const Row& row) { return {{row.cells[I]...}}; }
+  static Cells of(const Rows& rows, int64_t row) { return {{rows.cells[row * kSize + I]...}}; }
 
   COREHOOKS_INLINE float per_row() const {
     return ((C::kAccess == Access::kPerRow ? *static_cast<const float*>(at[I]) : 0.0f) + ...);

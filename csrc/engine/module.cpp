@@ -2,6 +2,7 @@
 #include <Python.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
+#include <algorithm>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -60,18 +61,20 @@ class Keywords final : public Arguments {
   }
 
   Scalar scalar(const char* name) override {
-    if (!view_of(get(name))) return {nullptr, static_cast<float>(number(name))};
+    TensorView view;
+    if (!read_tensor(get(name), view)) return {nullptr, static_cast<float>(number(name))};
     return {floats(name, 1), 0};
   }
 
   float* floats(const char* name, int64_t size) const {
-    const std::optional<TensorView> view = view_of(get(name));
-    if (!view || view->size != size || view->dtype != aoti_torch_dtype_float32() ||
-        !view->contiguous || view->negated || view->freed ||
-        view->device_type != batch_.device_type || view->device_index != batch_.device_index) {
+    TensorView view;
+    if (!read_tensor(get(name), view) || view.size != size ||
+        view.dtype != aoti_torch_dtype_float32() || !view.contiguous || view.negated ||
+        view.freed || view.device_type != batch_.device_type ||
+        view.device_index != batch_.device_index) {
       throw std::invalid_argument(std::string(name) + " must be float32, and beside the tensors");
     }
-    return reinterpret_cast<float*>(view->data);
+    return reinterpret_cast<float*>(view.data);
   }
 
  private:
@@ -99,8 +102,8 @@ const Launcher& launcher_in(PyObject* capsule) {
 }
 
 Job job_of(const Batch& batch) {
-  const auto count = static_cast<int64_t>(batch.rows.size());
-  return {batch.kernel, batch.rows.data(), count, batch.device_index, {}, nullptr, nullptr};
+  const Rows rows{static_cast<int64_t>(batch.sizes.size()), batch.sizes.data(), batch.cells.data()};
+  return {batch.kernel, rows, batch.device_index, {}, nullptr, nullptr};
 }
 
 Owned list_of(const std::vector<Py_ssize_t>& numbers) {
@@ -166,6 +169,7 @@ PyObject* launch(PyObject* arguments) {
   if (const int64_t partials = launcher.count_partials(job)) {
     job.partials = keywords.floats("partials", partials);
   }
+  for (PyObject* tensor : batch.written) note_write(tensor);
   {
     const WithoutTheLock unlocked;
     launcher.launch(job);
@@ -173,7 +177,26 @@ PyObject* launch(PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
-PyMethodDef functions[] = {{"read", guarded<read>, METH_VARARGS, nullptr},
+// identities(dicts) -> bytes that change with any key or value, or None if one is no dict.
+PyObject* identities(PyObject* list) {
+  std::vector<PyObject*> found;
+  found.reserve(4 * std::max<Py_ssize_t>(PyList_Size(list), 0));
+  for (Py_ssize_t index = 0; index < PyList_Size(list); ++index) {
+    PyObject *dict = PyList_GetItem(list, index), *key, *value;
+    if (!PyDict_CheckExact(dict) && !PyDict_Check(dict)) Py_RETURN_NONE;
+    for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value);) {
+      found.push_back(key);
+      found.push_back(value);
+    }
+    found.push_back(nullptr);
+  }
+  if (PyErr_Occurred()) return nullptr;
+  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(found.data()),
+                                   found.size() * sizeof(PyObject*));
+}
+
+PyMethodDef functions[] = {{"identities", guarded<identities>, METH_O, nullptr},
+                           {"read", guarded<read>, METH_VARARGS, nullptr},
                            {"rows", guarded<rows>, METH_O, nullptr},
                            {"count_partials", guarded<count_partials>, METH_VARARGS, nullptr},
                            {"launch", guarded<launch>, METH_VARARGS, nullptr},

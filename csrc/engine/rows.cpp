@@ -3,6 +3,7 @@
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <algorithm>
+#include <numeric>
 #include <stdexcept>
 
 #include "../ops/all.h"
@@ -80,19 +81,19 @@ bool fits(const Signature& signature, const TensorView* views) {
   return first.dense || !first.size;
 }
 
-void add(Reading& reading, int kernel, Py_ssize_t index, const TensorView* views, size_t columns) {
-  auto batch = std::find_if(reading.batches.begin(), reading.batches.end(), [&](const Batch& each) {
-    return each.kernel == kernel && each.device_type == views->device_type &&
-           each.device_index == views->device_index;
-  });
-  if (batch == reading.batches.end()) {
-    batch =
-        reading.batches.insert(batch, {kernel, views->device_type, views->device_index, {}, {}});
+Batch& batch_for(Reading& reading, int kernel, const TensorView& view, size_t rows,
+                 size_t columns) {
+  for (Batch& batch : reading.batches) {
+    if (batch.kernel == kernel && batch.device_type == view.device_type &&
+        batch.device_index == view.device_index) {
+      return batch;
+    }
   }
-  Row& row = batch->rows.emplace_back();
-  row.size = views->size;
-  for (size_t column = 0; column < columns; ++column) row.cells[column] = views[column].data;
-  batch->indices.push_back(index);
+  reading.batches.push_back({kernel, view.device_type, view.device_index, {}, {}, {}, {}});
+  Batch& batch = reading.batches.back();
+  batch.sizes.reserve(rows), batch.indices.reserve(rows);
+  batch.cells.reserve(rows * columns), batch.written.reserve(rows * columns);
+  return batch;
 }
 
 // Devices are not told apart: where their addresses meet, Python only takes a needless look.
@@ -101,9 +102,27 @@ struct Extent {
   bool written;
 };
 
+// By radix, as comparing unordered addresses would take longer than reading their tensors did.
+void sort_by_address(std::vector<Extent>& extents) {
+  if (extents.size() < 64) {
+    return std::sort(extents.begin(), extents.end(),
+                     [](const Extent& a, const Extent& b) { return a.begin < b.begin; });
+  }
+  uintptr_t differing = 0;
+  for (const Extent& extent : extents) differing |= extent.begin ^ extents[0].begin;
+  std::vector<Extent> sorted(extents.size());
+  for (size_t shift = 0; shift < 8 * sizeof(uintptr_t) && differing >> shift; shift += 8) {
+    while (!(differing >> shift & 1)) ++shift;
+    size_t starts[257] = {};
+    for (const Extent& extent : extents) ++starts[(extent.begin >> shift & 255) + 1];
+    std::partial_sum(starts, starts + 257, starts);
+    for (const Extent& extent : extents) sorted[starts[extent.begin >> shift & 255]++] = extent;
+    extents.swap(sorted);
+  }
+}
+
 bool any_collide(std::vector<Extent>& extents) {
-  std::sort(extents.begin(), extents.end(),
-            [](const Extent& a, const Extent& b) { return a.begin < b.begin; });
+  sort_by_address(extents);
   uintptr_t reach = 0, written_reach = 0;
   for (const Extent& extent : extents) {
     if (extent.begin < (extent.written ? reach : written_reach)) return true;
@@ -123,25 +142,33 @@ Reading read_rows(std::string_view op, const std::vector<PyObject*>& columns, in
   std::vector<Extent> extents;
   extents.reserve(rows * columns.size());
   for (Py_ssize_t index = 0; index < rows; ++index) {
+    PyObject* tensors[kMostColumns];
     TensorView views[kMostColumns];
     const size_t row_start = extents.size();
     bool readable = true;
     for (size_t column = 0; column < columns.size(); ++column) {
-      const std::optional<TensorView> view = view_of(PyList_GetItem(columns[column], index));
-      readable &= view.has_value();
-      if (!view) continue;
-      views[column] = *view;
-      reading.doubtful |= view->freed;
-      const uintptr_t begin = reinterpret_cast<uintptr_t>(view->data);
-      const bool written = static_cast<int>(column) >= first_written;
-      if (view->size) extents.push_back({begin, begin + view->extent, written});
+      if (index + 2 < rows) prefetch_tensor(PyList_GetItem(columns[column], index + 2));
+      TensorView& view = views[column];
+      if (!read_tensor(tensors[column] = PyList_GetItem(columns[column], index), view)) {
+        readable = false;
+      } else if (view.size) {
+        reading.doubtful |= view.freed;
+        const uintptr_t begin = reinterpret_cast<uintptr_t>(view.data);
+        extents.push_back({begin, begin + view.extent, static_cast<int>(column) >= first_written});
+      }
     }
     const auto kernel = std::find_if(candidates.begin(), candidates.end(),
                                      [&](int each) { return readable && fits(all[each], views); });
     if (kernel == candidates.end()) {
       reading.others.push_back(index);
     } else if (views->size) {
-      add(reading, *kernel, index, views, columns.size());
+      Batch& batch = batch_for(reading, *kernel, views[0], rows - index, columns.size());
+      batch.sizes.push_back(views->size);
+      for (size_t column = 0; column < columns.size(); ++column) {
+        batch.cells.push_back(views[column].data);
+        if (static_cast<int>(column) >= first_written) batch.written.push_back(tensors[column]);
+      }
+      batch.indices.push_back(index);
       if (first_written == 1 && columns.size() > 1 && views[1].data == views[0].data &&
           views[1].dtype == views[0].dtype) {
         reading.in_place = true;

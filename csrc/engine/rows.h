@@ -14,8 +14,10 @@ namespace corehooks {
 struct Batch {
   int kernel;
   int32_t device_type, device_index;
-  std::vector<Row> rows;
+  std::vector<int64_t> sizes;
+  std::vector<void*> cells;
   std::vector<Py_ssize_t> indices;  // Their places in the lists.
+  std::vector<PyObject*> written;   // Borrowed from the lists.
 };
 
 // This only sorts the rows. Python, which has the words for it, decides what is an error.

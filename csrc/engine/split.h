@@ -17,6 +17,11 @@ template <int64_t Size>
 struct Chunks {
   static constexpr int64_t in(int64_t elements) { return (elements + Size - 1) / Size; }
 
+  static COREHOOKS_INLINE Span span(int64_t row, int64_t chunk_of_row, int64_t size) {
+    const int64_t begin = chunk_of_row * Size;
+    return {row, begin, begin + Size < size ? begin + Size : size};
+  }
+
   // first_chunks[row] is the number of chunks in all earlier rows.
   template <class Index>
   static COREHOOKS_INLINE Span locate(const Index* first_chunks, const int64_t* sizes, Index rows,
@@ -28,8 +33,7 @@ struct Chunks {
       row += first_chunks[row + half] <= chunk ? half : 0;
       rows -= half;
     }
-    const int64_t begin = static_cast<int64_t>(chunk - first_chunks[row]) * Size;
-    return {row, begin, begin + Size < sizes[row] ? begin + Size : sizes[row]};
+    return span(row, chunk - first_chunks[row], sizes[row]);
   }
 };
 

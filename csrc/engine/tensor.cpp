@@ -1,4 +1,4 @@
-// All but two things here are torch's stable C interface. Those two hold for each supported torch
+// Two things here are not torch's stable C interface. They hold for each supported torch
 // (tests/cuda_build checks its headers); with any other, the import fails and plain torch takes
 // over. The stable ways, Tensor[] arguments and DLPack, cost more than updating a small model.
 #include "tensor.h"
@@ -8,13 +8,17 @@
 #include <algorithm>
 #include <vector>
 
-// The first: this function, for which the stable interface has no equal.
+// The first: three functions for which the stable interface has no equal.
 namespace at {
 class Tensor;
-namespace native {
-AOTI_TORCH_EXPORT bool is_neg(const Tensor& tensor);
 }
-}  // namespace at
+namespace at::native {
+AOTI_TORCH_EXPORT bool is_neg(const Tensor& tensor);
+AOTI_TORCH_EXPORT bool is_inference(const Tensor& tensor);
+}  // namespace at::native
+namespace torch::autograd::impl {
+AOTI_TORCH_EXPORT void bump_version(const at::Tensor& tensor);
+}
 
 namespace corehooks {
 namespace {
@@ -79,11 +83,10 @@ bool prepare_to_read_tensors() {
   return as_expected;
 }
 
-std::optional<TensorView> view_of(PyObject* object) {
+bool read_tensor(PyObject* object, TensorView& view) {
   static const int32_t strided = aoti_torch_layout_strided(), meta = aoti_torch_device_type_meta();
-  if (!is_plain_tensor(object)) return {};
+  if (!is_plain_tensor(object)) return false;
   const AtenTensorHandle tensor = handle_of(object);
-  TensorView view;
   int32_t layout;
   int64_t *shape, *strides, offset, stored_bytes;
   void* data;
@@ -96,7 +99,7 @@ std::optional<TensorView> view_of(PyObject* object) {
       aoti_torch_get_storage_offset(tensor, &offset) ||
       aoti_torch_get_storage_size(tensor, &stored_bytes) ||
       aoti_torch_get_data_ptr(tensor, &data)) {
-    return {};
+    return false;
   }
   view.data = static_cast<char*>(data), view.shape = shape, view.strides = strides;
   view.size = 1, view.contiguous = true;
@@ -112,8 +115,21 @@ std::optional<TensorView> view_of(PyObject* object) {
   view.negated = at::native::is_neg(*reinterpret_cast<const at::Tensor*>(tensor));
   view.freed = view.size && stored_bytes < offset * item + view.extent;
   // The wrappers of torch.func claim a storage, but it has no address.
-  if (view.size && !view.freed && reinterpret_cast<intptr_t>(data) == offset * item) return {};
-  return view;
+  return !view.size || view.freed || reinterpret_cast<intptr_t>(data) != offset * item;
+}
+
+void prefetch_tensor([[maybe_unused]] PyObject* object) {
+#ifdef __GNUC__
+  PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
+  if (type != tensor_type && type != parameter_type) return;
+  const char* implementation = *reinterpret_cast<char**>(handle_of(object));
+  for (int byte = 0; byte < 192; byte += 64) __builtin_prefetch(implementation + byte);
+#endif
+}
+
+void note_write(PyObject* object) {
+  const auto& tensor = *reinterpret_cast<const at::Tensor*>(handle_of(object));
+  if (!at::native::is_inference(tensor)) torch::autograd::impl::bump_version(tensor);
 }
 
 }  // namespace corehooks

@@ -4,7 +4,6 @@
 #include <Python.h>
 
 #include <cstdint>
-#include <optional>
 
 namespace corehooks {
 
@@ -24,7 +23,13 @@ struct TensorView {
 // Returns false, with ImportError set, if this torch is not laid out as tensor.cpp expects.
 bool prepare_to_read_tensors();
 
-// Nothing for what is no strided tensor with memory of its own.
-std::optional<TensorView> view_of(PyObject* object);
+// Returns false for what is no strided tensor with memory of its own.
+bool read_tensor(PyObject* object, TensorView& view);
+
+// Asks the processor for what read_tensor will need, since waiting for that is most of its time.
+void prefetch_tensor(PyObject* object);
+
+// Lets autograd notice a write between forward and backward.
+void note_write(PyObject* tensor);
 
 }  // namespace corehooks

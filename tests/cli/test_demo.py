@@ -5,13 +5,13 @@ import pytest
 
 from corehooks.cli import main
 from corehooks.cli._demo_model import ByteTransformer, read_text
-from corehooks.ops._reference import Reference
+from corehooks.ops import _plain
 
 TEXT = "A line of text, naïve as it is.\n" * 200
 
 
 def test_the_average_wins_and_every_element_went_through_the_kernel(capsys, monkeypatch, launches):
-    monkeypatch.delattr(Reference, "sweep")
+    monkeypatch.delattr(_plain, "run")
     assert main(["demo", "--steps", "300"]) == 0
     output = capsys.readouterr().out
     raw, averaged = map(float, re.findall(r"weights: +([\d.]+)", output))

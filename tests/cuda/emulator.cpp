@@ -34,14 +34,21 @@ namespace {
 
 using namespace corehooks;
 
+template <class... K>
+int columns(int kernel, List<K...>) {
+  return std::vector<int>{K::Columns::kSize...}[kernel];
+}
+
 void launch_and_free_rows(Job job) {
   // Another stream each time, which launch code that kept one would miss.
   static uintptr_t streams = 0;
   stand_in::current_stream = reinterpret_cast<cudaStream_t>(++streams * 8);
   stand_in::queue.clear();
   stand_in::blocks = 0;
-  const std::vector<Row> rows(job.rows, job.rows + job.count);
-  job.rows = rows.data();
+  const std::vector<int64_t> sizes(job.rows.sizes, job.rows.sizes + job.rows.count);
+  const std::vector<void*> cells(job.rows.cells,
+                                 job.rows.cells + job.rows.count * columns(job.kernel, Kernels{}));
+  job.rows = {job.rows.count, sizes.data(), cells.data()};
   job.device = kDevice;
   cuda::launcher()->launch(job);
   EXPECT(stand_in::guarded_device == -1);
@@ -56,11 +63,11 @@ void launch_and_run(const Job& job) {
 std::vector<int64_t> count(std::vector<int64_t> sizes, bool fail) {
   stand_in::next_status = fail ? cudaErrorNoKernelImageForDevice : cudaSuccess;
   EXPECT(stand_in::last_error == cudaSuccess);
-  std::vector<Row> rows;
-  for (const int64_t size : sizes) rows.push_back({size, {}});
+  const std::vector<void*> cells(2 * sizes.size());
+  const Rows rows{static_cast<int64_t>(sizes.size()), sizes.data(), cells.data()};
   const Averages<1> scalars{{0.5}};
   try {
-    launch_and_free_rows({0, rows.data(), static_cast<int64_t>(rows.size()), 0, {}, &scalars, {}});
+    launch_and_free_rows({0, rows, 0, {}, &scalars, {}});
   } catch (...) {
     stand_in::next_status = cudaSuccess;
     throw;

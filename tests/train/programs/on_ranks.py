@@ -131,7 +131,7 @@ def fused_adamw_on_meshes():
 
     def spread(tensors):
         pairs = zip(tensors, layouts, strict=True)
-        return [distribute_tensor(t, mesh, how) if how else t.clone() for t, how in pairs]
+        return [distribute_tensor(t.clone(), mesh, how) if how else t.clone() for t, how in pairs]
 
     sharded = list(map(nn.Parameter, spread(parameter.detach() for parameter in plain)))
     optimizers = [
