@@ -8,9 +8,11 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from corehooks import callbacks as callbacks
     from corehooks import ops as ops
+    from corehooks._checkpoint.folders import CheckpointError
+    from corehooks._config import build_callbacks
+    from corehooks._export.weights import read_weights
     from corehooks.callbacks.function import FunctionCallback
     from corehooks.core.check import CallbackError, callback, check_callback, missing_hooks
-    from corehooks.core.config import build_callbacks
     from corehooks.core.group import CallbackGroup
     from corehooks.core.hooks import (
         AnyCallback,
@@ -52,10 +54,16 @@ if TYPE_CHECKING:
         OnValidationStepStart,
     )
     from corehooks.core.run import Requests, Run
-    from corehooks.train._folders import CheckpointError
     from corehooks.train.trainer import Trainer
     from corehooks.weights.adamw import FusedAdamW
-    from corehooks.weights.decay import PowerDecay, WarmupDecay
+    from corehooks.weights.decay import (
+        CosineDecay,
+        HalfLifeDecay,
+        InverseDecay,
+        PowerDecay,
+        UniformDecay,
+        WarmupDecay,
+    )
     from corehooks.weights.ema import EMA
     from corehooks.weights.masters import MasterWeightOptimizer
     from corehooks.weights.posthoc import reconstruct_ema
@@ -66,14 +74,19 @@ else:
         "check_callback": "core.check",
         "missing_hooks": "core.check",
         "callback": "core.check",
-        "build_callbacks": "core.config",
+        "build_callbacks": "_config",
         "FunctionCallback": "callbacks.function",
         "CallbackGroup": "core.group",
         "Requests": "core.run",
         "Run": "core.run",
-        "CheckpointError": "train._folders",
+        "CheckpointError": "_checkpoint.folders",
         "Trainer": "train.trainer",
         "PowerDecay": "weights.decay",
+        "read_weights": "_export.weights",
+        "CosineDecay": "weights.decay",
+        "HalfLifeDecay": "weights.decay",
+        "InverseDecay": "weights.decay",
+        "UniformDecay": "weights.decay",
         "WarmupDecay": "weights.decay",
         "EMA": "weights.ema",
         "FusedAdamW": "weights.adamw",
@@ -101,9 +114,12 @@ __all__ = [
     "CallbackError",
     "CallbackGroup",
     "CheckpointError",
+    "CosineDecay",
     "CosmosHooks",
     "FunctionCallback",
     "FusedAdamW",
+    "HalfLifeDecay",
+    "InverseDecay",
     "MasterWeightOptimizer",
     "OnAfterBackward",
     "OnAfterDataloading",
@@ -143,10 +159,12 @@ __all__ = [
     "Requests",
     "Run",
     "Trainer",
+    "UniformDecay",
     "WarmupDecay",
     "build_callbacks",
     "callback",
     "check_callback",
     "missing_hooks",
+    "read_weights",
     "reconstruct_ema",
 ]

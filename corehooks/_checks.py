@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 import numbers
 import operator
 from collections.abc import Iterable, Mapping
@@ -11,8 +12,12 @@ from typing import Any
 
 def _type_error(name: str, kind: str, value: object) -> TypeError:
     hint = ""
-    if isinstance(value, str):
+    if isinstance(value, str) and "inf" in value.lower():
+        hint = " For infinity, write math.inf, or .inf in YAML."
+    elif isinstance(value, str):
         hint = " Pass it without quotes. (PyYAML reads 1e-3 as text: write 1.0e-3.)"
+    elif isinstance(value, float) and math.isinf(value):
+        hint = " For no limit, pass a large one, or None where that is allowed."
     return TypeError(f"{name} must be {kind}, not the {type(value).__name__} {value!r}.{hint}")
 
 
@@ -20,6 +25,12 @@ def number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise _type_error(name, "a number", value)
     return float(value)
+
+
+def positive(name: str, value: object) -> float:
+    if not (result := number(name, value)) > 0:
+        raise ValueError(f"{name} must be above 0, but is {value}.")
+    return result
 
 
 def fraction(name: str, value: object) -> float:
@@ -50,6 +61,19 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
+_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
+
+
+def dtype(name: str, value: object, choices: tuple[str, ...]) -> Any:
+    """Takes a torch.dtype or its name as people write it: "BF16", "torch.bfloat16"."""
+    import torch  # The mypy plugin imports this module.
+
+    text = str(value).strip().lower().removeprefix("torch.")
+    if (text := _SHORT_DTYPES.get(text, text)) not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+    return getattr(torch, text)
+
+
 def choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
@@ -77,3 +101,8 @@ def some_of(names: Iterable[str], limit: int = 8) -> str:
     listed = list(names)
     more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + more
+
+
+def refuse_mismatches(heading: str, problems: Mapping[str, list[str]]) -> None:
+    if lines := [f"{title}: {', '.join(items)}" for title, items in problems.items() if items]:
+        raise ValueError("\n  ".join([heading, *lines]))

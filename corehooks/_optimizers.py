@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -19,16 +20,17 @@ def followers_of(optimizer: object) -> Any:
 
 def leaf_optimizers(optimizer: Any) -> Iterator[Any]:
     """The optimizer itself, or those in a container or behind a host's wrapper."""
-    if isinstance(optimizer, Mapping):
-        inner = list(optimizer.values())
+    if followers_of(optimizer):
+        inner = []
     elif isinstance(optimizer, list | tuple):
         inner = list(optimizer)
-    elif followers_of(optimizer):
-        inner = []
-    elif hasattr(optimizer, "optimizers"):
-        inner = [optimizer.optimizers]
+    elif callable(getattr(optimizer, "items", None)):  # A dict, or Cosmos's PhaseOptimizer.
+        inner = [each for _, each in optimizer.items()]
     else:
-        inner = [optimizer.optimizer] if hasattr(optimizer, "optimizer") else []
+        # In this order, as Megatron's chain has an `optimizer` that asserts.
+        names = ("chained_optimizers", "optimizers", "optimizer")
+        found = (getattr(optimizer, name, None) for name in names)
+        inner = list(itertools.islice((each for each in found if each is not None), 1))
     for each in inner:
         yield from leaf_optimizers(each)
     if not inner and optimizer is not None:
@@ -64,3 +66,40 @@ def master_pairs(optimizer: Any) -> Pairs:
         for leaf in leaf_optimizers(optimizer)
     ]
     return found[0] if len(found) == 1 else [pair for pairs in found for pair in pairs]
+
+
+WITH_MASTERS = " with masters"
+
+
+def kind_of(optimizer: Any) -> str:
+    """Optimizers of one kind can go on from each other's state."""
+    ours = followers_of(optimizer)
+    return f"{ours.algorithm()}{WITH_MASTERS}" if ours else type(optimizer).__name__
+
+
+def optimized_names(optimizer: Any, model: Mapping[str, Any]) -> list[list[str]]:
+    """An optimizer's state goes by position, so what stands at each position is saved with it."""
+    names = {id(value): name for name, value in model.items()}
+    # A MasterWeightOptimizer's groups hold masters in the places of the parameters.
+    pairs = master_pairs(optimizer)
+    names |= {id(master): names[id(param)] for param, master in pairs if id(param) in names}
+    return [
+        [names.get(id(t), f"a tensor of shape {tuple(t.shape)}") for t in group.get("params", ())]
+        for group in optimizer.param_groups
+    ]
+
+
+def has_modes(optimizer: Any) -> bool:
+    """Schedule-free optimizers keep other weights in the model for evaluation than for training."""
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+
+
+def is_deepspeeds(optimizer: Any) -> bool:
+    """Its wrappers hold the gradients and the masters in flat partitions of their own."""
+    return type(optimizer).__module__.startswith("deepspeed.") and hasattr(optimizer, "optimizer")
+
+
+def refresh_foreign_masters(optimizer: Any) -> None:
+    """After the parameters were written."""
+    if is_deepspeeds(optimizer) and hasattr(optimizer, "refresh_fp32_params"):
+        optimizer.refresh_fp32_params()

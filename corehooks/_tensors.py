@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import sys
 from collections.abc import Iterable
 from itertools import repeat
-from typing import TYPE_CHECKING, TypeGuard, cast
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import torch
 from torch import Tensor
@@ -117,3 +118,22 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     memory = (ctypes.c_ubyte * values.nbytes).from_address(values.data_ptr())
     memory.owner = values  # type: ignore[attr-defined]
     return memoryview(memory).cast("B")
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """In one pass, with no temporaries. What cannot be looked at counts as finite."""
+    if not (tensor.is_floating_point() and has_memory(tensor) and tensor.itemsize > 1):
+        return True
+    return not tensor.numel() or all(map(math.isfinite, map(float, tensor.detach().aminmax())))
+
+
+def placed_like(gradient: Tensor, parameter: Tensor) -> Tensor:
+    """Tensor parallelism leaves some gradients as partial sums."""
+    if (
+        is_dtensor(parameter)
+        and is_dtensor(gradient)
+        and placement(gradient) != placement(parameter)
+    ):
+        shard: Any = local(gradient.redistribute(placements=parameter.placements))
+        return sharded_like(shard.wait() if hasattr(shard, "wait") else shard, parameter)
+    return gradient

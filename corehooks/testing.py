@@ -6,6 +6,7 @@ import copy
 import functools
 import tempfile
 import traceback
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -43,6 +44,7 @@ class Recorder(Callback[Any]):
         return [call.hook for call in self.calls]
 
     def arguments_of(self, hook: str) -> list[dict[str, Any]]:
+        """The arguments of each call of that hook, by name."""
         return [call.arguments for call in self.calls if call.hook == hook]
 
     def _record(self, hook: str, /, *args: Any, **kwargs: Any) -> None:
@@ -66,6 +68,7 @@ def exercise(
     batches: Iterable[Any] | None = None,
     step: Callable[[Any, Any], Any] | None = None,
     ignore: Iterable[str] = (),
+    make_others: Callable[[], Iterable[object]] | None = None,
 ) -> None:
     """Drives a callback through a tiny real run. Raises AssertionError with all that went wrong.
 
@@ -78,6 +81,7 @@ def exercise(
         make_model: With `batches` and `step`, for a callback that needs a certain model. By
             default a batch is `{"input": ..., "target": ...}`.
         ignore: Attributes and state keys that may differ, such as times.
+        make_others: Makes the callbacks that it needs beside it, such as an `EMACallback`.
     """
     if not callable(make_callback):
         raise TypeError("Pass a class or a function that makes the callback: three are needed.")
@@ -94,11 +98,16 @@ def exercise(
             data if batches is None else list(batches),
             step
             or (lambda model, batch: (model(batch["input"]) - batch["target"]).square().mean()),
+            make_others or list,
         )
         unbroken = drill.run("an unbroken run", f"{folder}/unbroken")
         drill.run("a run that ends in an error", f"{folder}/broken", fail=True)
         resumed = drill.run("a resumed run", f"{folder}/broken")
     ignored = {ignore} if isinstance(ignore, str) else set(ignore)
+    if unknown := ignored - _keys_in(unbroken):
+        warnings.warn(
+            f"ignore has {sorted(unknown)}, which names no attribute or key.", stacklevel=2
+        )
     if lost := _differences(unbroken, resumed, "", ignored):
         heading = "A resumed run ends unlike an unbroken one. Keep what was lost in state_dict():"
         raise AssertionError("\n  - ".join([heading, *lost]))
@@ -110,6 +119,7 @@ class _Drill:
     make_model: Callable[[], nn.Module]
     batches: list[Any]
     step: Callable[[Any, Any], Any]
+    make_others: Callable[[], Iterable[Any]]
 
     def run(self, title: str, folder: str, fail: bool = False) -> dict[str, Any]:
         """Returns all that can be compared of the callback and the model at the end."""
@@ -123,7 +133,7 @@ class _Drill:
 
         try:
             trainer: Trainer = Trainer(
-                [callback],
+                [*self.make_others(), callback],
                 max_iter=_STEPS,
                 grad_accum_iter=2,
                 logging_iter=1,
@@ -150,6 +160,12 @@ class _Drill:
             "state": callback.state_dict() if hasattr(callback, "state_dict") else None,
             "model": model.state_dict(),
         }
+
+
+def _keys_in(value: Any) -> set[Any]:
+    if isinstance(value, Mapping):
+        return set(value).union(*map(_keys_in, value.values()))
+    return set().union(*map(_keys_in, value)) if isinstance(value, list | tuple) else set()
 
 
 def _differences(expected: Any, found: Any, path: str, ignore: set[str]) -> list[str]:

@@ -7,17 +7,23 @@ import itertools
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar, Generic
 
-from corehooks import _checks
+from corehooks import _checks, _modules
 from corehooks._loaders import length_of
+from corehooks._optimizers import followers_of, optimized_names
+from corehooks._stand_ins import ConstantSchedule, disabled_scaler
+from corehooks.bridges._pins import Pins
+from corehooks.callbacks._averaging import Averaging
+from corehooks.callbacks.ema import EMACallback, averaging_of
 from corehooks.callbacks.function import FunctionCallback
-from corehooks.core._stand_ins import ConstantSchedule, disabled_scaler
-from corehooks.core.group import CallbackGroup, Callbacks
+from corehooks.callbacks.snapshots import EMASnapshotCallback
+from corehooks.core._roster import METRIC_HOOKS, Roster
+from corehooks.core.group import CallbackGroup, Callbacks, roster_of
 from corehooks.core.hooks import M
-from corehooks.core.run import Run
+from corehooks.core.run import Run, drop_requests
 
 _STATE_VERSION = 1
 STEP_HOOKS = (
@@ -61,6 +67,45 @@ class Bridge(Generic[M]):
     def _group(self) -> CallbackGroup:
         return self.callbacks
 
+    @property
+    def _roster(self) -> Roster:
+        return roster_of(self.callbacks)
+
+    @functools.cached_property
+    def _pins(self) -> Pins:
+        return Pins(self._group.run)
+
+    def _averagings(self, for_snapshots: bool = True) -> dict[str, Averaging]:
+        return {
+            name: averaging_of(member)
+            for name, member in self._roster.members.items()
+            if isinstance(member, EMACallback)
+            and (for_snapshots or not isinstance(member, EMASnapshotCallback))
+        }
+
+    def _refuse_second_averager(self, theirs: str) -> None:
+        for name, averaging in self._averagings().items():
+            if averaging.validate_with is not None:
+                raise ValueError(
+                    f"{theirs} and callback {name!r} would both put their average into the model "
+                    "to validate. Switch one off, or pass EMACallback(validate_with=None)."
+                )
+
+    def _load_averages(self, state: Mapping[str, Any] | None, where: object) -> None:
+        """For weights that were loaded without the rest. An average must not outlive its own."""
+        saved = state["callbacks"]["callbacks"] if state else {}
+        for name, averaging in self._averagings(for_snapshots=False).items():
+            if name in saved:
+                self._group[name].load_state_dict(saved[name])
+                averaging.start_if_loaded(self._model)
+                continue
+            if averaging.apply_at_end or averaging.ema is not None:
+                warnings.warn(
+                    f"{where} has no average for {name!r}, so its raw weights are used.",
+                    stacklevel=2,
+                )
+            averaging.forget()
+
     def _configure(self, logging_iter: Any, config: Any, **settings: Any) -> None:
         run = self._group.run
         if not self._run_is_given:
@@ -72,14 +117,12 @@ class Bridge(Generic[M]):
 
     def _wants(self, *hooks: str) -> bool:
         """Whether a callback needs one of these hooks, itself or for the standard metrics."""
-        listeners = self._group._listeners(self._group._members)
-        return any(listeners[hook] for hook in (*hooks, "on_before_log_metrics", "on_log_metrics"))
+        return any(map(self._roster.listeners, (*hooks, *METRIC_HOOKS)))
 
     def _warn_of(self, *missing: str) -> None:
         """Names each hook of a user's callback that the host cannot fire."""
-        listeners = self._group._listeners(self._group._members)
         for hook in missing:
-            for listener in listeners[hook]:
+            for listener in self._roster.listeners(hook):
                 kind = type(self._group[listener.owner])
                 if kind is FunctionCallback or not kind.__module__.startswith(
                     "corehooks.callbacks."
@@ -94,6 +137,7 @@ class Bridge(Generic[M]):
         self._session = session = ExitStack()
         self._epoch = None
         self._saves.clear()
+        session.callback(drop_requests, self._group.run)
         session.enter_context(self._group)
         return session
 
@@ -133,7 +177,7 @@ class Bridge(Generic[M]):
         for name, value in metrics.items():
             single = isinstance(value, int | float) or getattr(value, "shape", None) == ()
             # Our train/loss may just have been logged, and the host's is that of one batch.
-            if single and name != "train/loss" and name not in self._group.run._metrics._series:
+            if single and name != "train/loss" and name not in self._roster.metrics.store:
                 self._group.run.record(name, value, reduce="last")
 
     def _start_save(self, iteration: int) -> None:
@@ -152,13 +196,18 @@ class Bridge(Generic[M]):
             iteration, elapsed, path = self._saved.popleft()
             while self._saves and self._saves[0][0] <= iteration:
                 self._saves.popleft()
+            path = path and self._pins.saved(iteration, path)
             self._group.run.last_checkpoint = path or self._group.run.last_checkpoint
             self._group.on_save_checkpoint_success(iteration, elapsed)
 
-    def _gather_state(self) -> dict[str, Any]:
+    def _gather_state(self, optimizers: Sequence[Any] = ()) -> dict[str, Any]:
         extras: dict[str, Any] = {}
         self._group.on_save_checkpoint(self._model, extras)
-        return {"version": _STATE_VERSION, "callbacks": self._group.state_dict(), "extras": extras}
+        state = {"version": _STATE_VERSION, "callbacks": self._group.state_dict(), "extras": extras}
+        if any(map(followers_of, optimizers)):  # So that an export can name the masters.
+            model = _modules.plain_state(self._model)
+            state["optimized"] = [optimized_names(optimizer, model) for optimizer in optimizers]
+        return state
 
     def _restore(self, state: Mapping[str, Any] | None, iteration: int, path: object) -> None:
         """Fires the load hooks. Without state of ours, each stateful callback gets a warning."""

@@ -10,14 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from corehooks import _modules
+from corehooks import _modules, _ranks
+from corehooks._checkpoint import embedded, folders
+from corehooks._checkpoint.manifest import MANIFEST
+from corehooks._checkpoint.save import Save
+from corehooks._checkpoint.store import Snapshot
+from corehooks._checkpoint.stored import Stored
 from corehooks._tensors import is_dtensor, raw_bytes, whole
 from corehooks._trees import map_leaves
-from corehooks.core import _ranks
 from corehooks.core.run import Run
-from corehooks.train import _folders
-from corehooks.train._save import Save
-from corehooks.train._store import Snapshot, Stored
 
 
 def embeddable(state: dict[str, Any], run: Run) -> dict[str, Any]:
@@ -36,11 +37,12 @@ def embeddable(state: dict[str, Any], run: Run) -> dict[str, Any]:
             return whole(value).to("meta" if run.rank else "cpu")
         return value.detach().to("cpu", copy=True)
 
-    return {**map_leaves(copied, state), "gathered": gathered}
+    return embedded.sealed({**map_leaves(copied, state), "gathered": gathered})
 
 
 def shared_from_rank_0(state: dict[str, Any], run: Run) -> dict[str, Any]:
     """For a host whose ranks each read their own copy of an embedded state."""
+    embedded.verify(state, "the checkpoint")
     gathered = set(state.get("gathered", ())) if run.world_size > 1 else set()
 
     def received(value: Any, path: str) -> Any:
@@ -64,15 +66,19 @@ def write_folder(
     state: dict[str, Any], directory: Path, model: nn.Module, run: Run, iteration: int
 ) -> None:
     """Keeps each rank's own state, and shards as shards. A collective."""
-    if not any(_ranks.gather(run, bool(state["callbacks"]["callbacks"] or state["extras"]))):
+    if not any(
+        _ranks.gather(
+            run, bool(state["callbacks"]["callbacks"] or state["extras"] or "optimized" in state)
+        )
+    ):
         return
-    folder = _folders.folder_for(directory, iteration)
+    folder = folders.folder_for(directory, iteration)
     if run.rank == 0:
         directory.mkdir(parents=True, exist_ok=True)
-        _folders.clear_scratch(directory)
-        if (folder / _folders.MANIFEST).exists():  # The host is saving this step again.
+        folders.clear_scratch(directory)
+        if (folder / MANIFEST).exists():  # The host is saving this step again.
             shutil.rmtree(folder)
-    save = Save(run, folder, iteration, ephemeral=False)
+    save = Save(run, folder, iteration)
     save.write(Snapshot(state, _modules.plain_state(model), copy=False), keep_last=None)
     if save.error is not None:
         raise save.error
@@ -81,12 +87,14 @@ def write_folder(
 def read_folder(
     directory: Path, model: nn.Module, run: Run, iteration: int
 ) -> dict[str, Any] | None:
-    folder = _folders.folder_for(directory, iteration)
+    folder = folders.folder_for(directory, iteration)
     if not folder.exists():
         return None
-    manifest, first = _folders.verify(folder), next(model.parameters(), None)
-    with _folders.reading(folder):
-        stored = Stored(folder, run.rank % manifest.world_size)
+    manifest, first = folders.verify(folder, run), next(model.parameters(), None)
+    with folders.reading(folder):
+        stored = Stored(
+            folder, run.rank % manifest.world_size, manifest.world_size == run.world_size
+        )
         device = None if first is None else first.device
         state: dict[str, Any] = stored.read(stored.skeleton, _modules.plain_state(model), device)
     return state

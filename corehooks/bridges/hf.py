@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,10 +12,10 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 from typing_extensions import Self
 
-from corehooks import _modules
+from corehooks import _modules, _ranks
+from corehooks._optimizers import has_modes
 from corehooks.bridges import _base, _storage
 from corehooks.bridges._base import Bridge, Loaders, wrap
-from corehooks.callbacks import EMACallback, EMASnapshotCallback
 from corehooks.core.hooks import M
 
 __all__ = ["HFBridge"]
@@ -28,7 +27,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
     """`Trainer(callbacks=[HFBridge([...])])`, or `HFBridge([...]).attach(trainer)` afterwards.
 
     The Trainer's own callbacks see no batch, loss, error or start of an evaluation. So this wraps
-    its `train` and `evaluate` until `detach`, and while those run, other methods as needed.
+    its `train`, `evaluate` and `predict` until `detach`, and while those run, other methods as needed.
     """
 
     _HOST = "Hugging Face"
@@ -36,7 +35,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
     _resume_from: str | None = None
     _saving_to: Path | None = None
     _micro_batch: tuple[Any, Any, Any] = (None, None, None)  # The batch, output and loss.
-    _in_step = _validating = False
+    _in_step = _in_backward = _validating = False
 
     def attach(self, trainer: Trainer) -> Self:
         if trainer is self._trainer:
@@ -50,6 +49,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         self._trainer, self._attachment = trainer, ExitStack()
         wrap(self._attachment, trainer, "train", self._train)
         wrap(self._attachment, trainer, "evaluate", self._evaluate)
+        wrap(self._attachment, trainer, "predict", self._predict_all)
         return self
 
     def detach(self) -> None:
@@ -62,10 +62,17 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # The Trainer never hands itself to a callback, but its constructor is calling this one.
         frame = inspect.currentframe()
-        while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
+        while frame is not None and not self._belongs_to(frame.f_locals.get("self")):
             frame = frame.f_back
         if frame is not None:
             self.attach(frame.f_locals["self"])
+
+    def _belongs_to(self, trainer: object) -> bool:
+        """One trainer may be built within a method of another."""
+        handler = (
+            getattr(trainer, "callback_handler", None) if isinstance(trainer, Trainer) else None
+        )
+        return any(each is self for each in getattr(handler, "callbacks", ()))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._session is None:
@@ -76,6 +83,11 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
             "grad_accum_iter": args.gradient_accumulation_steps,
         }
         self._configure(state.logging_steps, args.to_dict(), **settings)
+        # Only now: a search makes a new accelerator for each trial, and DeepSpeed's engine is late.
+        if self._wants(*_base.BACKWARD_HOOKS):
+            wrap(self._session, self._trainer.accelerator, "backward", self._backward)
+        if self._trainer.is_deepspeed_enabled:
+            wrap(self._session, self._trainer.deepspeed, "step", self._deepspeed_step)
         if self._resume_from is not None:
             folder = Path(self._resume_from, _FOLDER)
             saved = _storage.read_folder(folder, self._model, self._group.run, iteration)
@@ -90,12 +102,20 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         self._group.on_training_step_batch_end(self._model, *self._micro_batch, state.global_step)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if not self._trainer.is_deepspeed_enabled:
+            self._announce_step()
+
+    def _announce_step(self) -> None:
         trainer = self._trainer
-        # Without accelerate's wrapper.
-        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
         self._before_step(
-            optimizer, trainer.lr_scheduler, trainer.accelerator.scaler, state.global_step
+            self._optimizer, trainer.lr_scheduler, trainer.accelerator.scaler, self._iteration
         )
+
+    def _deepspeed_step(self, step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """It comes within `backward`, before the Trainer speaks of a step."""
+        self._end_backward()
+        self._announce_step()
+        step(*args, **kwargs)
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._after_step(state.global_step)
@@ -107,6 +127,8 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._group.on_save_checkpoint_end(self._model, state.global_step)
+        if state.global_step in self._group.run.pinned:
+            _ranks.gather(self._group.run, None)  # Each rank has a file of its own to finish.
         self._note_saved(state.global_step, self._saving_to)
         self._report_saves()
 
@@ -120,24 +142,11 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
 
     def _load_best_averages(self, checkpoint: Path) -> None:
         """The Trainer chose that checkpoint by the average, but has loaded only its raw weights."""
-        averaging = {
-            name: callback
-            for name, callback in self._group._stateful().items()
-            if isinstance(callback, EMACallback) and not isinstance(callback, EMASnapshotCallback)
-        }
-        if not averaging:
-            return
-        iteration = int(checkpoint.name.rpartition("-")[2])
-        saved = _storage.read_folder(checkpoint / _FOLDER, self._model, self._group.run, iteration)
-        states = saved["callbacks"]["callbacks"] if saved else {}
-        for name, callback in averaging.items():
-            if name in states:
-                callback.load_state_dict(states[name])
-            else:
-                warnings.warn(
-                    f"{checkpoint} has no average, so {name!r} keeps that of the last step.",
-                    stacklevel=2,
-                )
+        if self._averagings(for_snapshots=False):
+            iteration = int(checkpoint.name.rpartition("-")[2])
+            run = self._group.run
+            saved = _storage.read_folder(checkpoint / _FOLDER, self._model, run, iteration)
+            self._load_averages(saved, checkpoint)
 
     @contextmanager
     def _running(self) -> Iterator[ExitStack]:
@@ -154,13 +163,14 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         self._resume_from = (
             get_last_checkpoint(trainer.args.output_dir) if resume is True else resume or None
         )
+        if trainer.model_init is not None:  # Each call trains a new model, as in a search.
+            self._roster.start_afresh()
         wrappers = [
             (_base.OPTIMIZER_INIT_HOOKS, trainer, "create_optimizer", self._create_optimizer),
             (_base.OPTIMIZER_INIT_HOOKS, trainer, "create_scheduler", self._create_scheduler),
             (_base.LOADING_HOOKS, trainer, "get_batch_samples", self._fetch),
             ((*_base.STEP_HOOKS, *_base.FORWARD_HOOKS), trainer, "training_step", self._step),
             (_base.FORWARD_HOOKS, trainer, "compute_loss", self._forward),
-            (_base.BACKWARD_HOOKS, trainer.accelerator, "backward", self._backward),
         ]
         with self._running() as session:
             # The first thing that a save does. Its callback comes after old checkpoints are gone.
@@ -207,8 +217,14 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
 
     def _backward(self, backward: Callable[..., None], loss: Any, **kwargs: Any) -> None:
         self._group.on_before_backward(self._model, self._undivided(loss), self._iteration)
+        self._in_backward = True
         backward(loss, **kwargs)
-        self._group.on_after_backward(self._model, self._iteration)
+        self._end_backward()
+
+    def _end_backward(self) -> None:
+        if self._in_backward:
+            self._in_backward = False
+            self._group.on_after_backward(self._model, self._iteration)
 
     def _undivided(self, share: Any) -> Any:
         return share * self._trainer.current_gradient_accumulation_steps
@@ -232,6 +248,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
                 loader = Loaders([trainer.get_eval_dataloader(part) for part in parts])
             else:
                 loader = trainer.get_eval_dataloader(given)
+            self._rest_optimizer()
             group.on_validation_start(self._model, loader, self._iteration)
             metrics = evaluate(*args, **kwargs)
             self._record_all(metrics)
@@ -239,6 +256,22 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         if training:
             self._follow_requests()
         return metrics
+
+    def _predict_all(self, predict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """With the weights that `evaluate` scores, but with no hook: this is no validation."""
+        if self._validating:
+            return predict(*args, **kwargs)
+        self._rest_optimizer()
+        with ExitStack() as swaps:
+            for averaging in self._averagings().values():
+                swaps.callback(averaging.swap_out)
+                averaging.swap_in(_modules.unwrap(self._trainer.model))
+            return predict(*args, **kwargs)
+
+    def _rest_optimizer(self) -> None:
+        """The Trainer would, but only once the average is in the model."""
+        if has_modes(self._trainer.optimizer):
+            self._trainer.optimizer.eval()
 
     def _predict(
         self, predict: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any
@@ -256,7 +289,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         if kwargs.get("_internal_call") and folder.name == f"checkpoint-{iteration}":
             self._saving_to = folder
             self._start_save(iteration)
-            state = self._gather_state()
+            state = self._gather_state([self._optimizer])
             if not self._trainer.args.save_only_model:
                 _storage.write_folder(
                     state, folder / _FOLDER, self._model, self._group.run, iteration
@@ -264,10 +297,16 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         save(output_dir, *args, **kwargs)
 
     @property
+    def _optimizer(self) -> Any:
+        """Without accelerate's wrapper."""
+        return getattr(self._trainer.optimizer, "optimizer", self._trainer.optimizer)
+
+    @property
     def _iteration(self) -> int:
         return int(self._trainer.state.global_step)
 
     def _follow_requests(self) -> None:
         requests, control = self._group.run.poll(), self._trainer.control
+        self._pins.note()
         control.should_training_stop |= requests.stop
         control.should_save |= requests.checkpoint

@@ -15,6 +15,8 @@ from corehooks import _modules
 from corehooks._tensors import local
 from corehooks.bridges import _base, _storage
 from corehooks.bridges._base import Bridge, Loaders, wrap
+from corehooks.callbacks import BestCheckpointCallback
+from corehooks.core.group import hand_metrics_to
 from corehooks.core.hooks import M
 
 __all__ = ["OlmoBridge"]
@@ -63,8 +65,10 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
 
     def post_checkpoint_loaded(self, path: Any) -> None:
         loaded, self._loaded = self._loaded, None
-        if loaded is not None or self.step:  # Otherwise only the weights were loaded.
+        if loaded is not None or self.step:
             self._restore(loaded, self.step, path)
+        else:
+            self._load_averages(None, path)
 
     def pre_train(self) -> None:
         trainer, module, session = self.trainer, self.trainer.train_module, self._begin()
@@ -123,7 +127,7 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
 
     def post_train(self) -> None:
         self._end_fetch(self.step)
-        self._group._metrics.log(self.step)
+        self._roster.metrics.log(self.step)
         savers = [c for c in self.trainer.callbacks.values() if isinstance(c, CheckpointerCallback)]
         if self.trainer.no_checkpoints or not any(saver.enabled for saver in savers):
             self._save_if_due()
@@ -147,8 +151,7 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
         self._end()
 
     def _log_through(self, logger: Callable[[dict[str, float]], None] | None) -> None:
-        self._group._metrics.host_logger = logger
-        self._group._compile()
+        hand_metrics_to(self._group, logger)
 
     def _record(self, metrics: dict[str, float]) -> None:
         for name, value in metrics.items():
@@ -193,12 +196,19 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
     def _evaluate(
         self, callback: Any, evaluate: Callable[..., None], *args: Any, **kwargs: Any
     ) -> None:
+        if str(args[0] if args else kwargs.get("prefix")).endswith("merged"):
+            evaluate(*args, **kwargs)  # The model merger scores its own average, and not ours.
+            return
         loader = Loaders(callback.evaluators, [each.total_batches for each in callback.evaluators])
         with ExitStack() as stack:
             wrap(stack, self.trainer.train_module, "eval_batch", self._evaluate_batch)
             self._group.on_validation_start(self._model, loader, self.step)
             evaluate(*args, **kwargs)
         self._group.on_validation_end(self._model, self.step)
+        if any(isinstance(each, BestCheckpointCallback) for each in self._group):
+            # It must hear the score while these weights are still there to be saved.
+            self.trainer._log_metrics()  # noqa: SLF001
+            self.trainer._join_bookkeeping_ops()  # noqa: SLF001
         self._follow_requests()
 
     def _evaluate_batch(self, evaluate: Callable[..., Any], batch: Any, labels: Any) -> Any:
@@ -229,6 +239,7 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
 
     def _follow_requests(self) -> None:
         requests = self._group.run.poll()
+        self._pins.keep()  # It validates after it saves.
         if requests.stop:
             self.trainer.cancel_run("a corehooks callback asked to stop", no_sync=True)
         self._checkpoint_is_due |= requests.checkpoint

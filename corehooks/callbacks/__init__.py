@@ -1,29 +1,39 @@
 """The built-in callbacks."""
 
+from corehooks.callbacks.best_checkpoint import BestCheckpointCallback
 from corehooks.callbacks.early_stopping import EarlyStoppingCallback
 from corehooks.callbacks.ema import EMACallback
 from corehooks.callbacks.function import FunctionCallback
+from corehooks.callbacks.garbage import GarbageCollectorCallback
 from corehooks.callbacks.grad_clip import GradClipCallback
 from corehooks.callbacks.iteration_logger import IterationLoggerCallback
 from corehooks.callbacks.jsonl import JSONLLoggerCallback
 from corehooks.callbacks.low_precision import LowPrecisionCallback
+from corehooks.callbacks.norms import NormMonitorCallback
 from corehooks.callbacks.nvtx import NVTXCallback
 from corehooks.callbacks.profiler import ProfilerStepCallback
 from corehooks.callbacks.progress import ProgressBarCallback
 from corehooks.callbacks.snapshots import EMASnapshotCallback
+from corehooks.callbacks.speed import SpeedMonitorCallback
+from corehooks.callbacks.tensorboard import TensorBoardCallback
 from corehooks.callbacks.wandb import WandBCallback
 
 __all__ = [
+    "BestCheckpointCallback",
     "EMACallback",
     "EMASnapshotCallback",
     "EarlyStoppingCallback",
     "FunctionCallback",
+    "GarbageCollectorCallback",
     "GradClipCallback",
     "IterationLoggerCallback",
     "JSONLLoggerCallback",
     "LowPrecisionCallback",
     "NVTXCallback",
+    "NormMonitorCallback",
     "ProfilerStepCallback",
     "ProgressBarCallback",
+    "SpeedMonitorCallback",
+    "TensorBoardCallback",
     "WandBCallback",
 ]

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corehooks._optimizers import followers_of, leaf_optimizers
+from corehooks._optimizers import followers_of, is_deepspeeds, leaf_optimizers
+from corehooks.callbacks._scaling import scale_of
 from corehooks.weights._averager import Averager
 from corehooks.weights._followers import Ticket
 from corehooks.weights._verdict import Verdict
@@ -32,15 +33,20 @@ class Cadence:
             self._pending, self._unsure = self._pending if verdict.skipped() else pending, None
         return self._pending
 
+    def reset(self, pending: int = 0) -> None:
+        self.abandon_step()
+        self._pending, self._unsure = pending, None
+
     def before_step(self, averager: Averager | None, optimizer: Any, scaler: Any) -> None:
         # Fused optimizers step even when the scaler says skip, so only the scale's drop tells.
-        scale = _scale_of(scaler) if scaler is not None and scaler.is_enabled() else None
+        scale = scale_of(scaler)
         self._scale = None if scale is None else (scaler, scale.clone())
         # With several, as in a GAN, the one update must wait for the last of them.
         self._steps_several |= bool(self._stepping)
         self._stepping[id(optimizer)] = optimizer
         if averager is not None:
             averager.fence()
+            averager.begin_averaging(weights_are_unstepped=True)
             if not self._steps_several:
                 averager.optimizer = optimizer
                 due = self.pending + 1 >= self._every
@@ -52,6 +58,7 @@ class Cadence:
         skip = self._skip(stepped)
         updated = self.abandon_step()
         if averager is not None:
+            averager.begin_averaging(weights_are_unstepped=False)
             averager.optimizer, steps = stepped, self.pending + 1
             if steps >= self._every and not updated:
                 averager.update(steps, skip)
@@ -70,15 +77,11 @@ class Cadence:
     def _skip(self, optimizer: Any) -> Tensor | None:
         ours = filter(None, map(followers_of, leaf_optimizers(optimizer)))
         flags = [each.skipped.reshape(()) for each in ours if each.skipped is not None]
+        if is_deepspeeds(optimizer) and getattr(optimizer, "overflow", False):
+            return torch.ones((), device="cpu")
         if self._scale is not None:
             scaler, before = self._scale
-            flags.append((_scale_of(scaler) < before).float().reshape(()))  # type: ignore[operator]
+            flags.append((scale_of(scaler) < before).float().reshape(()))  # type: ignore[operator]
         if len(flags) > 1:
             return torch.stack([flag.to(flags[0].device) for flag in flags]).sum()
         return flags[0] if flags else None
-
-
-def _scale_of(scaler: Any) -> Tensor | None:
-    """`get_scale` would wait for the GPU."""
-    scale: Tensor | None = scaler._get_scale_async()
-    return scale

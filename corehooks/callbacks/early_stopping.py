@@ -44,7 +44,7 @@ class EarlyStoppingCallback(Attached):
 
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
         if self._has_run and iteration == 0:  # Another fit, as for the next fold or seed.
-            self.best, self._waited, self._validated_at = None, 0, math.inf
+            self.__corehooks_reset__()
         self._completed, self._has_run = False, True
         if self._waited >= self._patience:  # Resumed from the checkpoint of its own stop.
             self._stop(iteration)
@@ -82,6 +82,9 @@ class EarlyStoppingCallback(Attached):
         _checks.state_version("an EarlyStoppingCallback's state", state, _STATE_VERSION)
         self.best, self._waited = state["best"], state["waited"]
         self._has_run = False
+
+    def __corehooks_reset__(self) -> None:
+        self.best, self._waited, self._validated_at = None, 0, math.inf
 
     def _require_metric(self) -> None:
         if self.best is None and not self._waited:

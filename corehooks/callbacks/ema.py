@@ -9,31 +9,39 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from corehooks import _checks, _modules
+from corehooks import _checks
 from corehooks.callbacks import _priorities
+from corehooks.callbacks._attached import Attached
+from corehooks.callbacks._averaging import Averaging
 from corehooks.callbacks._cadence import Cadence
+from corehooks.callbacks._console import say
+from corehooks.callbacks._raw_weights import RawWeights
+from corehooks.core.run import Run, ledger_of
 from corehooks.weights import _ema_state
-from corehooks.weights._averager import Averager
 from corehooks.weights._inventory import check_patterns
-from corehooks.weights._swap import Block
 from corehooks.weights.decay import DEFAULT_DECAY, Decay, as_decays
-from corehooks.weights.ema import EMA, averager_of
+from corehooks.weights.ema import EMA
 
-_STATE_VERSION = 1
+_STATE_VERSION = 2  # Only state with "raw" needs that, so any other is written as 1.
 
 
-class EMACallback:
-    """The average starts as a copy of the weights at `start_iter`.
+class EMACallback(Attached):
+    """The average starts as a copy of the weights that step `start_iter` begins with.
 
-    It is then updated after every `update_iter` optimizer steps, not counting those that the
-    GradScaler skipped, with the product of their decays.
+    It is then updated after every `update_iter` optimizer steps, not counting skipped ones, with
+    the product of their decays. `decay`, `buffers`, `exclude`, `device` and `skip_nonfinite` are
+    those of `EMA`.
 
     Args:
         validate_with: The index of the average to validate with, or None for the raw weights.
         backup_device: See `EMA.swapped`.
         side_stream: With `device="cpu"`, copy the parameters out while the next forward pass
             runs. This assumes that only the optimizer's step writes to them: no clamp, no forced
-            normalisation, no load. The other arguments are those of `EMA`.
+            normalisation, no load.
+        apply_at_end: When training ends, write the average into the model. A checkpoint that is
+            saved after that has the raw weights too, and resumes from those.
+        start_from: What `EMA.load_average` takes. A resume wins over it.
+        start_steps: The steps that `start_from` has seen, if it does not say.
     """
 
     def __init__(
@@ -49,23 +57,35 @@ class EMACallback:
         validate_with: int | None = 0,
         backup_device: torch.device | str | None = None,
         side_stream: bool = False,
+        apply_at_end: bool = False,
+        start_from: Any = None,
+        start_steps: int | None = None,
     ) -> None:
+        Attached.__init__(self)
         _checks.choice("buffers", buffers, ("copy", "average"))
-        self._decays = as_decays(decay)
-        self._update_iter = _checks.count("update_iter", update_iter)
+        decays = as_decays(decay)
         self._start_iter = _checks.count("start_iter", start_iter, 0)
-        self._validate_with = _checks.optional_count("validate_with", validate_with, 0)
-        if validate_with is not None and validate_with >= len(self._decays):
+        if (_checks.optional_count("validate_with", validate_with, 0) or 0) >= len(decays):
             raise ValueError(
-                f"validate_with is {validate_with}, but there are {len(self._decays)} averages."
+                f"validate_with is {validate_with}, but there are {len(decays)} averages."
             )
-        self._backup_device = None if backup_device is None else torch.device(backup_device)
-        self._options: dict[str, Any] = {
+        options = {
             "buffers": buffers,
             "exclude": [exclude] if isinstance(exclude, str) else list(exclude),
             "device": None if device is None else torch.device(device),
-            "skip_nonfinite": skip_nonfinite,
+            "skip_nonfinite": _checks.flag("skip_nonfinite", skip_nonfinite),
         }
+        start_steps = _checks.optional_count("start_steps", start_steps, 0)
+        self._averaging = Averaging(
+            decays,
+            options,
+            Cadence(_checks.count("update_iter", update_iter)),
+            validate_with,
+            None if backup_device is None else torch.device(backup_device),
+            _checks.flag("side_stream", side_stream),
+            _checks.flag("apply_at_end", apply_at_end),
+            None if start_from is None else (start_from, start_steps),
+        )
         self.priority: dict[str, float] = {
             "on_load_checkpoint_end": _priorities.EMA_UPDATE,
             "on_train_start": _priorities.EMA_UPDATE,
@@ -73,67 +93,82 @@ class EMACallback:
             "on_before_zero_grad": _priorities.EMA_UPDATE,
             "on_validation_start": _priorities.EMA_SWAP_IN,
             "on_validation_end": _priorities.EMA_SWAP_OUT,
+            "on_train_end": _priorities.EMA_UPDATE,
             "on_error": _priorities.EMA_SWAP_IN,  # Whoever saves on an error gets the raw weights.
             "on_app_end": _priorities.EMA_SWAP_IN,
         }
-        self._ema: EMA | None = None
-        self._loaded: Mapping[str, Any] | None = None  # State that came before the model did.
         self._idle_since: int | None = None
-        self._side_stream = _checks.flag("side_stream", side_stream)
-        self._cadence = Cadence(self._update_iter)
-        self._swap: Block | None = None
+        self._has_started = False
 
     @property
     def ema(self) -> EMA:
-        if self._ema is None:
-            raise RuntimeError(
-                f"There is no average until training has reached iteration {self._start_iter}."
+        """The average, from `on_train_start` or `start_iter` on."""
+        if self._averaging.ema is not None:
+            return self._averaging.ema
+        cure = ""
+        if not self._has_started:
+            cure = (
+                " This EMACallback has seen no training start. If it was built a second time, as "
+                "for a config's `${name}`, take the run's own with run.find(EMACallback)."
             )
-        return self._ema
+        raise RuntimeError(
+            f"There is no average until training has reached iteration {self._start_iter}.{cure}"
+        )
 
     def on_load_checkpoint_end(
         self, model: nn.Module, iteration: int = 0, checkpoint_path: str | None = None
     ) -> None:
-        self._start_if_loaded(model)
+        self._idle_since = None
+        self._averaging.start_if_loaded(model)
 
     def on_train_start(self, model: nn.Module, iteration: int = 0) -> None:
-        if self._ema is not None and averager_of(self._ema).model is not _modules.unwrap(model):
-            raise RuntimeError("This EMACallback averages another model. Make a new one for each.")
-        self._start_if_loaded(model)
-        if self._ema is None and iteration >= self._start_iter:
-            self._start(model)
-        elif self._ema is None:
-            # Now, rather than hours later at start_iter.
-            check_patterns(model, self._options["exclude"])
-        self._idle_since = iteration
+        averaging, self._has_started, self._idle_since = self._averaging, True, iteration
+        if (
+            averaging.apply_at_end
+            and sum(each.apply_at_end for each in averagings_in(self._run)) > 1
+        ):
+            raise ValueError("Only one average can end up in the model. Set apply_at_end on one.")
+        averaging.check_model(model)
+        averaging.start_if_loaded(model)
+        averaging.scored = False
+        if averaging.ema is None and iteration >= self._start_iter:
+            averaging.start(model, iteration=iteration)
+        elif averaging.ema is None:
+            check_patterns(model, averaging.options["exclude"])  # Now, rather than hours later.
+        raw, averager = averaging.raw, averaging.averager
+        if (
+            raw
+            and averager
+            and not (raw.is_back or raw.put_back(averager, averaging.validate_with or 0))
+        ):
+            averaging.raw = None
 
     def on_before_optimizer_step(
         self, model: nn.Module, optimizer: Any, scheduler: Any, grad_scaler: Any, iteration: int = 0
     ) -> None:
-        self._cadence.before_step(self._averager, optimizer, grad_scaler)
+        averaging = self._averaging
+        if averaging.raw and averaging.averager:  # Only now is the optimizer known.
+            averaging.raw.put_back_masters(averaging.averager, optimizer)
+        averaging.cadence.before_step(averaging.averager, optimizer, grad_scaler)
 
     # Not in on_training_step_end: Cosmos saves before that, and would save a stale average.
     def on_before_zero_grad(
         self, model: nn.Module, optimizer: Any, scheduler: Any, iteration: int = 0
     ) -> None:
-        self._idle_since = None
-        self._start_if_loaded(model)
-        stepped = self._cadence.after_step(self._averager, optimizer)
-        if self._ema is None and iteration + 1 >= self._start_iter:
-            self._start(model, stepped)
+        averaging, self._idle_since = self._averaging, None
+        averaging.raw = None
+        averaging.start_if_loaded(model)
+        stepped = averaging.cadence.after_step(averaging.averager, optimizer)
+        if averaging.ema is None and iteration + 1 >= self._start_iter:
+            averaging.start(model, stepped, iteration + 1)
 
     def on_validation_start(
         self, model: nn.Module, dataloader_val: Any, iteration: int = 0
     ) -> None:
-        self._start_if_loaded(model)
-        self._swap_out()
-        # Until its first update, the average is an old copy that the live weights have overtaken.
-        if self._ema is not None and self._ema.num_updates and self._validate_with is not None:
-            self._swap = self._ema.swapped(self._validate_with, backup_device=self._backup_device)
-            self._swap.__enter__()
+        self._averaging.swap_in(model)
 
     def on_validation_end(self, model: nn.Module, iteration: int = 0) -> None:
-        self._swap_out()
+        self._averaging.swap_out()
 
     def on_train_end(self, model: nn.Module, iteration: int = 0) -> None:
         if self._idle_since is not None and iteration > self._idle_since:
@@ -141,56 +176,62 @@ class EMACallback:
                 "EMACallback never updated, because the loop does not fire on_before_zero_grad.",
                 stacklevel=2,
             )
+        if self._averaging.apply_at_end:
+            self._averaging.apply(model)
+        elif self._averaging.scored and self._run.rank == 0:
+            say(
+                "Validation scored the averaged weights, but the model now has its raw ones. For "
+                "the average, pass EMACallback(apply_at_end=True) or call .ema.copy_to()."
+            )
 
     def on_error(self, error: BaseException, iteration: int = 0) -> None:
         self.on_app_end()
 
     def on_app_end(self) -> None:
-        self._cadence.abandon_step()
-        self._swap_out()
-        if self._ema is not None:
-            averager_of(self._ema).wait()
+        self._averaging.cadence.abandon_step()
+        self._averaging.swap_out()
+        if averager := self._averaging.averager:
+            averager.wait()
 
     def state_dict(self) -> dict[str, Any]:
-        ema = self._loaded if self._ema is None else self._ema.state_dict()
-        return {"version": _STATE_VERSION, "pending_steps": self._cadence.pending, "ema": ema}
+        """The EMA's state as "ema", and the steps since its last update."""
+        averaging = self._averaging
+        ema = averaging.loaded if averaging.ema is None else averaging.ema.state_dict()
+        state = {"version": 1, "pending_steps": averaging.cadence.pending, "ema": ema}
+        return state | ({"version": 2, "raw": averaging.raw.tensors} if averaging.raw else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """It may come before the model does."""
         _checks.state_version("an EMACallback's state", state, _STATE_VERSION)
         if "pending_steps" not in state:
             raise ValueError("This is not an EMACallback's state. Load an EMA's through .ema.")
-        saved = state.get("ema")
+        averaging, saved = self._averaging, state.get("ema")
         if saved is None:
-            self._ema = self._loaded = None
-        elif self._ema is None:
-            _ema_state.check(saved, len(self._decays))
-            self._loaded = saved
+            averaging.forget()
+        elif averaging.ema is None:
+            _ema_state.check(saved, len(averaging.decays))
+            averaging.loaded = saved
         else:
-            self._ema.load_state_dict(saved)
-        self._cadence = Cadence(self._update_iter, int(state["pending_steps"]))
+            averaging.ema.load_state_dict(saved)
+        averaging.raw = RawWeights(dict(state["raw"])) if "raw" in state else None
+        averaging.cadence.reset(int(state["pending_steps"]))
+
+    def __corehooks_reset__(self) -> None:
+        self._averaging.forget()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_cadence" not in state:  # The first release's.
+        if "_averaging" not in state:  # The first release's.
             cadence = Cadence(state["_update_iter"], state["_pending_steps"])
-            state = {**state, "_cadence": cadence, "_swap": None, "_side_stream": False}
+            settings = state["_decays"], state["_options"], cadence, state["_validate_with"]
+            averaging = Averaging(*settings, state["_backup_device"])
+            averaging.ema, averaging.loaded = state.pop("_ema"), state.pop("_loaded")
+            state = {"_run": Run(), **state, "_averaging": averaging, "_has_started": True}
         vars(self).update(state)
 
-    @property
-    def _averager(self) -> Averager | None:
-        return None if self._ema is None else averager_of(self._ema)
 
-    def _start_if_loaded(self, model: nn.Module) -> None:
-        if self._loaded is not None:
-            self._start(model)
+def averaging_of(callback: EMACallback) -> Averaging:
+    return callback._averaging  # noqa: SLF001
 
-    def _start(self, model: nn.Module, optimizer: object = None) -> None:
-        ema = EMA(model, self._decays, optimizer=optimizer, **self._options)
-        averager_of(ema).side_stream = self._side_stream
-        if self._loaded is not None:
-            ema.load_state_dict(self._loaded)
-        self._ema, self._loaded = ema, None
 
-    def _swap_out(self) -> None:
-        if self._swap is not None:
-            self._swap.close()
-            self._swap = None
+def averagings_in(run: Run) -> list[Averaging]:
+    return [averaging_of(c) for c in ledger_of(run).callbacks() if isinstance(c, EMACallback)]

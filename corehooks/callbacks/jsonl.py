@@ -6,10 +6,11 @@ import json
 import math
 import os
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from corehooks._files import replacing
+from corehooks._files import check_writable, local_path, replacing
 from corehooks.callbacks._attached import Attached
 
 
@@ -22,26 +23,30 @@ class JSONLLoggerCallback(Attached):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         super().__init__()
-        self._path = Path(path).expanduser().absolute()
+        self._path = local_path("path", path)
         if self._path.is_dir():
             raise ValueError(f"{self._path} is a folder. Name a file in it, such as metrics.jsonl.")
 
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
         if self._run.rank != 0:
             return
-        self._append(self._path, b"")  # A path that cannot be written fails now.
-        content = self._path.read_bytes()
-        kept: list[bytes] = []
-        abandoned: list[bytes] = []
-        for line in filter(bytes.strip, content.splitlines()):
-            (kept if iteration and _iteration_of(line) <= iteration else abandoned).append(
-                line + b"\n"
-            )
-        if abandoned:
-            self._append(self._path.with_name(f"{self._path.name}.abandoned"), b"".join(abandoned))
-        if (rest := b"".join(kept)) != content:
-            with replacing(self._path.resolve()) as partial:
-                partial.write_bytes(rest)
+        check_writable("JSONLLoggerCallback's path", self._path.parent)
+        self._append(self._path, b"")
+
+        def stays(line: bytes) -> bool:
+            return bool(iteration) and _iteration_of(line) <= iteration
+
+        # A line at a time, as a long run's log may not fit in memory.
+        with self._path.open("rb") as file:
+            if all(line.endswith(b"\n") and stays(line) for line in file):
+                return
+        abandoned = self._path.with_name(f"{self._path.name}.abandoned")
+        with replacing(self._path.resolve()) as partial, ExitStack() as files:
+            kept, moved = files.enter_context(partial.open("wb")), None
+            for line in filter(bytes.strip, files.enter_context(self._path.open("rb"))):
+                if not (keep := stays(line)) and moved is None:
+                    moved = files.enter_context(abandoned.open("ab"))
+                (kept if keep or moved is None else moved).write(line.rstrip(b"\r\n") + b"\n")
 
     def on_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None:
         if self._run.rank != 0:

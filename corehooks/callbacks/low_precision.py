@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import warnings
 from collections.abc import Iterable, Mapping, MutableMapping
 from typing import Any
 
@@ -16,17 +18,13 @@ from corehooks._tensors import local
 from corehooks.callbacks import _priorities
 from corehooks.ops import master_copy_
 
-_DTYPES = {
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float16", "fp16", "half"), torch.float16),
-    **dict.fromkeys(("float32", "fp32"), torch.float32),
-}
-
 
 def _as_dtype(value: object) -> torch.dtype | None:
     if isinstance(value, torch.dtype):
         return value if value.is_floating_point else None
-    return _DTYPES.get(str(value).removeprefix("torch."))
+    with contextlib.suppress(ValueError):
+        return _checks.dtype("dtype", value, ("bfloat16", "float16", "float32"))  # type: ignore[no-any-return]
+    return None
 
 
 class LowPrecisionCallback:
@@ -40,6 +38,9 @@ class LowPrecisionCallback:
         dtype: By default `model.precision`, or else the dtype of the parameters.
         exclude: Keys or indices of the batch to leave alone: bf16 makes a timestep of 999 1000.
     """
+
+    _has_checked = False
+    _keys: frozenset[object] = frozenset()  # Those of the first batch, at any depth.
 
     def __init__(
         self,
@@ -66,11 +67,20 @@ class LowPrecisionCallback:
         self._dtype = self._given
 
     def on_training_step_start(self, model: nn.Module, data: Any, iteration: int = 0) -> None:
-        if self._is_low(model) and self._cast(data, top=True) is not data:
+        if not self._is_low(model):
+            return
+        if self._cast(data, top=True) is not data:
             raise TypeError(
                 f"The batch is a {type(data).__name__}, which cannot be cast in place. "
                 "Have the loader give a dict or a list."
             )
+        if not self._has_checked and (unknown := self._exclude - self._keys):
+            hint = _checks.nearest(str(next(iter(unknown))), map(str, self._keys))
+            warnings.warn(
+                f"exclude has {sorted(unknown, key=str)}, which the batch lacks.{hint}",
+                stacklevel=1,
+            )
+        self._has_checked = True
 
     def on_validation_step_start(self, model: nn.Module, data: Any, iteration: int = 0) -> None:
         self.on_training_step_start(model, data, iteration)
@@ -113,6 +123,8 @@ class LowPrecisionCallback:
             parts = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         else:
             parts = dict(getattr(value, "__dict__", {})) if top else {}
+        if not self._has_checked:
+            self._keys = self._keys.union(parts)
         cast = {key: self._cast(part) for key, part in parts.items() if key not in self._exclude}
         changes = {key: part for key, part in cast.items() if part is not parts[key]}
         if not changes:

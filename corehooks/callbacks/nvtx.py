@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from corehooks import _checks
 from corehooks.callbacks import _priorities
 
 
@@ -31,7 +32,7 @@ class NVTXCallback:
     """
 
     def __init__(self, synchronize: bool = False) -> None:
-        self._synchronize = synchronize
+        self._synchronize = _checks.flag("synchronize", synchronize)
         self._is_open = False
         opening = ("dataloading", "forward", "backward", "optimizer_step")
         closing = (

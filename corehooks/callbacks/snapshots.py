@@ -12,19 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from corehooks import _checks, _modules
-from corehooks._tensors import local, whole
-from corehooks.callbacks._attached import Attached
+from corehooks import _checks, _modules, _ranks
+from corehooks._files import check_writable, local_path
+from corehooks._tensors import local, raw_bytes
+from corehooks.callbacks._stages import check_stages, whole_model
 from corehooks.callbacks.ema import EMACallback
-from corehooks.core import _ranks
 from corehooks.weights import _snapshots
 from corehooks.weights.decay import PowerDecay
 from corehooks.weights.ema import averager_of
 
-_DTYPES = {"float32": torch.float32, "float16": torch.float16}
 
-
-class EMASnapshotCallback(EMACallback, Attached):
+class EMASnapshotCallback(EMACallback):
     """Keeps power-function averages, and writes them every so many steps and at the end.
 
     `reconstruct_ema` reads the snapshots. When training starts, those of steps that will be run
@@ -47,12 +45,10 @@ class EMASnapshotCallback(EMACallback, Attached):
         if not isinstance(sigma_rels, Sequence) or len(set(sigma_rels)) < max(1, len(sigma_rels)):
             raise ValueError(f"sigma_rels must be a list of different lengths, not {sigma_rels!r}.")
         decays = [PowerDecay(sigma_rel) for sigma_rel in sigma_rels]
-        EMACallback.__init__(self, decays, device=device, validate_with=None)
-        Attached.__init__(self)
-        _checks.choice("dtype", name := str(dtype).removeprefix("torch."), tuple(_DTYPES))
-        self._dtype = _DTYPES[name]
+        super().__init__(decays, device=device, validate_with=None)
+        self._dtype = _checks.dtype("dtype", dtype, ("float32", "float16"))
         self._exponents = [decay.gamma for decay in decays]
-        self._directory = Path(directory).expanduser().absolute()
+        self._directory = local_path("directory", directory)
         self._every = _checks.count("every", every)
         self._previous: int | None = None  # The last snapshot's iteration,
         self._previous_steps = 0  # and the average's own step in it.
@@ -60,11 +56,12 @@ class EMASnapshotCallback(EMACallback, Attached):
 
     def on_train_start(self, model: nn.Module, iteration: int = 0) -> None:
         super().on_train_start(model, iteration)
+        check_stages(self._run, _modules.plain_state(_modules.unwrap(model)))
         if iteration < (self._previous or 0):  # A second fit, which moves the first one's files.
             self._previous, self._frozen = None, (None, None)
         if self._run.rank != 0:
             return
-        self._directory.mkdir(parents=True, exist_ok=True)
+        check_writable("EMASnapshotCallback's directory", self._directory)
         later = [
             path
             for path in self._directory.glob("*.zip")
@@ -100,6 +97,10 @@ class EMASnapshotCallback(EMACallback, Attached):
         self._previous, self._previous_steps = own["previous"], own["steps"]
         self._frozen = own["frozen"][0], own["frozen"][1]
 
+    def __corehooks_reset__(self) -> None:
+        super().__corehooks_reset__()
+        self._previous, self._previous_steps, self._frozen = None, 0, (None, None)
+
     def _take(self, iteration: int) -> None:
         state = self.ema.state_dict()
         if state["steps"] == self._previous_steps:
@@ -109,7 +110,9 @@ class EMASnapshotCallback(EMACallback, Attached):
             "steps": state["steps"],
             "exponents": self._exponents,
             "previous": self._previous,
-            "aliases": state["aliases"],
+            "aliases": {
+                k: v for each in _ranks.gather(self._run, state["aliases"]) for k, v in each.items()
+            },
             "frozen": self._frozen[1],
         }
         self._write(_snapshots.path_for(self._directory, iteration), fields, self._tensors(state))
@@ -121,22 +124,23 @@ class EMASnapshotCallback(EMACallback, Attached):
         named = model.named_parameters(remove_duplicate=False)
         plain = {_modules.plain_name(model, name): tensor.detach() for name, tensor in named}
         frozen = {name: tensor for name, tensor in plain.items() if name not in averaged}
-        sums = {name: local(t).real.sum(dtype=torch.float32).item() for name, t in frozen.items()}
-        fingerprint = zlib.crc32(repr(_ranks.gather(self._run, sums)).encode())
-        if not frozen:
+        checksums = {name: zlib.crc32(raw_bytes(local(t))) for name, t in frozen.items()}
+        everyones = _ranks.gather(self._run, checksums)
+        fingerprint = zlib.crc32(repr(everyones).encode())
+        if not any(everyones):
             self._frozen = None, None
         elif fingerprint != self._frozen[0]:
             path = _snapshots.path_for(self._directory, iteration, "frozen")
-            self._write(path, {}, (("frozen", name, whole(t)) for name, t in frozen.items()))
+            self._write(path, {}, (("frozen", n, t) for n, t in whole_model(self._run, frozen)))
             self._frozen = fingerprint, path.name
 
     def _tensors(self, state: dict[str, Any]) -> Iterator[tuple[str, str, Tensor]]:
         for section, averages in state["averages"].items():
-            for name, average in averages.items():
+            for name, average in whole_model(self._run, averages):
                 narrow = self._dtype == torch.float16 and average.is_floating_point()
-                yield section, name, whole(average).half() if narrow else whole(average)
-        for name, buffer in state["buffers"].items():
-            yield "buffers", name, whole(buffer)
+                yield section, name, average.half() if narrow else average
+        for name, buffer in whole_model(self._run, state["buffers"]):
+            yield "buffers", name, buffer
 
     def _write(
         self, path: Path, fields: dict[str, Any], tensors: Iterable[tuple[str, str, Tensor]]

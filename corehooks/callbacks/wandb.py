@@ -10,9 +10,9 @@ from importlib.util import find_spec
 from typing import Any
 
 from corehooks import _checks
+from corehooks._config import plain
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._console import say
-from corehooks.core.config import plain
 
 _STATE_VERSION = 1
 
@@ -28,7 +28,7 @@ class WandBCallback(Attached):
         super().__init__()
         if find_spec("wandb") is None:
             raise ImportError("WandBCallback needs the wandb package. Run: pip install wandb")
-        self._to_console = log_train_loss_to_console
+        self._to_console = _checks.flag("log_train_loss_to_console", log_train_loss_to_console)
         self._init_arguments = init_arguments
         self._id: str | None = None
         self._wandb_run: Any = None
@@ -45,8 +45,10 @@ class WandBCallback(Attached):
             say(f"Iteration {iteration}: train/loss {metrics['train/loss']:.5g}")
         self._open()
         try:
-            # Not as step=: W&B drops rows whose step went back, as after a resume.
-            self._wandb_run.log({**metrics, "iteration": iteration})
+            if self._is_ours:  # Not as step=: W&B drops rows whose step went back, as on a resume.
+                self._wandb_run.log({**metrics, "iteration": iteration})
+            else:
+                self._log_beside_others(metrics, iteration)
         except Exception as error:
             self._warn(error)
 
@@ -68,6 +70,9 @@ class WandBCallback(Attached):
         _checks.state_version("a WandBCallback's state", state, _STATE_VERSION)
         self._id = state["id"]
 
+    def __corehooks_reset__(self) -> None:
+        self._id = None
+
     def _open(self) -> None:
         if self._wandb_run is not None:
             return
@@ -86,7 +91,19 @@ class WandBCallback(Attached):
             ) from error
         self._id = self._wandb_run.id
         self._wandb_run.define_metric("iteration")
-        self._wandb_run.define_metric("*", step_metric="iteration")
+        self._defined, self._last_row = set[str](), (-1, -1)
+        if self._is_ours:
+            self._wandb_run.define_metric("*", step_metric="iteration")
+
+    def _log_beside_others(self, metrics: dict[str, float], iteration: int) -> None:
+        """Ending the row would push W&B's step past the `step=` that others are about to give."""
+        for name in metrics.keys() - self._defined - {"iteration"}:
+            self._wandb_run.define_metric(name, step_metric="iteration")
+            self._defined.add(name)
+        step = max(iteration, self._wandb_run.step)
+        step += step == self._last_row[0] and iteration != self._last_row[1]
+        self._wandb_run.log({**metrics, "iteration": iteration}, step=step)
+        self._last_row = step, iteration
 
     def _warn(self, error: Exception) -> None:
         if not self._warned:

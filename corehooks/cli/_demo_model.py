@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import sys
 from pathlib import Path
 
 import torch
@@ -17,23 +17,27 @@ _HEADS = 4
 _HELD_OUT_EVERY = 10
 # Enough for a few held-out windows, and for every rank of a small job to get a batch.
 _MINIMUM_BYTES = 4096
-_MAXIMUM_BYTES = 64 << 20
+_MAXIMUM_CHARACTERS = 64_000_000
 
 
 def read_text(path: Path | None) -> bytes:
-    """UTF-8 with Unix line ends, however the file was saved. Other bytes are kept as they are."""
+    """The file's text as UTF-8, with Unix line ends."""
     if path is None:
         from pydoc_data.topics import topics
 
         return "\n".join(topics[name] for name in sorted(topics)).encode()
     try:
-        with path.open("rb") as file:
-            text = file.read(_MAXIMUM_BYTES)
+        with path.expanduser().open(encoding="utf-8-sig") as file:
+            text = file.read(_MAXIMUM_CHARACTERS).encode()
+            if file.read(1):
+                print(
+                    f"Using the first {_MAXIMUM_CHARACTERS:,} characters of {path}.",
+                    file=sys.stderr,
+                )
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}. Give a text file.") from error
-    if text.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = text.decode("utf-16", errors="replace").encode()
-    text = text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
     if len(text) < _MINIMUM_BYTES:
         raise UsageError(
             f"{path} has {len(text)} bytes of text, and training needs at least {_MINIMUM_BYTES}. "

@@ -2,28 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+import re
+import signal
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from corehooks._files import replacing
-from corehooks.cli._errors import UsageError
+from corehooks._files import cause_of, check_writable, local_path, replacing
+from corehooks.cli._errors import UsageError, reporting
 
 
-def check_output(path: Path, source: Path) -> None:
-    """Fails before the long part, not after it."""
+def check_destination(name: str, given: str | os.PathLike[str]) -> Path:
+    """For a file. It fails before the long part, not after it."""
+    with reporting(ValueError, OSError):
+        path = local_path(name, given)
+        check_writable(name, path.parent)
+    return path
+
+
+def check_output(given: str, source: str) -> Path:
+    with reporting(ValueError):
+        path, read = local_path("the output", given), local_path("the input", source)
     if path.suffix not in (".pt", ".pth", ".safetensors") or path.is_dir():
         raise UsageError(f"{path} must be a file whose name ends in .pt or .safetensors.")
     if path.suffix == ".safetensors" and not all(map(find_spec, ("safetensors", "numpy"))):
         raise UsageError("writing .safetensors needs packages. Run: pip install safetensors numpy")
-    if (
-        path.exists()
-        and path.resolve().is_relative_to(source.resolve())
-        and path.name.startswith("rank-")
-    ):
-        raise UsageError(f"{path} is a part of {source}. Choose another name.")
+    if path.exists() and path.resolve().is_relative_to(read.resolve()):
+        theirs = path.name.startswith(
+            ("rank", "model.", "model-", "optimizer.", "iter_", "adapter_")
+        )
+        if path.samefile(read) or (
+            theirs and re.match(r"step|checkpoint|iter_|train", path.parent.name)
+        ):
+            raise UsageError(f"{path} is a part of {read}. Choose another name.")
+    return check_destination("the output", path)
 
 
 def write_state_dict(state: Mapping[str, Any], path: Path) -> None:
@@ -33,21 +51,38 @@ def write_state_dict(state: Mapping[str, Any], path: Path) -> None:
     if others and path.suffix == ".safetensors":
         raise UsageError(f"safetensors holds only tensors, and {others[0]} is none. Write a .pt.")
     try:
-        with replacing(path) as partial:
+        with _exit_on_sigterm(), replacing(path) as partial:
             if path.suffix == ".safetensors":
                 import_module("safetensors.torch").save_file(
                     _untied(state), partial, {"format": "pt"}
                 )
             else:
                 torch.save(dict(state), partial)
-    except (OSError, RuntimeError) as error:
-        raise UsageError(f"cannot write {path}: {error}") from error
+    except Exception as error:  # safetensors has a class of its own.
+        raise UsageError(f"cannot write {path}: {cause_of(error, path.parent)}") from error
     print(f"Wrote {len(state)} entries to {path}")
 
 
+@contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """By default it ends the process at once, and the half-written file stays."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    earlier = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+
+
 def _untied(state: Mapping[str, Any]) -> dict[str, Any]:
-    first_names = {id(tensor): name for name, tensor in reversed(list(state.items()))}
+    first_names = {
+        t.untyped_storage().data_ptr(): name for name, t in reversed(list(state.items()))
+    }
     return {
-        name: (tensor if first_names[id(tensor)] == name else tensor.clone()).contiguous()
+        name: (
+            tensor if first_names[tensor.untyped_storage().data_ptr()] == name else tensor.clone()
+        ).contiguous()
         for name, tensor in state.items()
     }

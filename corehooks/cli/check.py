@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
+import importlib.util
 import inspect
 import sys
+import zlib
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from corehooks._checks import nearest
+from corehooks._config import import_dotted
 from corehooks.cli._errors import UsageError, reporting
 from corehooks.core import check
 from corehooks.core._contract import HOOKS, Hook, misspelling
-from corehooks.core.config import import_dotted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,10 +46,47 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _load(target: str) -> Any:
     file, extension, rest = target.rpartition(".py")
-    if extension and rest[:1] in ("", ":") and (path := Path(file + extension)).is_file():
-        sys.path.insert(0, str(path.resolve().parent))
-        target = path.stem + rest
-    return import_dotted(target, target)
+    path = Path(file + extension).expanduser()
+    try:
+        if not (extension and rest[:1] in ("", ":") and path.is_file()):
+            return import_dotted(target, target)
+        module = _run_file(path)
+    except SystemExit as ending:
+        raise UsageError(
+            f"{target} called sys.exit({ending.code!r}) when it was imported, so nothing was "
+            "checked. Put that under if __name__ == '__main__'."
+        ) from None
+    try:
+        return functools.reduce(getattr, rest[1:].split("."), module) if rest else module
+    except AttributeError:
+        raise UsageError(f"{path} has no {rest[1:]!r}.{nearest(rest[1:], vars(module))}") from None
+
+
+def _run_file(path: Path) -> ModuleType:
+    """This very file, under a name of its own: its stem may be that of a module already loaded."""
+    path = path.resolve()
+    name = f"{path.stem}@{zlib.crc32(bytes(path)):x}".replace(".", "_")
+    if name in sys.modules:
+        return sys.modules[name]
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    loaded = set(sys.modules)
+    # For its neighbours. It comes last, or a file called logging.py would hide Python's own.
+    sys.path.append(str(path.parent))
+    try:
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    except Exception as error:
+        del sys.modules[name]
+        raise UsageError(f"importing {path} failed with {error!r}.") from error
+    finally:
+        sys.path.pop()
+        for added in (
+            sys.modules.keys() - loaded
+        ):  # The next file's neighbours may have those names.
+            if Path(getattr(sys.modules[added], "__file__", None) or "").parent == path.parent:
+                del sys.modules[added]
+    return module
 
 
 def _callbacks(target: str, hooks: dict[str, Hook]) -> list[tuple[str, Any]]:
@@ -53,7 +94,7 @@ def _callbacks(target: str, hooks: dict[str, Hook]) -> list[tuple[str, Any]]:
     if not isinstance(loaded, ModuleType):
         return [(target, loaded)]
     found = [
-        (f"{loaded.__name__}:{name}", member)
+        (f"{loaded.__name__.partition('@')[0]}:{name}", member)
         for name, member in vars(loaded).items()
         if isinstance(member, type)
         and f"{member.__module__}.".startswith(f"{loaded.__name__}.")
@@ -84,6 +125,6 @@ def _examine(candidate: Any, name: str, hooks: dict[str, Hook]) -> check.Finding
         if not any(_is_hook_like(candidate, each, hooks) for each in dir(candidate)):
             with contextlib.suppress(TypeError):  # It needs arguments.
                 found = check.examine(concrete(), name, hooks)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         return check.Findings(problems=[f"it could not be examined: {error!r}. Name an instance."])
     return found

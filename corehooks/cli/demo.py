@@ -6,6 +6,7 @@ import argparse
 from pathlib import Path
 
 from corehooks.cli._errors import UsageError
+from corehooks.cli._output import check_destination
 
 
 def _positive(text: str) -> int:
@@ -39,5 +40,12 @@ def run(arguments: argparse.Namespace) -> int:
     # `--profile notes.txt` could be meant as the text to train on, and would overwrite it.
     if arguments.profile and arguments.profile.suffix != ".json":
         raise UsageError(f"--profile writes a .json file. Name {arguments.profile} before it.")
+    for name, wanted in (("profile", arguments.profile), ("plot", arguments.sweep)):
+        if wanted:
+            setattr(arguments, name, check_destination(f"--{name}", getattr(arguments, name)))
+    if arguments.checkpoint_dir:
+        arguments.checkpoint_dir = check_destination(
+            "--checkpoint-dir", arguments.checkpoint_dir / "x"
+        ).parent
     train(arguments)
     return 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-from pathlib import Path
 
 from corehooks.cli._errors import reporting
 from corehooks.cli._output import check_output, write_state_dict
@@ -11,17 +10,17 @@ from corehooks.cli._output import check_output, write_state_dict
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("directory", type=Path, help="the snapshots' folder")
+    add("directory", help="the snapshots' folder")
     add("--sigma-rel", type=float, required=True, help="the length, as a share of the run")
     add("--iteration", type=int, help="that of a snapshot (default: the newest)")
-    add("--out", type=Path, required=True, help="a .pt or .safetensors file")
+    add("--out", required=True, help="a .pt or .safetensors file")
 
 
 def run(arguments: argparse.Namespace) -> int:
     from corehooks.weights.posthoc import reconstruct_ema
 
-    check_output(arguments.out, arguments.directory)
+    out = check_output(arguments.out, arguments.directory)
     with reporting(ValueError, OSError):
         state = reconstruct_ema(arguments.directory, arguments.sigma_rel, arguments.iteration)
-    write_state_dict(state, arguments.out)
+    write_state_dict(state, out)
     return 0

@@ -26,6 +26,11 @@ class Hook:
     def defaults(self) -> tuple[Any, ...]:
         return self.declaration.__defaults__ or ()
 
+    @property
+    def effect(self) -> Callable[..., None] | None:
+        """What it does to the Run, if not only to keep `iteration` current."""
+        return getattr(self.declaration, "effect_on_run", None)
+
     @functools.cached_property
     def defaults_by_name(self) -> dict[str, Any]:
         return dict(zip(reversed(self.parameters), reversed(self.defaults), strict=False))

@@ -5,23 +5,15 @@ Only names from Protocols and fixed text reach the generated source; the rest ar
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+import dataclasses
+from collections.abc import Callable, MutableMapping, Sequence
+from time import perf_counter
+from typing import Any
 
 from corehooks.core._contract import HOOKS, Hook
 from corehooks.core.check import Listener
+from corehooks.core.run import Run
 
-if TYPE_CHECKING:
-    from corehooks.core.run import Run
-
-# An omitted iteration is 0, which must not wind the run back.
-_KEEP_ITERATION = "if iteration: _run.iteration = iteration"
-_RUN_UPDATES = {
-    **{name: _KEEP_ITERATION for name, hook in HOOKS.items() if "iteration" in hook.parameters},
-    "on_train_start": "_run.iteration = iteration",
-    "on_load_checkpoint_end": "_run._loaded(iteration, checkpoint_path)",
-    "on_save_checkpoint_success": "pass",  # It may come steps later than the save that it names.
-}
 _FIRST_CALL_LINE = 4
 
 
@@ -31,11 +23,15 @@ def compile_hook(hook: Hook, listeners: Sequence[Listener], run: Run) -> Callabl
         owner = listeners[error.__traceback__.tb_lineno - _FIRST_CALL_LINE].owner
         add_note(error, f"Raised by callback {owner!r} in {hook.name}.")
 
-    namespace: dict[str, Any] = {"_run": run, "_blame": blame}
-    lines = [
-        f"def {hook.name}({', '.join(hook.parameters)}):",
-        f"    {_RUN_UPDATES.get(hook.name, 'pass')}",
-    ]
+    namespace: dict[str, Any] = {"_run": run, "_blame": blame, "_effect": hook.effect}
+    parameters = ", ".join(hook.parameters)
+    if hook.effect:
+        first = f"_effect(_run, {parameters})"
+    elif hook.name in HOOKS and "iteration" in hook.parameters:
+        first = "if iteration: _run.iteration = iteration"  # An omitted one is 0.
+    else:
+        first = "pass"
+    lines = [f"def {hook.name}({parameters}):", f"    {first}"]
     if listeners:
         lines.append("    try:")
         for index, listener in enumerate(listeners):
@@ -71,6 +67,22 @@ def compile_for_all(hook: Hook, listeners: Sequence[Listener], run: Run) -> Call
             raise first
 
     return dispatch
+
+
+def timed(listeners: list[Listener], seconds: MutableMapping[str, float] | None) -> list[Listener]:
+    """Has each add its time to `seconds`, under its owner. Without that, they are as they were."""
+    if seconds is None:
+        return listeners
+
+    def clocked(listener: Listener) -> Listener:
+        def call(*args: Any, **kwargs: Any) -> None:
+            start = perf_counter()
+            listener.method(*args, **kwargs)
+            seconds[listener.owner] = seconds.get(listener.owner, 0.0) + perf_counter() - start
+
+        return dataclasses.replace(listener, method=call)
+
+    return list(map(clocked, listeners))
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -11,28 +11,25 @@ from typing import Any, Generic, cast, overload
 from typing_extensions import Self, TypeVar
 
 from corehooks import _checks
+from corehooks._metrics.standard import StandardMetrics
 from corehooks.core._contract import HOOKS
-from corehooks.core._dispatch import compile_for_all, compile_hook, note_failure
-from corehooks.core._ranks import RankCheck
-from corehooks.core._standard_metrics import StandardMetrics
+from corehooks.core._dispatch import compile_for_all, compile_hook, note_failure, timed
+from corehooks.core._roster import METRIC_HOOKS, Roster, by_priority
 from corehooks.core.check import (
     CallbackError,
-    Listener,
     declared_by,
     examine,
-    free_name,
     is_builder,
     known_hooks,
 )
 from corehooks.core.hooks import AnyCallback, Callback, M
-from corehooks.core.run import Run
+from corehooks.core.run import Run, ledger_of
 
 P = TypeVar("P")
 # Not Iterable: a dict is one too, which leaves mypy unable to infer its values.
-Callbacks = Sequence[AnyCallback[M]] | Mapping[str, AnyCallback[M]]
+Callbacks = Sequence[AnyCallback[M] | None] | Mapping[str, AnyCallback[M] | None]
 
 _STATE_VERSION = 1
-_METRIC_HOOKS = ("on_before_log_metrics", "on_log_metrics")
 _ENDING_HOOKS = ("on_error", "on_app_end")
 
 
@@ -44,6 +41,7 @@ class CallbackGroup(Callback[M], Generic[M]):
 
     Args:
         callbacks: A sequence, or a mapping from name to callback. Saved state goes by name.
+            None is passed over, as a config gives that for a callback that is switched off.
         run: Handed to each callback in `on_attach`.
         require: A Protocol whose hooks every callback must have.
         hooks: A Protocol with hooks of your own, to check and dispatch as well.
@@ -77,8 +75,8 @@ class CallbackGroup(Callback[M], Generic[M]):
         self.run: Run = Run() if run is None else run
         self._require = require
         self._hooks = known_hooks(require, hooks)
-        self._members: dict[str, Any] = {}
-        self._metrics = StandardMetrics(self)
+        self._roster = Roster(self.run, self._hooks, StandardMetrics(self.run, self))
+        self._compiled: dict[str, Callable[..., None]] = {}
         self._ended: set[str] = set()
         if taken := [name for name in self._hooks if name not in HOOKS and hasattr(self, name)]:
             raise TypeError(f"A hook cannot be called {taken[0]!r}: the group uses that name.")
@@ -86,6 +84,7 @@ class CallbackGroup(Callback[M], Generic[M]):
             callbacks.items() if isinstance(callbacks, Mapping) else ((None, c) for c in callbacks)
         )
         self._join(named)
+        self._compile()
 
     def add(self, callback: AnyCallback[M], name: str | None = None) -> None:
         """Checks and attaches a callback. By default it is named after its class."""
@@ -93,13 +92,13 @@ class CallbackGroup(Callback[M], Generic[M]):
 
     def remove(self, callback: object) -> None:
         """Takes a callback or its name."""
-        names = (name for name, member in self._members.items() if member is callback)
+        names = (name for name, member in self._roster.members.items() if member is callback)
         name = callback if isinstance(callback, str) else next(names, None)
         if name is None:
             raise ValueError(f"This {type(callback).__name__} is not in the group.")
         self.run.unblock_ephemeral_checkpoints(self[name])
-        del self._members[name]
-        self._compile()
+        self._roster.remove(name)
+        self._forget_compiled()
 
     def view(self, protocol: Callable[..., P]) -> P:
         """The group itself, typed as your Protocol, so that calls of your hooks are checked."""
@@ -108,12 +107,14 @@ class CallbackGroup(Callback[M], Generic[M]):
         return cast(P, self)
 
     def state_dict(self) -> dict[str, Any]:
-        states = {name: member.state_dict() for name, member in self._stateful().items()}
+        """The state of each callback that has a `state_dict`, by its name."""
+        states = {name: member.state_dict() for name, member in self._roster.stateful().items()}
         return {"version": _STATE_VERSION, "callbacks": states}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Warns of state that no callback takes, and of a callback that gets none."""
         _checks.state_version("a CallbackGroup's state", state, _STATE_VERSION)
-        saved, stateful = state.get("callbacks", {}), self._stateful()
+        saved, stateful = state.get("callbacks", {}), self._roster.stateful()
         for name in saved:
             if name not in stateful:
                 warnings.warn(
@@ -126,24 +127,25 @@ class CallbackGroup(Callback[M], Generic[M]):
                 warnings.warn(
                     f"Callback {name!r} has no saved state, and starts afresh.", stacklevel=2
                 )
+                self._roster.start_afresh(name)
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._members:
+        if name not in self._roster.members:
             raise KeyError(
-                f"There is no callback {name!r}.{_checks.nearest(str(name), self._members)}"
+                f"There is no callback {name!r}.{_checks.nearest(str(name), self._roster.members)}"
             )
-        return self._members[name]
+        return self._roster.members[name]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(list(self._members.values()))
+        return iter(list(self._roster.members.values()))
 
     def __len__(self) -> int:
-        return len(self._members)
+        return len(self._roster.members)
 
     def __contains__(self, callback: object) -> bool:
         if isinstance(callback, str):
-            return callback in self._members
-        return any(member is callback for member in self)
+            return callback in self._roster.members
+        return self._roster.has(callback)
 
     def __enter__(self) -> Self:
         self._ended.clear()
@@ -168,8 +170,9 @@ class CallbackGroup(Callback[M], Generic[M]):
                 note_failure(error, later)
 
     def __repr__(self) -> str:
-        lines = [f"{type(self).__name__}({', '.join(self._members)})"]
-        for name, listeners in self._listeners(self._members).items():
+        lines = [f"{type(self).__name__}({', '.join(self._roster.members)})"]
+        for name in self._hooks:
+            listeners = self._roster.listeners(name)
             owners = [f"{e.owner} ({e.priority:+g})" if e.priority else e.owner for e in listeners]
             if owners:
                 lines.append(f"  {name}: {', '.join(owners)}")
@@ -177,74 +180,90 @@ class CallbackGroup(Callback[M], Generic[M]):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {key: value for key, value in vars(self).items() if key not in self._hooks}
-        del state["_compiled"]
-        return state
+        return {**state, "_compiled": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Compiled on first use: a callback that refers to the group may not be whole yet.
         vars(self).update(state, _compiled={})
-        for name in self._hooks.keys() - HOOKS.keys():
-            setattr(self, name, functools.partial(self._call, name))
+        if "_roster" not in state:  # The first release's.
+            metrics = StandardMetrics(self.run, self, ledger_of(self.run).unclaimed)
+            self._roster = Roster(self.run, self._hooks, metrics)
+            for name, member in vars(self).pop("_members").items():
+                self._roster.add(name, member)
+        self._forget_compiled()
 
     def _join(self, named: Iterable[tuple[str | None, object]]) -> None:
-        members, errors = dict(self._members), []
-        for name, callback in named:
-            if is_builder(callback, self._hooks):
-                callback = cast(Any, callback).build(self.run)
+        roster, new, errors = self._roster, [], []
+        try:
+            for name, callback in named:
+                if is_builder(callback, self._hooks):
+                    callback = cast(Any, callback).build(self.run)
                 if callback is None:
                     continue
-            if name is None:
-                name = free_name(callback, members)
-            elif not isinstance(name, str) or name in members:
-                raise ValueError(
-                    f"A callback's name must be text that is not in use, not {name!r}."
-                )
-            try:
-                if isinstance(callback, CallbackGroup):
-                    raise CallbackError(f"{name} is a group. Add the callbacks in it instead.")
-                if any(member is callback for member in members.values()):
-                    raise CallbackError(f"{name} is in the group already, and would run twice.")
-                self._check(name, callback)
-            except CallbackError as error:
-                errors.append(str(error))
-            members[name] = callback
-        if errors:
-            raise CallbackError("\n".join(errors))
-        new = {name: member for name, member in members.items() if name not in self._members}
-        # Only callbacks that have attached become members. They may set hooks while they do.
-        compile_hook(HOOKS["on_attach"], self._listeners(new)["on_attach"], self.run)(self.run)
-        self._members.update(new)
-        self._compile()
+                if name is None:
+                    name = roster.free_name(callback)
+                elif not isinstance(name, str) or name in roster.members:
+                    raise ValueError(
+                        f"A callback's name must be text that is not in use, not {name!r}."
+                    )
+                try:
+                    if isinstance(callback, CallbackGroup):
+                        raise CallbackError(f"{name} is a group. Add the callbacks in it instead.")
+                    if roster.has(callback):
+                        raise CallbackError(f"{name} is in the group already, and would run twice.")
+                    self._check(name, callback)
+                except CallbackError as error:
+                    errors.append(str(error))
+                roster.add(name, callback)
+                new.append(name)
+            if errors:
+                raise CallbackError("\n".join(errors))
+            found = [roster.listeners_of(name) for name in new]
+            attaching = by_priority([each["on_attach"] for each in found if "on_attach" in each])
+            compile_hook(HOOKS["on_attach"], attaching, self.run)(self.run)
+        except BaseException:  # Only callbacks that have attached stay members.
+            for name in new:
+                roster.remove(name)
+            raise
+        for name in new:  # They may have set hooks while they attached.
+            listeners = roster.listeners_of(name, anew=True)
+            roster.metrics.heard |= not listeners.keys().isdisjoint(METRIC_HOOKS)
+        self._forget_compiled()
 
     def _check(self, name: str, callback: object) -> None:
         examine(callback, name, self._hooks, self._require).raise_any(name)
 
-    def _listeners(self, members: Mapping[str, object]) -> dict[str, list[Listener]]:
-        found = [examine(member, name, self._hooks).listeners for name, member in members.items()]
-        return {
-            name: sorted((each[name] for each in found if name in each), key=lambda e: -e.priority)
-            for name in self._hooks
-        }
+    def _forget_compiled(self) -> None:
+        """The next call compiles again, so adding callbacks one by one takes linear time."""
+        self._compiled = {}
+        for name in self._hooks:
+            if name not in HOOKS:
+                self._set_hook(name, functools.partial(self._call, name))
+            elif self._is_ours(name):
+                vars(self).pop(name, None)
 
     def _compile(self) -> None:
-        listeners = self._listeners(self._members)
-        heard = any(listeners[name] for name in _METRIC_HOOKS)
-        self.run._metrics.enabled = heard or self._metrics.host_logger is not None
-        own = [RankCheck(self.run), *([self._metrics] if self.run._metrics.enabled else [])]
-        observers = self._listeners({f"corehooks {type(each).__name__}": each for each in own})
-        self._compiled: dict[str, Callable[..., None]] = {}
+        members, observers = self._roster.members.values(), self._roster.observers()
+        seconds = next((m.__corehooks_seconds__ for m in members if _keeps_time(m)), None)
+        compiled: dict[str, Callable[..., None]] = {}
         for name, hook in self._hooks.items():
-            ordered = sorted(observers[name] + listeners[name], key=lambda each: -each.priority)
+            listeners = timed(self._roster.listeners(name), seconds)
+            ordered = by_priority([each[name] for each in observers if name in each] + listeners)
             if name in _ENDING_HOOKS:
-                function = functools.partial(
-                    self._end, name, compile_for_all(hook, ordered, self.run)
-                )
-                self._compiled[name] = function
+                everyone = compile_for_all(hook, ordered, self.run)
+                compiled[name] = functools.partial(self._end, name, everyone)
             else:
-                self._compiled[name] = compile_hook(hook, ordered, self.run)
-            # On the instance, the call is direct. A subclass's override reaches it through super().
-            if getattr(type(self), name, None) is vars(CallbackGroup).get(name):
-                setattr(self, name, self._compiled[name])
+                compiled[name] = compile_hook(hook, ordered, self.run)
+            self._set_hook(name, compiled[name])
+        self._compiled = compiled
+
+    def _set_hook(self, name: str, function: Callable[..., None]) -> None:
+        # On the instance, the call is direct. A subclass's override reaches it through super().
+        if self._is_ours(name):
+            setattr(self, name, function)
+
+    def _is_ours(self, name: str) -> bool:
+        return getattr(type(self), name, None) is vars(CallbackGroup).get(name)
 
     def _end(self, name: str, dispatch: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         self._ended.add(name)
@@ -255,9 +274,21 @@ class CallbackGroup(Callback[M], Generic[M]):
             self._compile()
         self._compiled[name](*args, **kwargs)
 
-    def _stateful(self) -> dict[str, Any]:
-        members = self._members.items()
-        return {name: each for name, each in members if callable(getattr(each, "state_dict", None))}
+
+def _keeps_time(member: object) -> bool:
+    return "__corehooks_seconds__" in getattr(member, "__dict__", ())
+
+
+def roster_of(group: CallbackGroup) -> Roster:
+    return group._roster  # noqa: SLF001
+
+
+def hand_metrics_to(
+    group: CallbackGroup, logger: Callable[[dict[str, float]], None] | None
+) -> None:
+    """For a trainer that takes the metrics, and later fires the logging hooks itself."""
+    roster_of(group).metrics.host_logger = logger
+    group._forget_compiled()  # noqa: SLF001
 
 
 def _forwarder(name: str) -> Callable[..., None]:

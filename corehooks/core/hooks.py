@@ -6,6 +6,7 @@ that are done. Bodies are a bare `return`, because mypy takes an empty one for a
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from typing_extensions import TypeVar
@@ -20,6 +21,25 @@ if TYPE_CHECKING:  # The mypy plugin imports this module, and must not import to
 
 # The user's model type. With nn.Module as the default, mypy would reject good mixed lists.
 M = TypeVar("M", contravariant=True, default=Any)
+F = TypeVar("F", bound=Callable[..., None])
+
+
+def _on_the_run(effect: Callable[..., None]) -> Callable[[F], F]:
+    """Any other hook that has an `iteration` makes that the Run's."""
+
+    def declare(hook: F) -> F:
+        vars(hook)["effect_on_run"] = effect
+        return hook
+
+    return declare
+
+
+def _starts(run: Run, model: object, iteration: int, path: str | None = None) -> None:
+    run.iteration, run.last_checkpoint = iteration, path or run.last_checkpoint
+
+
+def _may_come_late(run: Run, metrics: object, iteration: int) -> None:
+    run.iteration = max(run.iteration, iteration)
 
 
 class OnOptimizerInitStart(Protocol):
@@ -35,6 +55,7 @@ class OnOptimizerInitEnd(Protocol):
 
 
 class OnTrainStart(Protocol[M]):
+    @_on_the_run(_starts)
     def on_train_start(self, model: M, iteration: int = 0) -> None:
         """Before the first step, and after any resume."""
         return
@@ -170,6 +191,7 @@ class OnLoadCheckpoint(Protocol[M]):
 
 
 class OnLoadCheckpointEnd(Protocol[M]):
+    @_on_the_run(_starts)
     def on_load_checkpoint_end(
         self, model: M, iteration: int = 0, checkpoint_path: str | None = None
     ) -> None:
@@ -196,6 +218,7 @@ class OnSaveCheckpointEnd(Protocol[M]):
 
 
 class OnSaveCheckpointSuccess(Protocol):
+    @_on_the_run(lambda run, *arguments: None)  # It may come steps after the save that it names.
     def on_save_checkpoint_success(self, iteration: int = 0, elapsed_time: float = 0) -> None:
         """The checkpoint of `iteration` is whole on disk. Never after a failed save."""
         return
@@ -226,12 +249,14 @@ class OnEpochEnd(Protocol[M]):
 
 
 class OnBeforeLogMetrics(Protocol):
+    @_on_the_run(_may_come_late)
     def on_before_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None:
         """Gets the reduced metrics, and may add, change and remove entries."""
         return
 
 
 class OnLogMetrics(Protocol):
+    @_on_the_run(_may_come_late)
     def on_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None:
         """Gets the final metrics, on every rank."""
         return

@@ -2,38 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from corehooks import _checks
-from corehooks.core import _ranks
-from corehooks.core._metrics import Metrics
+from corehooks import _checks, _ranks
+from corehooks._metrics.ledger import Ledger
+from corehooks._metrics.standard import first_dimension
 
-
-def first_dimension(batch: Any) -> int:
-    """The first dimension of the batch's first tensor that has one, or else 1."""
-    size = _first_dimension(batch)
-    return 1 if size is None else size
-
-
-def _first_dimension(batch: Any) -> int | None:
-    if isinstance(batch, Tensor):
-        return batch.size(0) if batch.dim() else None
-    if isinstance(batch, list | tuple):
-        parts: Any = batch
-    elif isinstance(batch, Mapping):
-        parts = batch.values()
-    else:
-        parts = [getattr(batch, name) for name in getattr(batch, "__dataclass_fields__", ())]
-    for part in parts:
-        if (size := _first_dimension(part)) is not None:
-            return size
-    return None
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -43,6 +24,8 @@ class Requests:
     stop: bool = False
     checkpoint: bool = False
     ephemeral_blocked: bool = False
+    only_pinned: bool = False
+    """The checkpoint is wanted only for as long as it stays pinned."""
 
     def __bool__(self) -> bool:
         return self.stop or self.checkpoint
@@ -86,16 +69,20 @@ class Run:
         self.batch_size = batch_size
         self.iteration: int = 0
         self.last_checkpoint: str | None = None
-        self._metrics = Metrics()
-        self._stop = self._checkpoint = False
+        self.pinned: set[int] = set()
+        """The iterations whose checkpoints must not be deleted. Discard one to let it go."""
+        self._ledger = Ledger()
+        self._requested: set[str] = set()
         self._blockers: list[object] = []
 
     @property
     def rank(self) -> int:
+        """This process's rank in `process_group`, or 0."""
         return dist.get_rank(self.process_group) if _ranks.initialized() else 0
 
     @property
     def world_size(self) -> int:
+        """The number of ranks in `process_group`, or 1."""
         return dist.get_world_size(self.process_group) if _ranks.initialized() else 1
 
     def record(
@@ -106,15 +93,30 @@ class Run:
         reduce: Literal["mean", "sum", "max", "last"] = "mean",
     ) -> None:
         """Adds to a metric, without waiting for its device. `weight` counts in a mean or a sum."""
-        self._metrics.record(name, value, weight, reduce)
+        for store in self._ledger.stores:
+            store.record(name, value, weight, reduce)
+
+    def find(self, kind: type[T]) -> T:
+        """The one callback of this class in the run. One of exactly that class wins over others."""
+        found = [each for each in self._ledger.callbacks() if isinstance(each, kind)]
+        found = [each for each in found if type(each) is kind] or found
+        if len(found) != 1:
+            cure = "Take one by its name, as group[name]." if found else "Add one to the callbacks."
+            raise LookupError(f"This run has {len(found) or 'no'} {kind.__name__}. {cure}")
+        return found[0]
 
     def request_stop(self) -> None:
         """Asks the loop to end after this step, on every rank."""
-        self._stop = True
+        self._requested.add("stop")
 
     def request_checkpoint(self) -> None:
         """Asks the loop to save after this step, on every rank."""
-        self._checkpoint = True
+        self._requested.add("checkpoint")
+
+    def pin_checkpoint(self) -> None:
+        """Asks the loop to save after this step, and to keep that while it is in `pinned`."""
+        self.pinned.add(self.iteration)
+        self._requested.add("pin")
 
     def block_ephemeral_checkpoints(self, callback: object) -> None:
         """Holds back ephemeral checkpoints until this callback, and any other, has unblocked."""
@@ -122,25 +124,43 @@ class Run:
         self._blockers.append(callback)
 
     def unblock_ephemeral_checkpoints(self, callback: object) -> None:
+        """Lifts this callback's block, if it has one."""
         self._blockers = [blocker for blocker in self._blockers if blocker is not callback]
 
     def poll(self) -> Requests:
         """For the loop, after each step and on every rank. It reports each request once."""
-        flags = [self._stop, self._checkpoint, bool(self._blockers)]
-        # Cleared only if seen, as a signal handler may set one at any moment.
-        if flags[0]:
-            self._stop = False
-        if flags[1]:
-            self._checkpoint = False
+        seen = set(self._requested)
+        self._requested -= seen  # Only those, as a signal handler may add one at any moment.
+        flags = ["stop" in seen, "checkpoint" in seen, bool(self._blockers), "pin" in seen]
         if self.world_size > 1:
             agreed = torch.tensor(flags, dtype=torch.int32, device="cpu")
             dist.all_reduce(agreed, dist.ReduceOp.MAX, group=_ranks.side_group(self.process_group))
             flags = agreed.bool().tolist()
-        return Requests(*flags) if any(flags) else _NO_REQUESTS
+        if not any(flags):
+            return _NO_REQUESTS
+        stop, checkpoint, blocked, pin = flags
+        if pin:
+            self.pinned.add(self.iteration)
+        return Requests(stop, checkpoint or pin, blocked, pin and not checkpoint)
 
     def __repr__(self) -> str:
         return f"Run(iteration={self.iteration}, max_iter={self.max_iter}, rank={self.rank})"
 
-    def _loaded(self, iteration: int, path: str | None) -> None:
-        self.iteration = iteration
-        self.last_checkpoint = path or self.last_checkpoint
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_ledger" not in state:  # The first release's.
+            asked = {name for name in ("stop", "checkpoint") if state.pop(f"_{name}")}
+            state |= {
+                "_ledger": Ledger(state.pop("_metrics")),
+                "_requested": asked,
+                "pinned": set(),
+            }
+        vars(self).update(state)
+
+
+def ledger_of(run: Run) -> Ledger:
+    return run._ledger  # noqa: SLF001
+
+
+def drop_requests(run: Run) -> None:
+    """One that came after a loop's last poll must not reach the next loop."""
+    run._requested.clear()  # noqa: SLF001

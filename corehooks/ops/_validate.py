@@ -75,12 +75,17 @@ def check_rows(op: Op, columns: Columns, rows: Iterable[int]) -> None:
                 raise ValueError(f"{name} overlaps itself, as an expanded tensor does. Clone it.")
 
 
-def check_not_freed(tensor: Tensor, name: str) -> None:
+def is_whole(tensor: Tensor) -> bool:
     """Offloading shrinks a storage under its tensors, and most ops then crash the process."""
-    if tensor.layout == torch.strided and has_memory(tensor) and tensor.numel():
-        end = int(tensor.storage_offset()) * tensor.itemsize + extent(tensor)
-        if tensor.untyped_storage().nbytes() < end:
-            raise ValueError(f"The memory of {name} has been freed. Gather it first.")
+    if tensor.layout != torch.strided or not has_memory(tensor) or not tensor.numel():
+        return True
+    end = int(tensor.storage_offset()) * tensor.itemsize + extent(tensor)
+    return tensor.untyped_storage().nbytes() >= end
+
+
+def check_not_freed(tensor: Tensor, name: str) -> None:
+    if not is_whole(tensor):
+        raise ValueError(f"The memory of {name} has been freed. Gather it first.")
 
 
 def check_memory(op: Op, columns: Columns) -> None:

@@ -11,14 +11,17 @@ from typing import Any
 
 from typing_extensions import Self
 
-from corehooks import _checks
-from corehooks.core import _ranks
+from corehooks import _checks, _ranks
+from corehooks._checkpoint import folders
+from corehooks._checkpoint.folders import CheckpointError
+from corehooks._checkpoint.manifest import MANIFEST
+from corehooks._checkpoint.save import Save
+from corehooks._files import local_path
 from corehooks.core._dispatch import note_failure
+from corehooks.core.group import roster_of
 from corehooks.core.run import Requests
-from corehooks.train import _folders, _random, _state
-from corehooks.train._folders import CheckpointError
+from corehooks.train import _random, _state
 from corehooks.train._loop import Loop
-from corehooks.train._save import Save
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,11 @@ class SavePolicy:
         asked = [name for name, value in vars(self).items() if value]
         if self.directory is None and asked:
             raise ValueError(f"{asked[0]} is set, but there is no checkpoint_dir to save to.")
-        if "://" in str(self.directory):
-            raise ValueError("checkpoint_dir must be on a file system, where renaming is atomic.")
+        _checks.flag("async_save", self.async_save)
+        self.folder()
+
+    def folder(self) -> Path | None:
+        return None if self.directory is None else local_path("checkpoint_dir", self.directory)
 
 
 class Checkpointer:
@@ -45,8 +51,9 @@ class Checkpointer:
     def __init__(self, loop: Loop, policy: SavePolicy) -> None:
         self._loop, self._policy = loop, policy
         self._group, self._run = loop.group, loop.group.run
-        given = policy.directory
-        self._directory = None if given is None else Path(given).expanduser().absolute()
+        self._directory = policy.folder()
+        self._finite: set[str] = set()
+        self._warned = False
         self._pending: Save | None = None
         self._saved_iteration: int | None = None
         self._random_state: dict[str, Any] | None = None
@@ -66,14 +73,13 @@ class Checkpointer:
         if self._directory is None:
             return
         loop, run = self._loop, self._run
-        stateful = sorted(self._group._stateful())
+        stateful = sorted(roster_of(self._group).stateful())
         _ranks.agree(run, "their stateful callbacks", stateful, _ranks.SAME_CALLBACKS)
-        if (self._directory / _folders.MANIFEST).exists():
+        if (self._directory / MANIFEST).exists():
             raise CheckpointError(f"{self._directory} is one checkpoint. Pass the folder above it.")
-        self._directory.mkdir(parents=True, exist_ok=True)
         if run.rank == 0:
-            _folders.clear_scratch(self._directory)
-        newest = _folders.checkpoints_in(self._directory)[-1:]
+            folders.clear_scratch(self._directory)
+        newest = folders.checkpoints_in(self._directory)[-1:]
         cure = "Put checkpoint_dir on a file system that they share."
         _ranks.agree(run, "their newest checkpoint", [folder.name for folder in newest], cure)
         for folder in newest:
@@ -82,6 +88,14 @@ class Checkpointer:
             self._saved_iteration = loop.iteration
             self._group.on_load_checkpoint(loop.model, extras)
             self._group.on_load_checkpoint_end(loop.model, loop.iteration, str(folder))
+            if not folders.read_manifest(folder).finite:
+                self._warn_of_nonfinite(
+                    f"The checkpoint {folder}, from which this run resumes, holds"
+                )
+
+    def note_what_is_finite(self) -> None:
+        if self._directory is not None:
+            self._finite = _state.finite_paths(self._loop)
 
     def restore_random_state(self) -> None:
         """Comes last, since the hooks that open a run may draw random numbers."""
@@ -90,19 +104,21 @@ class Checkpointer:
 
     def save_if_asked(self, requests: Requests) -> None:
         if requests.checkpoint:
-            self._save(ephemeral=False)
+            self._save(ephemeral=requests.only_pinned)
 
     def after_step(self, requests: Requests, *, last: bool) -> None:
         if self._directory is None:
             self.save_if_asked(requests)
             return
         # All ranks report a save at the same step, since the hook may make a collective.
-        thread = self._pending and self._pending.thread
-        if thread and not any(_ranks.gather(self._run, thread.is_alive())):
+        if self._pending and all(_ranks.gather(self._run, self._pending.done.is_set())):
             self._finish()
-        if last or requests.checkpoint or self._is_due(self._policy.save_iter):
+        asked = requests.checkpoint and not requests.only_pinned
+        if last or asked or self._is_due(self._policy.save_iter):
             self._save(ephemeral=False)
-        elif self._is_due(self._policy.ephemeral_save_iter) and not requests.ephemeral_blocked:
+        elif requests.only_pinned or (
+            self._is_due(self._policy.ephemeral_save_iter) and not requests.ephemeral_blocked
+        ):
             self._save(ephemeral=True)
 
     def _is_due(self, interval: int | None) -> bool:
@@ -118,18 +134,19 @@ class Checkpointer:
         if self._saved_iteration == loop.iteration:
             return
         self._finish()
-        folder = _folders.folder_for(self._directory, loop.iteration)
-        save = Save(self._run, folder, loop.iteration, ephemeral)
+        folder = folders.folder_for(self._directory, loop.iteration)
+        save = Save(self._run, folder, loop.iteration, ephemeral, self._run.pinned)
         self._group.on_save_checkpoint_start(loop.model, loop.iteration)
         extras: dict[str, Any] = {}
         self._group.on_save_checkpoint(loop.model, extras)
-        arguments = _state.take_snapshot(loop, extras, copy=policy.async_save), policy.keep_last
-        self._pending, self._saved_iteration = save, loop.iteration
+        snapshot = _state.take_snapshot(loop, extras, copy=policy.async_save, finite=self._finite)
         if policy.async_save:
-            save.thread = threading.Thread(target=save.write, args=arguments, daemon=True)
-            save.thread.start()
+            threading.Thread(
+                target=save.write, args=(snapshot, policy.keep_last), daemon=True
+            ).start()
         else:
-            save.write(*arguments)
+            save.write(snapshot, policy.keep_last)
+        self._pending, self._saved_iteration = save, loop.iteration
         self._group.on_save_checkpoint_end(loop.model, loop.iteration)
         if not policy.async_save:
             self._finish()
@@ -137,10 +154,24 @@ class Checkpointer:
     def _finish(self) -> None:
         if self._pending is None:
             return
-        if self._pending.thread:
-            self._pending.thread.join()
+        self._pending.done.wait()
         save, self._pending = self._pending, None
         if save.error is not None:
             raise save.error
+        if save.nonfinite:
+            self._warn_of_nonfinite(
+                f"At iteration {save.iteration}, {_checks.some_of(save.nonfinite, 3)} hold"
+            )
         self._run.last_checkpoint = str(save.folder)
         self._group.on_save_checkpoint_success(save.iteration, save.elapsed)
+
+    def _warn_of_nonfinite(self, subject: str) -> None:
+        if self._directory is None or self._warned or self._run.rank:
+            return
+        self._warned, good = True, folders.newest_finite(self._directory)
+        then = "There is no finite checkpoint to go back to."
+        if good is not None:
+            then = (
+                f"The newest finite one, {good}, is kept. To go back to it, move newer ones away."
+            )
+        warnings.warn(f"{subject} NaN or infinity. {then}", RuntimeWarning, stacklevel=2)

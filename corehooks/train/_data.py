@@ -46,6 +46,11 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return batch
 
 
+def forget_workers(loader: Any) -> None:
+    if getattr(loader, "persistent_workers", False):
+        loader._iterator = None  # noqa: SLF001
+
+
 class Stream:
     """Passes over a loader.
 
@@ -123,8 +128,7 @@ class Stream:
         """Goes on from the same place, after the loader's worker processes have died."""
         state = self.state_dict()
         self._iterator = None
-        if getattr(self._loader, "persistent_workers", False):
-            self._loader._iterator = None
+        forget_workers(self._loader)
         self.load_state_dict(state)
 
     def _resumes_itself(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -15,10 +16,12 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from corehooks import _modules
+from corehooks._optimizers import has_modes, leaf_optimizers
 from corehooks.core.group import CallbackGroup
 from corehooks.train import _random
-from corehooks.train._data import END, Stream, to_device
+from corehooks.train._data import END, Stream, forget_workers, to_device
 
+_DEAD_WORKERS = (RuntimeError, OSError, EOFError)
 Step = Callable[[Any, Any], Tensor | tuple[Any, Tensor]]
 
 
@@ -32,8 +35,8 @@ class Loop:
     stream: Stream
     device: torch.device
     autocast: torch.dtype | None
+    signalled: list[str]
     iteration: int = 0
-    terminated: bool = False
 
     def __post_init__(self) -> None:
         self.model = _modules.unwrap(self.wrapped)
@@ -46,6 +49,10 @@ class Loop:
 
     def end_epoch(self) -> None:
         self.group.on_epoch_end(self.model, self.stream.epoch, self.iteration)
+
+    def set_mode(self, *, training: bool) -> None:
+        for optimizer in filter(has_modes, leaf_optimizers(self.optimizer)):
+            optimizer.train() if training else optimizer.eval()
 
     def train_step(self, step: Step) -> None:
         group, model, iteration = self.group, self.model, self.iteration
@@ -72,7 +79,9 @@ class Loop:
         group, model, iteration = self.group, self.model, self.iteration
         with self._evaluating():
             group.on_validation_start(model, loader, iteration)
-            for fetched in itertools.islice(loader, group.run.max_val_iter):
+            for fetched in itertools.islice(
+                self._validation_batches(loader), group.run.max_val_iter
+            ):
                 batch = to_device(fetched, self.device)
                 group.on_validation_step_start(model, batch, iteration)
                 output, loss = self._forward(step, batch)
@@ -80,22 +89,40 @@ class Loop:
             _modules.reshard(model)
             group.on_validation_end(model, iteration)
 
+    def _validation_batches(self, loader: Any) -> Iterator[Any]:
+        """Half a validation gives a wrong score, so it goes on if a signal kills the workers."""
+        start, done = _random.get_state(self.device), 0
+        try:
+            for batch in loader:
+                yield batch
+                done += 1
+        except _DEAD_WORKERS:
+            if not self.signalled:
+                raise
+            now = _random.get_state(self.device)
+            _random.set_state(start, self.device)
+            forget_workers(loader)
+            again = iter(loader)
+            deque(itertools.islice(again, done), maxlen=0)
+            _random.set_state(now, self.device)
+            yield from again
+
     def _next_batch(self) -> Any:
-        if self._surviving_sigterm(self.stream.has_run_out):
+        if self._surviving_signal(self.stream.has_run_out):
             self._next_epoch()
         self.group.on_before_dataloading(self.iteration)
         # A loader without a length shows the end of a pass only here.
-        while (batch := self._surviving_sigterm(self.stream.next)) is END:
+        while (batch := self._surviving_signal(self.stream.next)) is END:
             self._next_epoch()
         batch = to_device(batch, self.device)
         self.group.on_after_dataloading(self.iteration)
         return batch
 
-    def _surviving_sigterm(self, fetch: Callable[[], Any]) -> Any:
+    def _surviving_signal(self, fetch: Callable[[], Any]) -> Any:
         try:
             return fetch()
-        except (RuntimeError, OSError, EOFError):
-            if not self.terminated:
+        except _DEAD_WORKERS:
+            if not self.signalled:
                 raise
             self.stream.restart_workers()  # They got the signal too.
             return fetch()
@@ -141,6 +168,7 @@ class Loop:
         if self._ddp is not None:
             self._ddp.require_forward_param_sync = False
         self.wrapped.eval()
+        self.set_mode(training=False)  # Before any average is swapped in.
         try:
             with torch.no_grad():
                 yield
@@ -151,3 +179,4 @@ class Loop:
             if self._ddp is not None:
                 self._ddp.require_forward_param_sync = syncs_buffers
             _random.set_state(random_state, self.device)
+        self.set_mode(training=True)  # After an error, an average may still be in the model.

@@ -13,8 +13,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from corehooks._stand_ins import ConstantSchedule
 from corehooks._tensors import is_dtensor
-from corehooks.core._stand_ins import ConstantSchedule
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -1,16 +1,36 @@
-"""Turns SIGTERM into a request to stop."""
+"""Turns signals into a request to stop."""
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+# For each open block, the handlers that it has replaced.
+_replaced: list[dict[int, Any]] = []
+_fork = threading.local()
+
+
+def as_signals(given: int | str | Iterable[int | str]) -> tuple[signal.Signals, ...]:
+    known: dict[int | str, signal.Signals] = {
+        key: each for each in signal.Signals for key in (each, each.name, each.name[3:])
+    }
+    found = []
+    for each in [given] if isinstance(given, int | str) else given:
+        number = known.get(each.upper() if isinstance(each, str) else each)
+        if number is None or number.name in ("SIGKILL", "SIGSTOP", "SIGCHLD"):
+            raise ValueError(
+                f"signals must name some that can be caught, as 'SIGUSR1', not {each!r}."
+            )
+        found.append(number)
+    return tuple(dict.fromkeys(found))
+
 
 @contextmanager
-def on_sigterm(action: Callable[[], None]) -> Iterator[None]:
+def on_signals(numbers: Iterable[signal.Signals], action: Callable[[str], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield  # Python delivers signals to no other.
         return
@@ -21,11 +41,41 @@ def on_sigterm(action: Callable[[], None]) -> Iterator[None]:
         # would raise in the middle of the step.
         if hasattr(signal, "SIGCHLD"):
             replaced.setdefault(signal.SIGCHLD, signal.signal(signal.SIGCHLD, signal.SIG_DFL))
-        action()
+        action(signal.Signals(number).name)
 
-    replaced[signal.SIGTERM] = signal.signal(signal.SIGTERM, handle)
+    _replaced.append(replaced)
     try:
+        for number in numbers:
+            replaced[number] = signal.signal(number, handle)
         yield
     finally:
-        for number, handler in replaced.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        _restore(replaced)
+        _replaced[:] = [each for each in _replaced if each is not replaced]
+
+
+def _restore(replaced: dict[int, Any]) -> None:
+    for number, handler in list(replaced.items()):
+        signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _hold_back() -> None:
+    """Or one could reach a new child before it has let go of our handler."""
+    ours = {number for replaced in _replaced for number in replaced}
+    _fork.held = ours - signal.pthread_sigmask(signal.SIG_BLOCK, ours)
+
+
+def _let_through() -> None:
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _fork.held)
+
+
+def _leave_them_to_the_parent() -> None:
+    """A child with our handler would not die of SIGTERM, as a multiprocessing.Pool needs it to."""
+    while _replaced:
+        _restore(_replaced.pop())
+    _let_through()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_hold_back, after_in_parent=_let_through, after_in_child=_leave_them_to_the_parent
+    )

@@ -9,21 +9,26 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from corehooks import _checks, _modules
-from corehooks._optimizers import master_pairs
-from corehooks._tensors import local, shard_for, sharded_like
-from corehooks.train import _folders, _random
-from corehooks.train._folders import CheckpointError
+from corehooks import _checks, _modules, _ranks
+from corehooks._checkpoint import folders
+from corehooks._checkpoint.folders import CheckpointError
+from corehooks._checkpoint.store import Snapshot
+from corehooks._checkpoint.stored import Stored
+from corehooks._optimizers import WITH_MASTERS, followers_of, kind_of, optimized_names
+from corehooks._tensors import is_finite, local, shard_for, sharded_like
+from corehooks.train import _random
 from corehooks.train._loop import Loop
-from corehooks.train._store import Snapshot, Stored
+
+_TELLING = {"betas", "momentum", "alpha", "rho", "lr_decay"}
 
 
-def take_snapshot(loop: Loop, extras: dict[str, Any], *, copy: bool) -> Snapshot:
+def take_snapshot(loop: Loop, extras: dict[str, Any], *, copy: bool, finite: set[str]) -> Snapshot:
     model = _modules.plain_state(loop.model)
     state = {
         "model": model,
         "optimizer": loop.optimizer.state_dict(),
-        "optimized": _optimized_names(loop, model),
+        "optimized": optimized_names(loop.optimizer, model),
+        "optimizer_kind": kind_of(loop.optimizer),
         "scheduler": {type(loop.scheduler).__name__: loop.scheduler.state_dict()},
         "scaler": loop.scaler.state_dict(),
         "callbacks": loop.group.state_dict(),
@@ -31,17 +36,40 @@ def take_snapshot(loop: Loop, extras: dict[str, Any], *, copy: bool) -> Snapshot
         "data": loop.stream.state_dict(),
         "random": _random.get_state(loop.device),
     }
-    return Snapshot(state, model, copy=copy)
+    return Snapshot(state, model, copy=copy, finite=finite)
+
+
+def finite_paths(loop: Loop) -> set[str]:
+    """What must stay finite: all but the masks, which a model has from the start."""
+    model = _modules.plain_state(loop.model).items()
+    tensors = {name: value for name, value in model if isinstance(value, Tensor)}
+    masks = {name for name, tensor in tensors.items() if _is_mask(tensor)}
+    masks = set().union(*_ranks.gather(loop.group.run, masks))
+    # A mask's master has its infinities too.
+    optimizer = (
+        set() if any(tensors[n].requires_grad for n in masks & {*tensors}) else {"optimizer"}
+    )
+    return {f"model/{name}" for name in tensors if name not in masks} | optimizer
+
+
+def _is_mask(tensor: Tensor) -> bool:
+    return not is_finite(shard := local(tensor)) and not shard.isnan().any()
 
 
 def restore(loop: Loop, folder: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """Returns what `on_save_checkpoint` added, and the random state if it applies."""
-    run, manifest, model = loop.group.run, _folders.verify(folder), _modules.plain_state(loop.model)
-    with _folders.reading(folder):
-        stored = Stored(folder, run.rank % manifest.world_size)
+    run, manifest, model = (
+        loop.group.run,
+        folders.verify(folder, loop.group.run),
+        _modules.plain_state(loop.model),
+    )
+    with folders.reading(folder):
+        stored = Stored(
+            folder, run.rank % manifest.world_size, manifest.world_size == run.world_size
+        )
     skeleton = dict(stored.skeleton)
-    _check_fit(folder, skeleton, model, _optimized_names(loop, model))
-    with _folders.reading(folder):
+    _check_fit(folder, skeleton, model, loop.optimizer)
+    with folders.reading(folder):
         # These two are copied into tensors that exist, so they need no room on the device.
         state = stored.read({key: skeleton.pop(key) for key in ("model", "optimizer")}, model)
         state |= stored.read(skeleton, model, loop.device)
@@ -50,7 +78,11 @@ def restore(loop: Loop, folder: Path) -> tuple[dict[str, Any], dict[str, Any] | 
     for key, live in target.items():
         target[key] = _laid_out_like(state["model"][_modules.plain_name(loop.model, key)], live)
     loop.model.load_state_dict(target)
-    _load_optimizer(loop, state["optimizer"])
+    same_dtypes = all(
+        getattr(v, "dtype", None) == getattr(state["model"][n], "dtype", None)
+        for n, v in model.items()
+    )
+    _load_optimizer(loop, state["optimizer"], same_dtypes)
     ((kind, scheduler_state),) = state["scheduler"].items()
     if kind == type(loop.scheduler).__name__:
         loop.scheduler.load_state_dict(scheduler_state)
@@ -60,6 +92,7 @@ def restore(loop: Loop, folder: Path) -> tuple[dict[str, Any], dict[str, Any] | 
         )
     if state["scaler"]:
         loop.scaler.load_state_dict(state["scaler"])
+    run.pinned |= set(manifest.pinned)
     loop.group.load_state_dict(state["callbacks"])
     loop.iteration = manifest.iteration
     if manifest.world_size == run.world_size:
@@ -74,23 +107,8 @@ def restore(loop: Loop, folder: Path) -> tuple[dict[str, Any], dict[str, Any] | 
     return state["extras"], None
 
 
-def _optimized_names(loop: Loop, model: Mapping[str, Any]) -> list[list[str]]:
-    """An optimizer's state goes by position, so what stands at each position is saved with it."""
-    names = {id(value): name for name, value in model.items()}
-    # A MasterWeightOptimizer's groups hold masters in the places of the parameters.
-    masters = master_pairs(loop.optimizer)
-    names |= {id(master): names[id(param)] for param, master in masters if id(param) in names}
-    return [
-        [
-            names.get(id(tensor), f"a tensor of shape {tuple(tensor.shape)}")
-            for tensor in group["params"]
-        ]
-        for group in loop.optimizer.param_groups
-    ]
-
-
 def _check_fit(
-    folder: Path, skeleton: Mapping[str, Any], model: Mapping[str, Any], optimized: list[list[str]]
+    folder: Path, skeleton: Mapping[str, Any], model: Mapping[str, Any], optimizer: Any
 ) -> None:
     saved = skeleton["model"]
     problems = {
@@ -103,11 +121,25 @@ def _check_fit(
         ],
     }
     lines = [f"{title}: {_checks.some_of(items)}" for title, items in problems.items() if items]
-    if not lines and skeleton["optimized"] != optimized:
+    if not lines and (other := _other_kind(skeleton, optimizer)):
+        lines = [f"Its optimizer was {other}, and this run's is {kind_of(optimizer)}."]
+    if not lines and skeleton["optimized"] != optimized_names(optimizer, model):
         lines = ["The optimizer has other parameters or groups, or has them in another order."]
     if lines:
         heading = f"The checkpoint {folder} does not fit this run. For a new run, use a new folder."
         raise CheckpointError("\n  ".join([heading, *lines]))
+
+
+def _other_kind(skeleton: Mapping[str, Any], optimizer: Any) -> str | None:
+    """The saved optimizer's name, if ours cannot go on from its state."""
+    saved, ours = skeleton.get("optimizer_kind"), kind_of(optimizer)
+    if saved is None:  # Format 1 does not say, but its settings tell the usual ones apart.
+        groups = skeleton["optimizer"]["param_groups"][0], optimizer.param_groups[0]
+        differing = _TELLING & (groups[0].keys() ^ groups[1].keys())
+        return "of another class" if differing else None
+    # Gaining masters loses nothing.
+    fits = {ours, ours.removesuffix(WITH_MASTERS)}
+    return None if saved in fits else str(saved)
 
 
 def _laid_out_like(value: Any, like: Any) -> Any:
@@ -118,7 +150,7 @@ def _laid_out_like(value: Any, like: Any) -> Any:
     return sharded_like(shard_for(value, like).to(local(like).device), like)
 
 
-def _load_optimizer(loop: Loop, state: dict[str, Any]) -> None:
+def _load_optimizer(loop: Loop, state: dict[str, Any], same_dtypes: bool) -> None:
     keys = [key for group in state["param_groups"] for key in group["params"]]
     tensors = [tensor for group in loop.optimizer.param_groups for tensor in group["params"]]
     for key, tensor in zip(keys, tensors, strict=True):
@@ -127,3 +159,13 @@ def _load_optimizer(loop: Loop, state: dict[str, Any]) -> None:
             {n: _laid_out_like(value, tensor) for n, value in entry.items() if n != "step"}
         )
     loop.optimizer.load_state_dict(state)
+    # torch casts all state to its parameter's dtype, which would round fp32 moments and integers.
+    ours = followers_of(loop.optimizer)
+    for key, tensor in zip(keys, tensors, strict=True) if same_dtypes and not ours else ():
+        live = loop.optimizer.state.get(tensor, {})
+        for name, value in state["state"].get(key, {}).items():
+            if (
+                isinstance(value, Tensor)
+                and getattr(live.get(name), "dtype", value.dtype) != value.dtype
+            ):
+                live[name] = value.to(live[name].device)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from functools import partial
 from typing import Any, Generic
 
 import torch
@@ -15,16 +16,17 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from corehooks import _checks, _modules
-from corehooks.core import _ranks
+from corehooks import _checks, _modules, _ranks
+from corehooks._checkpoint.lock import claimed
+from corehooks._metrics.standard import first_dimension
 from corehooks.core.group import CallbackGroup, Callbacks
 from corehooks.core.hooks import M
-from corehooks.core.run import Run, first_dimension
+from corehooks.core.run import Run, drop_requests
 from corehooks.train import _setup
 from corehooks.train._checkpointer import Checkpointer, SavePolicy
 from corehooks.train._data import Stream
 from corehooks.train._loop import Loop, Step
-from corehooks.train._signals import on_sigterm
+from corehooks.train._signals import as_signals, on_signals
 
 
 class Trainer(Generic[M]):
@@ -40,8 +42,11 @@ class Trainer(Generic[M]):
         keep_last: Delete all but so many of those checkpoints.
         ephemeral_save_iter: Also save every so many steps, keeping only the newest of these.
         async_save: Write in the background, from a copy in host memory.
+        signals: With a `checkpoint_dir`, these finish the step, save and end `fit`.
         hooks: A Protocol with hooks of your own. The remaining arguments are those of `Run`.
     """
+
+    _signals = as_signals("SIGTERM")  # For one that the first release pickled.
 
     def __init__(
         self,
@@ -62,6 +67,7 @@ class Trainer(Generic[M]):
         process_group: dist.ProcessGroup | None = None,
         batch_size: Callable[[Any], float | Tensor] = first_dimension,
         hooks: type | None = None,
+        signals: int | str | Iterable[int | str] = ("SIGTERM",),
     ) -> None:
         if autocast not in (None, torch.bfloat16, torch.float16):
             raise ValueError(
@@ -69,7 +75,7 @@ class Trainer(Generic[M]):
             )
         self._max_iter = _checks.count("max_iter", max_iter, 0)
         self._validation_iter = _checks.optional_count("validation_iter", validation_iter)
-        self._autocast = autocast
+        self._autocast, self._signals = autocast, as_signals(signals)
         self._policy = SavePolicy(
             checkpoint_dir, save_iter, keep_last, ephemeral_save_iter, async_save
         )
@@ -84,7 +90,7 @@ class Trainer(Generic[M]):
         )
         self.callbacks: CallbackGroup[M] = CallbackGroup(callbacks, self.run, hooks=hooks)
         self.interrupted: bool = False
-        """Whether SIGTERM, on any rank, ended the last `fit` early."""
+        """Whether a signal, on any rank, ended the last `fit` early."""
 
     def fit(
         self,
@@ -117,19 +123,36 @@ class Trainer(Generic[M]):
         stream = Stream(train_loader, device)
         scaler = grad_scaler or GradScaler(device.type, enabled=self._autocast == torch.float16)
         self.interrupted, self.run.iteration = False, 0
-        with ExitStack() as cleanup, self.callbacks as group:
+        self.run.pinned.clear()
+        signalled: list[str] = []
+        with ExitStack() as cleanup:
+            cleanup.callback(drop_requests, self.run)
+            if (directory := self._policy.folder()) is not None:
+                cleanup.enter_context(claimed(directory, self.run))
+                cleanup.enter_context(
+                    on_signals(self._signals, partial(self._terminate, signalled))
+                )
+            group = cleanup.enter_context(self.callbacks)
             group.on_optimizer_init_start()
             optimizer = _setup.build_optimizer(optimizer, _modules.unwrap(model))
             scheduler = _setup.build_scheduler(scheduler, optimizer)
             group.on_optimizer_init_end()
-            loop = Loop(group, model, optimizer, scheduler, scaler, stream, device, self._autocast)
-            if self._policy.directory is not None:
-                cleanup.enter_context(on_sigterm(lambda: self._terminate(loop)))
-            cleanup.callback(stream.close)
-            with Checkpointer(loop, self._policy) as checkpointer:
+            loop = Loop(
+                group,
+                model,
+                optimizer,
+                scheduler,
+                scaler,
+                stream,
+                device,
+                self._autocast,
+                signalled,
+            )
+            with closing(stream), Checkpointer(loop, self._policy) as checkpointer:
                 self._train(loop, checkpointer, step, val_loader, val_step or step)
-            if self._policy.directory is not None:
-                self._report_sigterm(loop)
+            if directory is not None:
+                self._report_signal(loop)
+            loop.set_mode(training=False)
             loop.group.on_train_end(loop.model, loop.iteration)
 
     def _train(
@@ -145,11 +168,13 @@ class Trainer(Generic[M]):
             loop.wrapped.train()
         loop.optimizer.zero_grad()
         loop.group.on_train_start(loop.model, loop.iteration)
+        checkpointer.note_what_is_finite()
         requests = self.run.poll()
         done = requests.stop or loop.iteration >= self._max_iter
         checkpointer.save_if_asked(requests)
         if done:
             return
+        loop.set_mode(training=True)
         loop.start_epoch()
         checkpointer.restore_random_state()
         while not done:
@@ -164,15 +189,15 @@ class Trainer(Generic[M]):
             checkpointer.after_step(requests, last=done)
         loop.end_epoch()
 
-    def _terminate(self, loop: Loop) -> None:
-        loop.terminated = True
+    def _terminate(self, signalled: list[str], name: str) -> None:
+        signalled.append(name)
         self.run.request_stop()
 
-    def _report_sigterm(self, loop: Loop) -> None:
-        signalled = any(_ranks.gather(self.run, loop.terminated))
-        self.interrupted = signalled and loop.iteration < self._max_iter
+    def _report_signal(self, loop: Loop) -> None:
+        names = [name for each in _ranks.gather(self.run, loop.signalled) for name in each]
+        self.interrupted = bool(names) and loop.iteration < self._max_iter
         if self.interrupted and self.run.rank == 0:
             warnings.warn(
-                f"SIGTERM ended training at iteration {loop.iteration}. Run again to resume.",
+                f"{names[0]} ended training at iteration {loop.iteration}. Run again to resume.",
                 stacklevel=3,
             )

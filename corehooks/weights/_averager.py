@@ -12,16 +12,31 @@ import torch
 from torch import Tensor, nn
 
 from corehooks import _checks
-from corehooks._optimizers import Pairs, followers_of, leaf_optimizers, master_pairs
+from corehooks._optimizers import (
+    Pairs,
+    followers_of,
+    leaf_optimizers,
+    master_pairs,
+    refresh_foreign_masters,
+)
 from corehooks._tensors import local
 from corehooks.ops._pass import Pass
 from corehooks.ops._reference import REFRESH
 from corehooks.ops._validate import check_not_freed
 from corehooks.weights import _matching, _swap
 from corehooks.weights._followers import Followers, Share, Ticket
-from corehooks.weights._inventory import Inventory, Slot
+from corehooks.weights._inventory import Inventory, Slot, layout
+from corehooks.weights._mirror import check_alike, values_by_name, write
+from corehooks.weights._mirrors import Mirrors
 from corehooks.weights._placement import Placement
-from corehooks.weights._shadow import Shadow, conformed, is_fractional
+from corehooks.weights._shadow import (
+    Shadow,
+    conformed,
+    has_drifted,
+    is_copy_of_its_weights,
+    is_fractional,
+    versions_of,
+)
 from corehooks.weights._swap import Block, Swap
 from corehooks.weights._updater import Updater
 from corehooks.weights._verdict import Verdict
@@ -33,6 +48,8 @@ class Counts:
     updates: int = 0
     steps: int = 0
     """The schedules' t."""
+    last_steps: int = 0
+    last_decays: tuple[float, ...] = ()
 
 
 @dataclass(eq=False)
@@ -46,6 +63,10 @@ class Averager:
     optimizer: object = None
     side_stream: bool = False
     shadows: list[Shadow] = field(default_factory=list)
+    mirrors: Mirrors = field(default_factory=Mirrors)
+    _provisional: dict[int, int] | None = None  # The averages' versions, while they are copies.
+    _warned_of_idling: bool = False
+    _seen: tuple[Tensor, object] | None = None  # A parameter, and its layout when it was mirrored.
     _counts: Counts = Counts()
     _unsure: tuple[Verdict, Counts] | None = None  # The last update, if the device may skip it.
     _planned: tuple[Inventory, Updater] | None = None
@@ -85,19 +106,89 @@ class Averager:
             read[0].settle()
         else:
             self.follow_model()
+        self._catch_up()
         assert self._planned is not None
         return self._planned[0]
 
-    def swapped(self, index: int, backup_device: torch.device | None, exchange: bool) -> Block:
+    def swapped(
+        self,
+        index: int,
+        backup_device: torch.device | None,
+        exchange: bool,
+        keep_buffers: bool = False,
+    ) -> Block:
+        def place(sharded: list[nn.Module]) -> Placement:
+            # A mirror's parameters may be views of the average, which must then stay where it is.
+            trades = exchange and not self.mirrors.all
+            kept = partial(self.mirrors.refresh, self.wait) if keep_buffers else None
+            backup = backup_device or self.device
+            return Placement(
+                self.shadows, index, sharded, backup, exchange=trades, keep_buffers=kept
+            )
+
         def make() -> Swap:
             self.check_index(index)
             # Inside a block the shadows must stay as they are.
             nested = _swap.is_swapped(self) and self._planned
-            sharded = (nested[0] if nested else self.settled()).sharded_modules
-            arguments = self.shadows, index, sharded, backup_device or self.device
-            return Swap(self, self.shadows, partial(Placement, *arguments, exchange=exchange))
+            sharded = (nested[0] if nested else self.to_be_used()).sharded_modules
+            return Swap(self, self.shadows, partial(place, sharded))
 
         return Block(make)
+
+    def to_be_used(self) -> Inventory:
+        """As `settled`, with a warning if the weights have moved and the average never did."""
+        inventory = self.settled()
+        if not (
+            self.counts.updates or self._warned_of_idling or _swap.is_swapped(self, self.shadows)
+        ):
+            trained = [shadow for shadow in self.shadows if shadow.parameter is not None]
+            if any(map(has_drifted, trained[:4] + trained[-4:])):
+                self._warned_of_idling = True
+                warnings.warn(
+                    "This average was never updated, and holds the weights as they were at its "
+                    "start. Call update() after each optimizer step.",
+                    RuntimeWarning,
+                    stacklevel=4,
+                )
+        return inventory
+
+    def module(self, index: int, into: nn.Module | None, own_buffers: bool) -> nn.Module:
+        self.check_index(index)
+        index %= len(self.decays)
+        mirror = self.mirrors.find(index, into, own_buffers)
+        if mirror is None or not _swap.is_swapped(self):
+            with _swap.lifted(self):
+                values = values_by_name(self.settled().slots, self.shadows, index)
+                arguments = self.model, values, index, into, own_buffers, self._before_a_mirror_runs
+                mirror = mirror or self.mirrors.make(*arguments)
+        return mirror.network
+
+    def copy_to(self, network: nn.Module, index: int) -> None:
+        self.check_index(index)
+        with _swap.lifted(self):
+            values = values_by_name(self.to_be_used().slots, self.shadows, index)
+            slots = check_alike(network, values)
+            write([slot.tensor for slot in slots], [values[slot.names[0]][1] for slot in slots])
+
+    def copy_to_own_model(self, index: int) -> None:
+        self.check_index(index)
+        self.refuse_while_swapped("copy_to")
+        self.to_be_used()
+        self.fence()
+        write([s.slot.tensor for s in self.shadows], [s.value(index) for s in self.shadows])
+        masters = {id(parameter): master for parameter, master in self._pairs()}
+        led = [shadow for shadow in self.shadows if id(shadow.parameter) in masters]
+        write([masters[id(s.parameter)] for s in led], [s.value(index) for s in led])
+        refresh_foreign_masters(self.optimizer)
+
+    def keep_to_the_weights(self) -> None:
+        """Until `begin_averaging`, an average that nobody has written is a copy of the weights."""
+        self._provisional = versions_of(self.shadows)
+
+    def begin_averaging(self, *, weights_are_unstepped: bool) -> None:
+        if self._provisional is not None and weights_are_unstepped:
+            self.settled()
+        self._provisional = None
 
     def check_index(self, index: int) -> None:
         if _checks.count("index", index, -len(self.decays)) >= len(self.decays):
@@ -115,6 +206,9 @@ class Averager:
 
     def adopt(self, shadows: list[Shadow], counts: Counts) -> None:
         self.shadows, self._counts, self._unsure, self._planned = shadows, counts, None, None
+        self._provisional = None
+        if self.mirrors.all:
+            self.follow_model()
 
     def follow_model(self) -> Updater:
         """Matches the averages to the model as it is now."""
@@ -143,6 +237,8 @@ class Averager:
             )
         self.shadows, self._planned = shadows, None
         self._planned = inventory, Updater(shadows, pairs)
+        self.mirrors.link(inventory.slots, shadows, self._before_a_mirror_runs)
+        self._seen = next(((s.slot.tensor, layout(s.slot.tensor)) for s in shadows), None)
         return self._planned[1]
 
     def new_shadow(
@@ -152,6 +248,7 @@ class Averager:
         if old is None:
             check_not_freed(local(live), slot.names[0])
         averaged = is_fractional(live) and (self.average_buffers or not slot.is_buffer)
+        averaged &= not slot.is_direction
         indices = range(len(self.decays) if averaged else 1)
         starts = [old.value(i) if old else live if master is None else master for i in indices]
         reuse = reuse and old is not None and old.averaged == averaged
@@ -173,7 +270,25 @@ class Averager:
         self.refuse_while_swapped("Copying or pickling an EMA")
         if self._planned:
             self._planned[1].settle() if self._read() else self.wait()
-        return {**vars(self), "_planned": None}
+        provisional: dict[int, int] | None = None if self._provisional is None else {}
+        return {**vars(self), "_planned": None, "_provisional": provisional}
+
+    def _catch_up(self) -> None:
+        if self._provisional is None or _swap.is_swapped(self, self.shadows):
+            return
+        versions = versions_of(self.shadows)
+        if any(versions.get(key, old) != old for key, old in self._provisional.items()):
+            self._provisional = None
+        elif not all(map(is_copy_of_its_weights, self.shadows)):
+            for shadow in self.shadows:
+                write(shadow.values, [shadow.slot.tensor] * len(shadow.values))
+            self.keep_to_the_weights()
+            self.mirrors.refresh(self.wait)
+
+    def _before_a_mirror_runs(self) -> None:
+        moved = self._seen is not None and layout(self._seen[0]) != self._seen[1]
+        if (moved or self._provisional is not None) and not _swap.is_swapped(self):
+            self.settled()
 
     def _pairs(self) -> Pairs:
         return () if self.optimizer is None else master_pairs(self.optimizer)
@@ -182,8 +297,9 @@ class Averager:
         self.refuse_while_swapped("update")
         counts = self.counts
         last = counts.steps + _checks.count("steps", steps)
-        weights = [1 - decay_over(decay, counts.steps + 1, last) for decay in self.decays]
-        return weights, Counts(counts.updates + 1, last)
+        decays = tuple([decay_over(decay, counts.steps + 1, last) for decay in self.decays])
+        self._provisional = None
+        return [1 - decay for decay in decays], Counts(counts.updates + 1, last, steps, decays)
 
     def _read(self) -> tuple[Updater, Pass] | None:
         if self._planned is None or not self._planned[0].unchanged():
@@ -220,6 +336,8 @@ class Averager:
             self._counts = counts
         else:
             self._unsure = Verdict(skip), counts
+        if self.mirrors.all:
+            self.mirrors.refresh(self.wait)
 
     @staticmethod
     def _refuse_capture(updater: Updater) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor
 
 from corehooks import _checks
-from corehooks._tensors import local, shard_for
 from corehooks.weights._inventory import Slot
 from corehooks.weights._shadow import Shadow
 
@@ -77,22 +76,15 @@ def unpack(
         "Not in the model, or excluded": sorted({n for each in saved for n in each} - names),
         "Of another shape": misshapen,
     }
-    if any(problems.values()):
-        lines = [f"\n  {title}: {', '.join(items)}" for title, items in problems.items() if items]
-        raise ValueError(
-            f"The EMA state does not fit this model; nothing was loaded.{''.join(lines)}"
-        )
+    _checks.refuse_mismatches(
+        "The EMA state does not fit this model; nothing was loaded.", problems
+    )
     unexplained = [s.names[0] for s in slots if s not in found and frozen.isdisjoint(s.names)]
     if unexplained and "frozen" in state:
         warnings.warn(
             f"The state has no average of {_checks.some_of(unexplained)}, which it does not list "
             "as frozen. torch.distributed.checkpoint reads only what this EMA already has: "
             "unfreeze what was unfrozen in the saved run, and load again.",
-            stacklevel=3,
+            stacklevel=4,
         )
     return found
-
-
-def write(shadow: Shadow, values: Sequence[Tensor]) -> None:
-    for average, value in zip(shadow.values, values, strict=False):
-        local(average).copy_(shard_for(value, average))

@@ -42,8 +42,8 @@ class Ticket:
 class Followers:
     """What both of our optimizers offer an EMA, through `followers_of`."""
 
-    def __init__(self, master_pairs: Callable[[], Pairs]) -> None:
-        self.master_pairs = master_pairs
+    def __init__(self, master_pairs: Callable[[], Pairs], algorithm: Callable[[], str]) -> None:
+        self.master_pairs, self.algorithm = master_pairs, algorithm
         self._waiting: list[Ticket] = []
         self.skipped: Tensor | None = None
         """Not 0 if the device skipped the last step. None if it could not have."""

@@ -9,6 +9,8 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
 
 from corehooks import _checks, _modules
 from corehooks.weights._watch import Watch
@@ -24,6 +26,8 @@ class Slot:
     names: list[str]
     places: list[tuple[dict[str, Any], str]]
     is_buffer: bool
+    is_direction: bool = False
+    """A unit vector of spectral norm. An average of those is shorter, and the weights explode."""
 
     @property
     def tensor(self) -> Tensor:
@@ -50,9 +54,16 @@ class Inventory:
                         raise ValueError(
                             f"{prefix}{key} is not initialised yet. Run one forward pass first."
                         )
+                    if hasattr(tensor, "ds_tensor"):
+                        raise TypeError(
+                            f"DeepSpeed ZeRO-3 has taken {prefix}{key} out of the model, so there "
+                            "is nothing to average. Use ZeRO stage 1 or 2, or FSDP2."
+                        )
                     # One tensor may be the initial value of two buffers that part ways later.
                     identity = (id(holder), key) if is_buffer else id(tensor)
-                    slot = slots.setdefault(identity, Slot([], [], is_buffer))
+                    slot = slots.setdefault(
+                        identity, Slot([], [], is_buffer, _is_direction(module, key))
+                    )
                     slot.names.append(prefix + key)
                     slot.places.append((holder, key))
         self.slots = list(slots.values())
@@ -88,6 +99,15 @@ class Inventory:
     def _describe_buffers(self) -> list[tuple[str, type]]:
         # A forward pass may rebind these.
         return [(key, type(value)) for each in self._buffer_dicts for key, value in each.items()]
+
+
+def _is_direction(module: nn.Module, key: str) -> bool:
+    if isinstance(module, _SpectralNorm):
+        return key in ("_u", "_v")
+    return key.endswith(("_u", "_v")) and any(
+        isinstance(hook, SpectralNorm) and key[:-2] == hook.name
+        for hook in module._forward_pre_hooks.values()
+    )
 
 
 def matches(slot: Slot, patterns: Sequence[str]) -> bool:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain, compress
 
@@ -38,7 +38,13 @@ class Placement:
         backup_device: torch.device | None,
         *,
         exchange: bool = True,
+        keep_buffers: Callable[[], None] | None = None,
     ) -> None:
+        """`keep_buffers` is called once the average has taken the block's buffers."""
+        self._kept = [
+            (s.slot, s.value(index)) for s in shadows if keep_buffers and s.slot.is_buffer
+        ]
+        self._after_keeping, self._versions = keep_buffers, list[int]()
         self.is_in = False
         self._sharded_modules = sharded_modules
         # Buffers get a backup, since a forward pass may change them and the average must not.
@@ -52,7 +58,18 @@ class Placement:
         self._overwrite.forth()
         self.is_in = True
 
+    def note_versions(self) -> None:
+        self._versions = self._exchange.versions()
+
+    def was_written(self) -> bool:
+        return bool(self._versions) and self._versions != self._exchange.versions()
+
     def take_out(self) -> None:
+        if self.is_in and self._after_keeping:
+            _copy(
+                [local(value) for _, value in self._kept], [local(s.tensor) for s, _ in self._kept]
+            )
+            self._after_keeping()
         self.is_in = False
         for module in self._sharded_modules:
             module.reshard()  # type: ignore[operator]
@@ -91,6 +108,9 @@ class _Exchange:
         self._forth = chain(reading.launches([], skip=0) if lives else (), _xor_steps(self._xors))
         self._back: Iterator[object] | None = None
         self._moved: list[tuple[Tensor, Tensor]] = []
+
+    def versions(self) -> list[int]:
+        return list(map(operator.attrgetter("_version"), self._parameters))
 
     def forth(self) -> None:
         _draw(self._forth)

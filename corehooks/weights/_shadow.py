@@ -8,7 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from corehooks._tensors import address, local, placement, shard_for, sharded_like
+from corehooks._tensors import address, has_memory, local, placement, shard_for, sharded_like
+from corehooks.ops._validate import is_whole
 from corehooks.weights._inventory import Slot
 
 
@@ -63,3 +64,28 @@ def conformed(
             continue
         result.append(sharded_like(shard, like))
     return result
+
+
+def versions_of(shadows: Sequence[Shadow]) -> dict[int, int]:
+    averages = (local(shadow.values[0]) for shadow in shadows if shadow.parameter is not None)
+    return {address(average): average._version for average in averages}  # noqa: SLF001
+
+
+def is_copy_of_its_weights(shadow: Shadow) -> bool:
+    """Buffers do not count, as a forward pass changes them."""
+    live, average = local(shadow.slot.tensor), local(shadow.values[0])
+    if shadow.slot.is_buffer or not (has_memory(live) and has_memory(average)):
+        return True
+    return torch.equal(average.to(live), live)
+
+
+def has_drifted(shadow: Shadow) -> bool:
+    """By its first and last element, which allocates nothing."""
+    live, average = local(shadow.slot.tensor), local(shadow.values[0])
+    if not (live.numel() and has_memory(live) and has_memory(average) and is_whole(live)):
+        return False
+    kind = torch.finfo(live.dtype)
+    pairs = (
+        (live[(end,) * live.dim()].item(), average[(end,) * live.dim()].item()) for end in (0, -1)
+    )
+    return any(abs(ours - theirs) > kind.eps * (abs(theirs) + kind.tiny) for ours, theirs in pairs)

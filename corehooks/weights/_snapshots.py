@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import re
+import struct
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -80,7 +81,9 @@ class Reader:
 def reading(path: Path) -> Iterator[Reader]:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing. Put it back, or ask for an earlier iteration.")
+    # zipfile checks each member's CRC-32. A wrong bit in its own records can raise nearly anything.
     damage = (zipfile.BadZipFile, zlib.error, json.JSONDecodeError, KeyError, TypeError, EOFError)
+    damage += (NotImplementedError, RuntimeError, UnicodeError, OSError, struct.error)  # type: ignore[assignment]
     try:
         with zipfile.ZipFile(path) as archive:
             manifest = json.loads(archive.read(_MANIFEST))

@@ -6,8 +6,8 @@ Python can raise KeyboardInterrupt between any two calls, so every step here may
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import ContextDecorator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ContextDecorator, contextmanager
 
 import torch
 from torch import Tensor
@@ -32,6 +32,19 @@ def _parameters(shadows: Sequence[Shadow]) -> list[Tensor]:
     return [shadow.parameter for shadow in shadows if shadow.parameter is not None]
 
 
+@contextmanager
+def lifted(owner: object) -> Iterator[None]:
+    """Brings an EMA's averages home for a moment, inside its blocks."""
+    ours = [swap for swap in _open if swap.owner is owner and swap.wanted]
+    try:
+        for swap in reversed(ours):
+            swap.want(False)
+        yield
+    finally:
+        for swap in ours:
+            swap.want(True)
+
+
 class Block(io.IOBase, ContextDecorator):
     """A `with` block around a swap.
 
@@ -41,9 +54,11 @@ class Block(io.IOBase, ContextDecorator):
 
     def __init__(self, make: Callable[[], Swap]) -> None:
         self._make = make
+        self._swap: Swap | None = None
 
     def __enter__(self) -> None:  # type: ignore[override]
-        steps = self._make().around_a_block()
+        self._swap = self._make()
+        steps = self._swap.around_a_block()
         self.close = steps.close  # type: ignore[method-assign]
         try:
             next(steps)
@@ -51,6 +66,14 @@ class Block(io.IOBase, ContextDecorator):
         except BaseException:
             steps.close()
             raise
+
+    def watch(self) -> None:
+        if self._swap and self._swap.placement:
+            self._swap.placement.note_versions()
+
+    def was_written(self) -> bool:
+        """Whether something has written to the weights that traded places with the average."""
+        return bool(self._swap and self._swap.placement and self._swap.placement.was_written())
 
     def _recreate_cm(self) -> Block:
         return Block(self._make)
@@ -87,6 +110,10 @@ class Swap:
             self.placement.take_out()
             self.placement = None
 
+    def want(self, wanted: bool) -> None:
+        self.wanted = wanted
+        self._arrange()
+
     def _close(self) -> None:
         self.wanted = False
         if self in _open:
@@ -104,6 +131,7 @@ class Swap:
                 and (swap.owner is known.owner or swap.touches(_parameters(known.shadows)))
             ]
         related.sort(key=_open.index)
+        every = list(related)
         # Of one EMA's blocks the innermost counts, and the others' averages must be home for it.
         due = {id(swap.owner): swap for swap in related if swap.wanted}.values()
         while related and (
@@ -117,5 +145,8 @@ class Swap:
         for swap in related:
             if swap in due:
                 swap.put_in()
+        for swap in every if len(every) > 1 else ():  # Their writes are no one else's.
+            if swap.placement is not None:
+                swap.placement.note_versions()
         # Autocast keeps its casts of the weights, whatever their version counters say.
         torch.clear_autocast_cache()

@@ -14,7 +14,11 @@ from torch import Tensor
 
 from corehooks import _checks
 from corehooks._optimizers import Pairs
-from corehooks._tensors import address, any_dtensor, is_dtensor, local, placement, sharded_like
+from corehooks._tensors import (
+    address,
+    any_dtensor,
+    placed_like,
+)
 from corehooks.ops._pass import Pass
 from corehooks.ops._reference import COUNT, REFRESH
 from corehooks.weights._adamw_state import MOMENTS, Columns, state_for
@@ -69,7 +73,7 @@ class FusedAdamW(OptimizerWithMasters):
         self.max_grad_norm: float | None = max_grad_norm
         self.skip_nonfinite: bool = _checks.flag("skip_nonfinite", skip_nonfinite)
         self.grad_norm: Tensor | None = None
-        self.__corehooks_followers__ = Followers(self._master_pairs)
+        self.__corehooks_followers__ = Followers(self._master_pairs, lambda: "AdamW")
         settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {**settings, "maximize": maximize})
 
@@ -115,7 +119,7 @@ class FusedAdamW(OptimizerWithMasters):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self.__corehooks_followers__ = Followers(self._master_pairs)
+        self.__corehooks_followers__ = Followers(self._master_pairs, lambda: "AdamW")
 
     def _load(self, entries: dict[Any, dict[str, Any]], groups: list[dict[str, Any]]) -> None:
         loaded = list(zip(entries.items(), self._parameters(), strict=True))
@@ -130,11 +134,10 @@ class FusedAdamW(OptimizerWithMasters):
         for group in settings:
             _check_group(group)
         for (_, entry), parameter in loaded:
-            own = self.state.pop(parameter, {}).get(MOMENTS[0])
+            own = self.state.pop(parameter, {}).get("step")
             if entry:
                 # Anything but our own is copied, or two optimizers would step the same moments.
-                saved = entry.get(MOMENTS[0])
-                ours = own is not None and saved is not None and _is_view(saved, own)
+                ours = own is not None and address(entry.get("step", 0)) == address(own)
                 self.state[parameter] = state_for(parameter, entry, reuse=ours)
         for group, saved_group in zip(self.param_groups, settings, strict=True):
             group.update(saved_group, params=group["params"])
@@ -250,24 +253,8 @@ def _with_gradients(parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor
     if set(map(type, gradients)) != {Tensor}:
         present = [gradient is not None for gradient in gradients]
         parameters, gradients = (list(compress(each, present)) for each in (parameters, gradients))
-        gradients = list(map(_placed_like, gradients, parameters))
+        gradients = list(map(placed_like, gradients, parameters))
     return parameters, gradients
-
-
-def _placed_like(gradient: Tensor, parameter: Tensor) -> Tensor:
-    """Tensor parallelism leaves some gradients as partial sums."""
-    if (
-        is_dtensor(parameter)
-        and is_dtensor(gradient)
-        and placement(gradient) != placement(parameter)
-    ):
-        shard: Any = local(gradient.redistribute(placements=parameter.placements))
-        return sharded_like(shard.wait() if hasattr(shard, "wait") else shard, parameter)
-    return gradient
-
-
-def _is_view(first: Tensor, second: Tensor) -> bool:
-    return address(local(first)) == address(local(second))
 
 
 def _check_group(group: dict[str, Any]) -> None:

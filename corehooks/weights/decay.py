@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from corehooks import _checks
 Decay = float | Callable[[int], float]
 
 _MAX_SIGMA_REL = 12**-0.5
+_MANY_AVERAGES = 16
 
 
 def power_exponent(sigma_rel: float) -> float:
@@ -31,7 +33,7 @@ def power_exponent(sigma_rel: float) -> float:
     return radius * math.cos(math.acos(3 * q / (p * radius)) / 3) - 7 / 3
 
 
-# Neither schedule is a dataclass, which OmegaConf would take apart in a config's list.
+# No schedule is a dataclass, which OmegaConf would take apart in a config's list.
 class PowerDecay:
     """Power-function EMA, whose length is the share `sigma_rel` of the run so far."""
 
@@ -47,19 +49,93 @@ class PowerDecay:
 
 
 class WarmupDecay:
-    """`min(decay, (1 + t) / (warmup + t))`, which forgets the initial weights sooner."""
+    """`min(decay, (1 + t) / (warmup + t))`, which forgets the initial weights sooner.
 
-    def __init__(self, decay: float, warmup: float = 10) -> None:
+    The first `delay` steps copy the weights, and t counts from there.
+    """
+
+    delay: int = 0
+
+    def __init__(self, decay: float, warmup: float = 10, *, delay: int = 0) -> None:
         self.decay: float = _checks.fraction("decay", decay)
         self.warmup: float = _checks.number("warmup", warmup)
+        self.delay = _checks.count("delay", delay, 0)
         if not self.warmup >= 0:
             raise ValueError(f"warmup must not be negative, but is {warmup}.")
 
     def __call__(self, t: int) -> float:
-        return min(self.decay, (1 + _checks.count("t", t)) / (self.warmup + t))
+        t = _checks.count("t", t) - self.delay
+        return min(self.decay, (1 + t) / (self.warmup + t)) if t > 0 else 0.0
 
     def __repr__(self) -> str:
-        return f"WarmupDecay({self.decay}, warmup={self.warmup:g})"
+        delay = f", delay={self.delay}" if self.delay else ""
+        return f"WarmupDecay({self.decay}, warmup={self.warmup:g}{delay})"
+
+
+class _Schedule:
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{k}={v}' for k, v in vars(self).items())})"
+
+
+class InverseDecay(_Schedule):
+    """`1 - (1 + t / inv_gamma) ** -power`, kept between `min_decay` and `decay`.
+
+    The first `delay` steps copy the weights, and t counts from there.
+    """
+
+    def __init__(
+        self,
+        decay: float = 0.9999,
+        *,
+        inv_gamma: float = 1.0,
+        power: float = 2 / 3,
+        min_decay: float = 0.0,
+        delay: int = 0,
+    ) -> None:
+        self.decay: float = _checks.fraction("decay", decay)
+        self.inv_gamma: float = _checks.positive("inv_gamma", inv_gamma)
+        self.power: float = _checks.positive("power", power)
+        self.min_decay: float = _checks.fraction("min_decay", min_decay)
+        self.delay: int = _checks.count("delay", delay, 0)
+
+    def __call__(self, t: int) -> float:
+        if (t := _checks.count("t", t) - self.delay) <= 0:
+            return 0.0
+        return max(
+            self.min_decay, min(self.decay, 1 - math.pow(1 + t / self.inv_gamma, -self.power))
+        )
+
+
+class CosineDecay(_Schedule):
+    """Rises from `start` to `end` along half a cosine over `steps` steps, as in BYOL and DINO."""
+
+    def __init__(self, start: float, steps: int, end: float = 1.0) -> None:
+        self.start: float = _checks.fraction("start", start)
+        self.steps: int = _checks.count("steps", steps)
+        self.end: float = _checks.fraction("end", end)
+
+    def __call__(self, t: int) -> float:
+        done = min(_checks.count("t", t) - 1, self.steps) / self.steps
+        return self.end - (self.end - self.start) * (1 + math.cos(math.pi * done)) / 2
+
+
+class HalfLifeDecay(_Schedule):
+    """A step's weight halves in `half_life` steps, or in `ramp * t` while that is less."""
+
+    def __init__(self, half_life: float, *, ramp: float | None = None) -> None:
+        self.half_life: float = _checks.positive("half_life", half_life)
+        self.ramp: float | None = None if ramp is None else _checks.positive("ramp", ramp)
+
+    def __call__(self, t: int) -> float:
+        ramped = (self.ramp or math.inf) * _checks.count("t", t)
+        return math.pow(0.5, 1 / min(self.half_life, ramped))
+
+
+class UniformDecay(_Schedule):
+    """`1 - 1 / t`: the plain mean of all steps, as in stochastic weight averaging (SWA)."""
+
+    def __call__(self, t: int) -> float:
+        return 1 - 1 / _checks.count("t", t)
 
 
 DEFAULT_DECAY = PowerDecay(0.1)
@@ -71,6 +147,12 @@ def as_decays(decay: Decay | Sequence[Decay]) -> tuple[Decay, ...]:
     decays: list[Any] = list(decay) if several else [decay]  # type: ignore[arg-type]
     if not decays:
         raise ValueError("decay is an empty list. Give one decay for each average.")
+    if len(decays) > _MANY_AVERAGES and not any(map(callable, decays)):
+        warnings.warn(
+            f"decay has {len(decays)} numbers, and each gets a copy of the weights. For a "
+            "schedule, pass a function of the step, such as lambda t: values[t - 1].",
+            stacklevel=3,
+        )
     for each in decays:
         if isinstance(each, type):
             raise TypeError(f"decay is the class {each.__name__}. Pass an instance of it.")

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, overload
 
 import torch
 from torch import nn
 
 from corehooks import _checks, _modules
-from corehooks.weights import _ema_state
+from corehooks.weights import _loading
 from corehooks.weights._averager import Averager, Counts
 from corehooks.weights._inventory import check_patterns
 from corehooks.weights._swap import Block
 from corehooks.weights.decay import DEFAULT_DECAY, Decay, as_decays
+
+N = TypeVar("N", bound=nn.Module)
 
 
 class EMA:
@@ -52,7 +54,7 @@ class EMA:
             patterns,
             # As a tensor reports it: "cuda" compares unequal to "cuda:0".
             None if device is None else torch.empty(0, device=device).device,
-            skip_nonfinite,
+            _checks.flag("skip_nonfinite", skip_nonfinite),
             optimizer,
         )
         self._averager.follow_model()
@@ -61,6 +63,16 @@ class EMA:
     def num_updates(self) -> int:
         """The updates made so far, without those of skipped steps."""
         return self._averager.counts.updates
+
+    @property
+    def steps(self) -> int:
+        """The optimizer steps that those updates stand for, which is the schedules' t."""
+        return self._averager.counts.steps
+
+    @property
+    def last_decay(self) -> float | None:
+        """The first average's decay in the last update, or None before there was one."""
+        return next(iter(self._averager.counts.last_decays), None)
 
     def update(self, steps: int = 1) -> bool:
         """Moves the averages toward the weights. Returns False if `skip_nonfinite` prevented that.
@@ -90,21 +102,73 @@ class EMA:
         finally:
             ticket.cancel()
 
-    def swapped(self, index: int = 0, *, backup_device: torch.device | str | None = None) -> Block:
+    def swapped(
+        self,
+        index: int = 0,
+        *,
+        backup_device: torch.device | str | None = None,
+        keep_buffers: bool = False,
+    ) -> Block:
         """Inside the block the model has the average's values; after it, its own bit for bit.
 
         Parameters of the average's dtype trade places with it. Others, and buffers, are backed
-        up on `backup_device`: by default, where the averages are.
+        up on `backup_device`: by default, where the averages are. With `keep_buffers`, the
+        average takes the buffers as the block leaves them, as after `update_bn`.
         """
         backup = None if backup_device is None else torch.device(backup_device)
-        return self._averager.swapped(index, backup, exchange=True)
+        return self._averager.swapped(
+            index, backup, True, _checks.flag("keep_buffers", keep_buffers)
+        )
+
+    @overload
+    def module(
+        self, index: int = 0, *, into: None = None, own_buffers: bool = False
+    ) -> nn.Module: ...
+    @overload
+    def module(self, index: int = 0, *, into: N, own_buffers: bool = False) -> N: ...
+    def module(
+        self, index: int = 0, *, into: nn.Module | None = None, own_buffers: bool = False
+    ) -> nn.Module:
+        """A network in eval mode, without gradients, that always holds the average.
+
+        The same call gives the same network. Do not write to its parameters: in fp32 they are the
+        average's own memory.
+
+        Args:
+            into: A network like the model, to use in place of a copy of it. FSDP2 needs this.
+            own_buffers: Leave it its own buffers, such as BatchNorm's, and save them with the EMA.
+        """
+        return self._averager.module(index, into, _checks.flag("own_buffers", own_buffers))
+
+    def copy_to(self, model: nn.Module | None = None, index: int = 0) -> None:
+        """Writes the average into the model and its master weights, or into another like it."""
+        if model is not None:
+            _modules.check_model(model)
+        if model is None or _modules.unwrap(model) is self._averager.model:
+            self._averager.copy_to_own_model(index)
+        else:
+            self._averager.copy_to(model, index)
+
+    def load_average(
+        self, source: Any, index: int | None = None, *, steps: int | None = None
+    ) -> None:
+        """Starts from an existing average. It loads all of it, or raises and changes nothing.
+
+        Args:
+            source: A module or a state dict; an `EMA`, diffusers' `EMAModel`, timm's `ModelEmaV3`,
+                ema-pytorch's `EMA` or torch's `AveragedModel`, or its state; or a checkpoint of
+                Lightning's `WeightAveraging`.
+            index: The average to load. By default, all.
+            steps: The steps that it has seen. By default, its own count if it has one.
+        """
+        _loading.load_average(self._averager, source, index, steps)
 
     def model_state_dict(self, index: int = 0) -> dict[str, Any]:
         """The unwrapped model's state dict, with views of the average in place of the weights."""
         averager = self._averager
         averager.check_index(index)
         averager.refuse_while_swapped("model_state_dict")
-        averager.settled()
+        averager.to_be_used()
         # Put in the weights' places for a moment, so that state-dict hooks work on the average.
         with ExitStack() as restore:
             for shadow in averager.shadows:
@@ -115,27 +179,11 @@ class EMA:
 
     def state_dict(self) -> dict[str, Any]:
         """Views of the averages, and the counts. It loads with `weights_only=True`."""
-        averager = self._averager
-        averager.refuse_while_swapped("state_dict")
-        slots, counts = averager.settled().included, averager.counts
-        return _ema_state.pack(
-            slots, averager.shadows, len(averager.decays), counts.updates, counts.steps
-        )
+        return _loading.state_of(self._averager)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Loads all of `state`, or raises and changes nothing."""
-        averager = self._averager
-        averager.refuse_while_swapped("load_state_dict")
-        slots = averager.settled().included
-        saved = _ema_state.unpack(state, slots, averager.shadows, len(averager.decays))
-        counts = Counts(int(state["num_updates"]), int(state["steps"]))
-        known = {shadow.slot: shadow for shadow in averager.shadows}
-        # The state decides what has an average: freezing may be yet to happen in this run.
-        shadows = [known.get(slot) or averager.new_shadow(slot, None) for slot in saved]
-        with torch.inference_mode(False), torch.no_grad():
-            for shadow in shadows:
-                _ema_state.write(shadow, saved[shadow.slot])
-        averager.adopt(shadows, counts)
+        _loading.load_state(self._averager, state)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_averager" not in state:  # The first release's.
@@ -153,5 +201,4 @@ class EMA:
 
 def averager_of(ema: EMA) -> Averager:
     """The interface that the rest of the package has to an EMA."""
-    averager: Averager = vars(ema)["_averager"]
-    return averager
+    return ema._averager  # noqa: SLF001

@@ -204,7 +204,9 @@ class MasterWeightOptimizer(OptimizerWithMasters):
         self._pairs = {
             id(p): Pair(p, master) for p, master in zip(parameters, masters, strict=True)
         }
-        self.__corehooks_followers__ = Followers(lambda: self._master_pairs)
+        self.__corehooks_followers__ = Followers(
+            lambda: self._master_pairs, lambda: type(self._inner).__name__
+        )
         self._has_stepped = False
 
     def _load(self, entries: dict[Any, dict[str, Any]], groups: list[dict[str, Any]]) -> None:

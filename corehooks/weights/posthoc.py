@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +15,14 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from corehooks import _checks
+from corehooks._files import local_path
 from corehooks.weights import _profiles, _snapshots
 from corehooks.weights.decay import power_exponent
 
 # Of the squared error: a profile that is a tenth off.
 _ROUGH = 0.01
+# Solving takes memory by the square of the averages, and more than these add no precision.
+_MOST_PROFILES = 1024
 
 
 @dataclass(frozen=True)
@@ -53,8 +57,9 @@ def reconstruct_ema(
     exponents = [power_exponent(length) for length in lengths]
     if not exponents:
         raise ValueError("sigma_rel is an empty list. Give at least one length.")
-    folder = Path(directory).expanduser()
+    folder = local_path("directory", directory)
     entries, reach = _history(folder, iteration)
+    entries, reach = _thinned(entries, reach)
     wanted = [(entries[0].profiles[0][0], exponent) for exponent in exponents]
     weights, worst = {}, torch.zeros(len(wanted), dtype=torch.float64, device="cpu")
     for count in {*reach.values()}:
@@ -128,6 +133,17 @@ def _history(folder: Path, iteration: int | None) -> tuple[list[_Entry], dict[st
             if not manifest["previous"] < current:
                 raise ValueError(f"{path} has been renamed. Give it its own name back.")
             current = manifest["previous"]
+
+
+def _thinned(entries: list[_Entry], reach: dict[str, int]) -> tuple[list[_Entry], dict[str, int]]:
+    """Keeps the newest quarter of the allowance as it is, and spreads the rest evenly."""
+    most = max(8, _MOST_PROFILES // len(entries[0].profiles))
+    if len(entries) <= most:
+        return entries, reach
+    dense = most // 4
+    spread = torch.linspace(dense, len(entries) - 1, most - dense, device="cpu").round().long()
+    kept = sorted({*range(dense), *spread.tolist()})
+    return [entries[age] for age in kept], {n: bisect_left(kept, c) for n, c in reach.items()}
 
 
 def _frozen_shapes(path: Path | None, names: set[str]) -> dict[str, tuple[int, ...]]:

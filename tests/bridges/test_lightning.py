@@ -12,7 +12,8 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.data import DataLoader
 
 from corehooks import CallbackError, FunctionCallback, MasterWeightOptimizer
-from corehooks.bridges.lightning import LightningBridge, ModelCallback, _lightning_hooks
+from corehooks.bridges.lightning import LightningBridge, ModelCallback
+from corehooks.bridges.lightning._functions import _lightning_hooks
 from corehooks.callbacks import EarlyStoppingCallback, EMACallback, GradClipCallback
 from corehooks.testing import Recorder
 from tests.bridges.conformance import DECAY, SAVE_EVERY, STEPS, Conformance, Watcher

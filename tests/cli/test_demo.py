@@ -18,7 +18,9 @@ def test_the_average_wins_and_every_element_went_through_the_kernel(capsys, monk
     assert averaged < raw < 3
     assert "Backend: cpu-" in output
     elements = sum(parameter.numel() for parameter in ByteTransformer().parameters())
-    assert [table[:, 0].sum().item() for table, *_ in launches] == [elements] * 300
+    # An average is the last column, after the step's own five, or alone with its source.
+    averaged = [rows for _, rows in launches if len(rows[0]) in (2, 6)]
+    assert [sum(row[-1].numel() for row in rows) for rows in averaged] == [elements] * 300
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from torch.amp import GradScaler
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from corehooks import CallbackGroup, FunctionCallback, Run, Trainer
+from corehooks._metrics import standard as _standard_metrics
 from corehooks.callbacks import IterationLoggerCallback, JSONLLoggerCallback, ProgressBarCallback
-from corehooks.core import _standard_metrics
 from corehooks.testing import Recorder
 from tests.helpers import batches, mse, sgd, small_model
 

@@ -16,13 +16,15 @@ from typing import Any
 from typing_extensions import Self
 
 from corehooks import _modules
+from corehooks._checkpoint import embedded
+from corehooks._config import build_callbacks, locate
+from corehooks._files import check_writable, local_path
 from corehooks.bridges import _storage
 from corehooks.bridges._base import Bridge, wrap
-from corehooks.core.config import build_callbacks, locate
 from corehooks.core.hooks import M
 from corehooks.core.run import Run
 
-_KEY = "corehooks"
+_KEY = embedded.KEY
 _DEPRECATED = ("config", "trainer")
 
 
@@ -106,7 +108,9 @@ class CosmosBridge(Bridge[M]):
             try:
                 return train(*args, **kwargs)
             except BaseException as error:
-                self._end(error)
+                with ExitStack() as ending:  # Its save on pre-emption is followed by sys.exit.
+                    ending.callback(self._end, error)
+                    self._report_saves()
                 raise
 
     def _open(self) -> ExitStack:
@@ -128,6 +132,14 @@ class CosmosBridge(Bridge[M]):
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
         self._open()
         self._model = _modules.unwrap(model)
+        validates = getattr(getattr(self.config, "trainer", None), "run_validation", True)
+        theirs = getattr(
+            getattr(getattr(self._model, "config", None), "ema", None), "enabled", False
+        )
+        if validates and theirs:
+            self._refuse_second_averager("Cosmos's own EMA (model.config.ema.enabled)")
+        if (folder := self._own_folder()) is not None and self._group.run.rank == 0:
+            check_writable("job.path_local", folder.parent)
         self._group.on_train_start(self._model, iteration)
         self._follow_requests(iteration)
 
@@ -243,8 +255,14 @@ class CosmosBridge(Bridge[M]):
         self, model: Any, iteration: int = 0, checkpoint_path: str | None = None
     ) -> None:
         state, self._state, self._model = self._state, None, _modules.unwrap(model)
-        if iteration:  # Otherwise only the weights were loaded, if anything.
+        if not iteration and checkpoint_path:  # Only the weights were loaded.
+            self._load_averages(None, checkpoint_path)
+        if iteration:
+            if state is not None:
+                embedded.verify(state, checkpoint_path)
             if (folder := self._own_folder()) is not None:
+                if checkpoint_path and Path(checkpoint_path).exists():  # Perhaps another job's.
+                    folder = Path(checkpoint_path).parent / _KEY
                 state = _storage.read_folder(folder, self._model, self._group.run, iteration)
             self._saved_step = iteration
             self._restore(state, iteration, checkpoint_path)
@@ -261,7 +279,7 @@ class CosmosBridge(Bridge[M]):
         """Checkpointers other than the plain one do not give back what a callback added."""
         if getattr(getattr(self.config, "checkpoint", None), "type", None) is None:
             return None
-        return Path(self.config.job.path_local, "checkpoints", _KEY)
+        return local_path("job.path_local", self.config.job.path_local) / "checkpoints" / _KEY
 
     def _follow_requests(self, iteration: int) -> None:
         requests = self._group.run.poll()

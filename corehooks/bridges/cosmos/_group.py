@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from corehooks._config import build_callbacks
 from corehooks.bridges.cosmos._bridge import CosmosBridge, is_ours, loaded_hosts, without_deprecated
 from corehooks.core._contract import HOOKS
 from corehooks.core.check import examine, missing_hooks
-from corehooks.core.config import build_callbacks
 from corehooks.core.group import CallbackGroup
 from corehooks.core.hooks import Callback
 

@@ -306,7 +306,7 @@ def differences_that_would_hang_are_errors():
         pytest.raises(CheckpointError, match="ZeroDivision"),
     ):
         if RANK:
-            patch.setattr("corehooks.train._store.write_durably", lambda *_: 1 / 0)
+            patch.setattr("corehooks._checkpoint.store.write_durably", lambda *_: 1 / 0)
         Trainer(max_iter=1, checkpoint_dir=FOLDER / "failing").fit(
             small_model(), sgd, batches(), step=mse
         )

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-import math
 import weakref
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch.distributed as dist
-
-if TYPE_CHECKING:
-    from corehooks.core.run import Run
 
 T = TypeVar("T")
 SAME_CALLBACKS = "Give all ranks the same callbacks, and test run.rank inside them."
 
 _side_groups: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
+
+
+class Ranks(Protocol):
+    """What this module needs of a Run."""
+
+    process_group: dist.ProcessGroup | None
+
+    @property
+    def rank(self) -> int: ...
+    @property
+    def world_size(self) -> int: ...
 
 
 def initialized() -> bool:
@@ -29,12 +36,21 @@ def side_group(group: dist.ProcessGroup | None, purpose: str = "loop") -> dist.P
     if purpose not in groups:
         members = dist.get_process_group_ranks(group)
         some = len(members) < dist.get_world_size()  # Then the others do not come here.
-        groups[purpose] = dist.new_group(members, backend="gloo", use_local_synchronization=some)
+        groups[purpose] = dist.new_group(
+            members, _timeout_of(group), "gloo", use_local_synchronization=some
+        )
     side: dist.ProcessGroup = groups[purpose]
     return side
 
 
-def gather(run: Run, value: T) -> list[T]:
+def _timeout_of(group: Any) -> Any:
+    """torch has no public way to ask. A backend of someone else's may not have one at all."""
+    backends = map(group._get_backend, group._device_types)  # noqa: SLF001
+    timeouts = (getattr(getattr(each, "options", None), "_timeout", None) for each in backends)
+    return max(filter(None, timeouts), default=None)
+
+
+def gather(run: Ranks, value: T) -> list[T]:
     """Every rank's value, on every rank."""
     values = [value] * run.world_size
     if len(values) > 1:
@@ -42,7 +58,7 @@ def gather(run: Run, value: T) -> list[T]:
     return values
 
 
-def agree(run: Run, what: str, value: object, cure: str) -> None:
+def agree(run: Ranks, what: str, value: object, cure: str) -> None:
     """Raises on every rank unless all have the same value."""
     values = gather(run, value)
     for rank, other in enumerate(values):
@@ -51,21 +67,3 @@ def agree(run: Run, what: str, value: object, cure: str) -> None:
                 f"The ranks differ in {what}, and would wait for each other without end: rank 0 "
                 f"has {values[0]!r}, and rank {rank} has {other!r}. {cure}"
             )
-
-
-class RankCheck:
-    """Part of every group: turns a hang at the first logging step into an error at the start."""
-
-    priority = math.inf
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-
-    def on_train_start(self, model: object, iteration: int = 0) -> None:
-        run = self._run
-        agree(
-            run,
-            "their metric listeners",
-            f"one that logs every {run.logging_iter} steps" if run._metrics.enabled else "none",
-            SAME_CALLBACKS,
-        )

@@ -1,31 +1,30 @@
-"""corehooks callbacks inside Lightning."""
+"""Our callbacks as one of Lightning's."""
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import math
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
+from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from torch import Tensor
 
-from corehooks import _checks, _modules
+from corehooks import _modules
+from corehooks._checkpoint import embedded
 from corehooks.bridges import _storage
 from corehooks.bridges._base import BACKWARD_HOOKS, LOADING_HOOKS, STEP_HOOKS, Bridge, Loaders, wrap
-from corehooks.callbacks._binding import MODEL, RUN, Binding
-from corehooks.callbacks._compiling import Compiler
-from corehooks.core.check import CallbackError
+from corehooks.bridges._pins import Pins
+from corehooks.bridges.lightning import _handover
 from corehooks.core.hooks import M
 from corehooks.weights._swap import holds_an_average
-
-__all__ = ["LightningBridge", "ModelCallback"]
-
-_KEY = "corehooks"
 
 
 class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
@@ -39,11 +38,19 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._guard = ExitStack()
-        if holds_an_average(pl_module.parameters()):
-            wrap(self._guard, trainer.strategy, "load_model_state_dict", _refuse_to_load)
+        self._model, self._loaded = _modules.unwrap(pl_module), None
+        wrap(
+            self._guard,
+            trainer.strategy,
+            "load_model_state_dict",
+            functools.partial(self._load_model, trainer),
+        )
         if stage not in ("fit", "validate"):
             return
-        self._model = _modules.unwrap(pl_module)
+        if any(isinstance(each, WeightAveraging) for each in trainer.callbacks):
+            self._refuse_second_averager("Lightning's WeightAveraging")
+        if _handover.has_own_processes(trainer):
+            self._unshare_averages()
         self._configure(trainer.log_every_n_steps, dict(pl_module.hparams))
         self._writes_later = isinstance(trainer.strategy.checkpoint_io, AsyncCheckpointIO)
         self._warn_of(*LOADING_HOOKS)
@@ -91,6 +98,8 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         self._end_forward()
+        if _only_accumulates(trainer):
+            return
         schedulers = (config.scheduler for config in trainer.lr_scheduler_configs)
         scheduler = next((each for each in schedulers if each.optimizer is optimizer), None)
         self._before_step(optimizer, scheduler, _scaler(trainer), self._iteration)
@@ -151,6 +160,14 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._end()
+        if stage in ("fit", "validate") and _handover.has_own_processes(trainer):
+            state = _storage.embeddable({"callbacks": self._group.state_dict()}, self._group.run)
+            _handover.send_home(trainer, self._place(trainer), state["callbacks"])
+
+    def __corehooks_receive__(self, state: dict[str, Any], model: Any) -> None:
+        self._group.load_state_dict(state)
+        for averaging in self._averagings().values():
+            averaging.start_if_loaded(model)
 
     def _end(self, error: BaseException | None = None) -> None:
         guard, self._guard = self._guard, None
@@ -159,23 +176,51 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._model = _modules.unwrap(pl_module)
-        state = _storage.embeddable(self._gather_state(), self._group.run)
-        checkpoint.setdefault(_KEY, {})[self._place(trainer)] = state
+        state = _storage.embeddable(self._gather_state(trainer.optimizers), self._group.run)
+        checkpoint.setdefault(embedded.KEY, {})[self._place(trainer)] = state
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._session is not None:
-            self._loaded = (
-                checkpoint.get(_KEY, {}).get(self._place(trainer)),
-                checkpoint["global_step"],
+        """Lightning does not fire this for a weights-only file, so `_load_model` does the work."""
+
+    def _load_model(
+        self, trainer: Any, load: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        if holds_an_average(self._model.parameters()):
+            raise RuntimeError(
+                "Loading a checkpoint inside swapped() would overwrite the average. Pass the "
+                "model, and no ckpt_path."
             )
-        # In a fit, that waits for the optimizer and for the model to reach its device.
-        if trainer.state.fn == "validate":
+        state = checkpoint.get(embedded.KEY, {}).get(self._place(trainer))
+        if state is not None:
+            embedded.verify(state, trainer.ckpt_path)
+        fitting, theirs = trainer.state.fn == "fit", None
+        if fitting and "current_model_state" in checkpoint:  # Its "state_dict" is the average.
+            theirs = {key: checkpoint[key] for key in ("state_dict", "averaging_state")}
+            checkpoint = {**checkpoint, "state_dict": checkpoint["current_model_state"]}
+        load(checkpoint, *args, **kwargs)
+        if state is None and theirs is not None:
+            for averaging in self._averagings(for_snapshots=False).values():
+                averaging.start_from = theirs, None
+        if self._session is not None:
+            self._loaded = state, checkpoint.get("global_step", 0)
+        else:
+            self._load_averages(state, trainer.ckpt_path)
+        if not fitting:  # A fit waits for the optimizer, and for the model to reach its device.
             self._apply_loaded(trainer)
+            for averaging in self._averagings().values():
+                if averaging.apply_at_end:
+                    averaging.apply(self._model)
 
     def _apply_loaded(self, trainer: Any) -> None:
         loaded, self._loaded = self._loaded, None
         if loaded is not None:
             self._restore(*loaded, trainer.ckpt_path)
+
+    def _unshare_averages(self) -> None:
+        """Spawned ranks get the parent's tensors in shared memory, and each would update them."""
+        for averaging in self._averagings().values():
+            if averaging.ema is not None:
+                averaging.loaded, averaging.ema = copy.deepcopy(averaging.ema.state_dict()), None
 
     def _place(self, trainer: Any) -> str:
         bridges = [each for each in trainer.callbacks if isinstance(each, LightningBridge)]
@@ -203,21 +248,28 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
 
     def _follow_requests(self, trainer: Any) -> None:
         requests = self._group.run.poll()
+        self._pins.note()
         trainer.should_stop |= requests.stop
         if requests.checkpoint:
             folder = (
                 getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
             )
-            trainer.save_checkpoint(
-                os.path.join(folder, f"requested-step={trainer.global_step}.ckpt")
-            )
+            path = os.path.join(folder, f"requested-step={trainer.global_step}.ckpt")
+            if requests.only_pinned and "://" not in path:
+                path = str(Pins.place_for(Path(folder), trainer.global_step, ".ckpt"))
+            trainer.save_checkpoint(path)
 
 
-def _refuse_to_load(*arguments: Any, **keywords: Any) -> None:
-    raise RuntimeError(
-        "Loading a checkpoint inside swapped() would overwrite the average. Pass the model, and "
-        "no ckpt_path."
-    )
+def _only_accumulates(trainer: Any) -> bool:
+    """A strategy that accumulates by itself is sent through the optimizer on each micro-batch."""
+    if not (
+        trainer.strategy.handles_gradient_accumulation
+        and trainer.lightning_module.automatic_optimization
+    ):
+        return False
+    if boundary := getattr(trainer.strategy.model, "is_gradient_accumulation_boundary", None):
+        return not boundary()  # DeepSpeed counts on across the end of an epoch.
+    return bool(trainer.fit_loop._should_accumulate())  # noqa: SLF001
 
 
 def _scaler(trainer: Any) -> Any:
@@ -230,44 +282,3 @@ def _split(outputs: Any) -> tuple[Any, Any]:
         return outputs, outputs.get("loss", outputs.get("val_loss"))
     is_loss = isinstance(outputs, Tensor) and outputs.numel() == 1
     return ({}, outputs) if is_loss or outputs is None else (outputs, None)
-
-
-def _lightning_hooks() -> dict[str, inspect.Signature]:
-    functions = inspect.getmembers(pl.Callback, inspect.isfunction)
-    signatures = {name: inspect.signature(function) for name, function in functions}
-    return {name: each for name, each in signatures.items() if "pl_module" in each.parameters}
-
-
-class ModelCallback(pl.Callback):  # type: ignore[misc]
-    """`ModelCallback(on_train_start=function, ...)`, for any hook of Lightning's own.
-
-    Functions are bound as those of `FunctionCallback` are. `trainer` is Lightning's.
-    """
-
-    def __init__(self, **functions: Callable[..., object] | None) -> None:
-        self._signatures = _lightning_hooks()
-        self._compiler = Compiler(steps_only=True)
-        self._bindings: dict[str, Binding] = {}
-        names = {hook: list(each.parameters)[1:] for hook, each in self._signatures.items()}
-        elsewhere = {name for parameters in names.values() for name in parameters}
-        for hook, function in functions.items():
-            if hook not in names:
-                raise CallbackError(
-                    f"{hook} is no hook of Lightning's.{_checks.nearest(hook, names, 0)}"
-                )
-            if function is not None:
-                self._bindings[hook] = Binding(hook, function, names[hook], elsewhere)
-        for hook in (*self._bindings, "teardown", "on_exception"):
-            setattr(self, hook, functools.partial(self._call, hook))
-
-    def _call(self, hook: str, /, *args: Any, **kwargs: Any) -> None:
-        try:
-            if binding := self._bindings.get(hook):
-                bound = self._signatures[hook].bind(self, *args, **kwargs)
-                bound.apply_defaults()
-                model, trainer = bound.arguments["pl_module"], bound.arguments["trainer"]
-                result = binding({**bound.arguments, MODEL: model, RUN: trainer})
-                self._compiler.take_result(hook, model, result)
-        finally:
-            if hook in ("teardown", "on_exception"):
-                self._compiler.undo()

@@ -1,0 +1,42 @@
+"""The checksum of state that lies inside another trainer's file, which nothing else verifies."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from corehooks._checkpoint.folders import CheckpointError
+from corehooks._tensors import has_memory, raw_bytes
+
+KEY = "corehooks"
+
+
+def sealed(state: dict[str, Any]) -> dict[str, Any]:
+    return {**state, "checksum": _checksum(state, 0)}
+
+
+def verify(state: Mapping[str, Any], where: object) -> None:
+    """The first release wrote none."""
+    content = {key: value for key, value in state.items() if key != "checksum"}
+    if "checksum" in state and state["checksum"] != _checksum(content, 0):
+        raise CheckpointError(
+            f"The callbacks' state in {where} is damaged: its checksum is wrong. Use an earlier "
+            "checkpoint. If you edited it, also delete its 'checksum' entry."
+        )
+
+
+def _checksum(value: Any, running: int) -> int:
+    if type(value) is Tensor and value.layout == torch.strided and has_memory(value):
+        return zlib.crc32(raw_bytes(value), _checksum((str(value.dtype), *value.shape), running))
+    if isinstance(value, dict | list | tuple) and type(value).__module__ == "builtins":
+        for part in value.items() if isinstance(value, dict) else value:
+            running = _checksum(part, running)
+        return running
+    if isinstance(value, dict) and type(value).__module__ == "collections":
+        return _checksum(dict(value), running)
+    plain = type(value) in (str, int, float, bool, bytes, type(None))
+    return zlib.crc32(ascii(value).encode(), running) if plain else running

@@ -1,0 +1,89 @@
+"""Reads other trainers' files without their code, and without running any."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from corehooks._checkpoint.folders import CheckpointError
+
+
+class _Inert:
+    """Stands in for any class that a file names, and only keeps what it is given."""
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> _Inert:
+        return super().__new__(cls)
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        for part in state if isinstance(state, tuple) else [state]:
+            vars(self).update(part if isinstance(part, dict) else {})
+
+
+def load_file(path: Path) -> Any:
+    """With `weights_only=True`. Objects such as a model's config come as empty shells."""
+    try:
+        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        shells = [(_shell_for(name), name) for name in names]
+        with torch.serialization.safe_globals(shells):  # type: ignore[arg-type]
+            return torch.load(path, "cpu", weights_only=True, mmap=True)
+    except (OSError, RuntimeError, ValueError, EOFError, pickle.UnpicklingError) as error:
+        raise CheckpointError(
+            f"{path} is no checkpoint that can be read safely: {error}"
+        ) from error
+
+
+def _shell_for(name: str) -> Any:
+    # torch fills only its own kinds of dict.
+    return (
+        (lambda *arguments: OrderedDict())
+        if name == "collections.defaultdict"
+        else type("Shell", (_Inert,), {})
+    )
+
+
+class _Metadata(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        known = vars(torch).get(name) if module == "torch" else None
+        return (
+            known
+            if known is torch.Size or isinstance(known, torch.dtype)
+            else type(name, (_Inert,), {})
+        )
+
+
+def load_distributed(folder: Path, prefix: str = "") -> dict[str, Any]:
+    """The entries of a torch.distributed.checkpoint whose keys have this prefix, each whole."""
+    try:
+        with (folder / ".metadata").open("rb") as file:
+            metadata = _Metadata(file).load()
+        state: dict[str, Any] = {}
+        for index, place in metadata.storage_data.items():
+            if index.fqn.startswith(prefix):
+                with (folder / place.relative_path).open("rb") as file:
+                    file.seek(place.offset)
+                    part = torch.load(io.BytesIO(file.read(place.length)), "cpu", weights_only=True)
+                _put(state, index, part, metadata.state_dict_metadata[index.fqn])
+    except (OSError, RuntimeError, AttributeError, EOFError, pickle.UnpicklingError) as error:
+        raise CheckpointError(f"The checkpoint {folder} cannot be read: {error!r}") from error
+    return {name.removeprefix(prefix): value for name, value in state.items()}
+
+
+def _put(state: dict[str, Any], index: Any, part: Any, described: Any) -> None:
+    if not isinstance(part, Tensor) or part.shape == getattr(described, "size", part.shape):
+        state[index.fqn] = part
+        return
+    if index.fqn not in state:
+        state[index.fqn] = part.new_empty(described.size)
+    spans = (
+        slice(start, start + size) for start, size in zip(index.offset, part.shape, strict=True)
+    )
+    state[index.fqn][tuple(spans)] = part

@@ -1,0 +1,1 @@
+"""Takes weights out of any checkpoint that we took part in."""

@@ -1,0 +1,168 @@
+"""The raw weights, their masters or an average, as a plain state dict."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from corehooks import _checks
+from corehooks._checkpoint import folders
+from corehooks._checkpoint.folders import CheckpointError
+from corehooks._export.sources import Source, sources_at
+from corehooks._files import local_path
+from corehooks.weights import _ema_state
+
+DTYPES = ("float32", "bfloat16", "float16", "float64")
+_ADAPTER = re.compile(r"\.(modules_to_save\.)?default(?=\.|$)")  # peft leaves it out of its files.
+
+
+def read_weights(
+    path: str | os.PathLike[str],
+    ema: int | None = None,
+    *,
+    masters: bool = False,
+    dtype: torch.dtype | str | None = None,
+) -> dict[str, Any]:
+    """A state dict on the CPU, read without the model's code or its ranks.
+
+    The checkpoint may be `Trainer`'s, Lightning's, Hugging Face's, OLMo-core's or Cosmos's.
+
+    Args:
+        path: One checkpoint, or a folder of numbered ones for its newest.
+        ema: The number of an average, counted through all callbacks. By default, the raw weights.
+        masters: The fp32 master weights, in place of the raw weights that are rounded from them.
+        dtype: What to cast the floating-point tensors to. By default, as they were saved.
+    """
+    index = _checks.optional_count("ema", ema, 0)
+    target = None if dtype is None else _checks.dtype("dtype", dtype, DTYPES)
+    if _checks.flag("masters", masters) and index is not None:
+        raise ValueError("An average is in fp32 already. Ask for it or for the masters, not both.")
+    checkpoint, weights = local_path("path", path), dict[str, Any]()
+    sources = sources_at(checkpoint)
+    with folders.reading(checkpoint):
+        parts = _new_in_each(sources)
+    for source, names in zip(sources, parts, strict=True):
+        if names or source is sources[0]:
+            chosen = _raw(source, masters) if index is None else _average(source, index)
+            with folders.reading(checkpoint):
+                weights |= source.fetch({name: chosen[name] for name in names})
+    if target is None:
+        return weights
+    cast = {id(t): t.to(target) for t in weights.values() if _is_float(t)}  # Ties stay ties.
+    return {name: cast.get(id(value), value) for name, value in weights.items()}
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _new_in_each(sources: list[Source]) -> list[list[str]]:
+    """Ranks may hold other layers, as pipeline stages do, but one name must mean one parameter."""
+    first: dict[str, Source] = {}
+    for source in sources:
+        for name, value in source.weights.items():
+            earlier = first.setdefault(name, source)
+            if earlier is source or not (source.stored and earlier.stored):
+                continue
+            if source.stored.is_parameter(value) and (
+                source.stored.key_of(value) != earlier.stored.key_of(earlier.weights[name])
+                and not _same(source.fetch(value), earlier.fetch(earlier.weights[name]))
+            ):
+                raise CheckpointError(
+                    f"The ranks saved different values as {name}, so there is no one model. Name "
+                    "each stage's layers as they are in the whole model."
+                )
+    return [[name for name in each.weights if first[name] is each] for each in sources]
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and bool(first.isclose(second, 0, 0, equal_nan=True).all())
+
+
+def _callback_states(source: Source) -> list[dict[str, Any]]:
+    """Those of EMACallbacks, and then those kept for snapshots."""
+    states = (each for group in source.groups for each in group["callbacks"]["callbacks"].values())
+    ours = [each for each in states if isinstance(each, dict) and "pending_steps" in each]
+    return sorted((each for each in ours if each.get("ema")), key=lambda each: "snapshots" in each)
+
+
+def _average(source: Source, index: int) -> dict[str, Any]:
+    emas = [each["ema"] for each in _callback_states(source)]
+    for ema in emas:
+        _checks.state_version("an EMA's state", ema, _ema_state.VERSION)
+    ours = [(ema, int(key)) for ema in emas for key in ema["averages"]]
+    count = len(ours) + len(source.other_averages)
+    if not count:
+        raise CheckpointError(
+            "this checkpoint has no average: it had no EMACallback, or none had started."
+        )
+    if index >= count:
+        raise CheckpointError(f"there is no average {index}: choose from 0 to {count - 1}.")
+    if index >= len(ours):
+        return source.other_averages[index - len(ours)]
+    if not ours[index][0]["num_updates"]:
+        warnings.warn(
+            "This average was never updated: it is the weights at its start.", stacklevel=3
+        )
+    return _overlaid(source.weights, _ema_state.tensors_of(*ours[index]))
+
+
+def _overlaid(weights: Mapping[str, Any], others: Mapping[str, Tensor]) -> dict[str, Any]:
+    renamed = {name if name in weights else _ADAPTER.sub("", name): t for name, t in others.items()}
+    # Some files hold a tied weight under only one of its names, and an adapter's has no buffer.
+    placed = {id(tensor) for name, tensor in renamed.items() if name in weights}
+    adapter = renamed.keys() != others.keys()
+    strays = [
+        n for n, t in others.items() if id(t) not in placed and (_ADAPTER.search(n) or not adapter)
+    ]
+    if strays:
+        raise CheckpointError(
+            f"the model stores {_checks.some_of(strays)} in another form, which takes its code to "
+            "make. Resume the run, and save ema.model_state_dict()."
+        )
+    return {name: renamed.get(name, raw) for name, raw in weights.items()}
+
+
+def _raw(source: Source, masters: bool) -> dict[str, Any]:
+    """After `apply_at_end` the model's entries are the average, and the raw ones lie beside it."""
+    state = next((each for each in _callback_states(source) if "raw" in each), None)
+    if state is None:
+        return _with_masters(source) if masters else source.weights
+    raw = source.fetch(state["raw"])
+    raw |= {
+        alias: raw[name] for alias, name in state["ema"].get("aliases", {}).items() if name in raw
+    }
+    weights = source.fetch(_overlaid(source.weights, raw))
+    return weights if masters else _in_the_dtypes_of(weights, source.weights)
+
+
+def _in_the_dtypes_of(weights: dict[str, Any], like: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: t.to(like[name].dtype) if _is_float(t) else t for name, t in weights.items()}
+
+
+def _with_masters(source: Source) -> dict[str, Any]:
+    names: list[Any] = next(filter(None, (group.get("optimized") for group in source.groups)), [])
+    found = {}
+    for optimizer, named in zip(source.optimizers(), names, strict=False):
+        for group, group_names in zip(optimizer["param_groups"], named, strict=True):
+            for key, name in zip(group["params"], group_names, strict=True):
+                if "master_weight" in optimizer["state"].get(key, {}) and name in source.weights:
+                    found[name] = optimizer["state"][key]["master_weight"]
+    if not found:
+        raise CheckpointError(
+            "this checkpoint has no master weights that can be named. Those of a FusedAdamW or "
+            "MasterWeightOptimizer can, under the Trainer, Lightning or Hugging Face."
+        )
+    weights, found = source.fetch([source.weights, found])
+    # A master that no longer rounds to its weight is out of date, as the next step would find.
+    fresh = {
+        id(weights[n]): m.where(m.to(weights[n].dtype) == weights[n], weights[n].float())
+        for n, m in found.items()
+    }
+    return {name: fresh.get(id(value), value) for name, value in weights.items()}

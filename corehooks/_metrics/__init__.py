@@ -1,0 +1,1 @@
+"""Recording metrics, reducing them over the ranks, and the standard ones."""

@@ -1,0 +1,267 @@
+"""Derives the standard metrics from the hooks, and logs all metrics when they are due.
+
+A group runs this only if one of its callbacks listens to metrics.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from time import perf_counter
+from typing import Any, ClassVar, Protocol
+
+from torch import Tensor
+
+from corehooks import _ranks
+from corehooks._metrics.store import Metrics, combine
+from corehooks._modules import unwrap
+from corehooks._optimizers import leaf_optimizers
+
+_TRAIN_RATIO = ("train_objective_numerator", "train_objective_denominator")
+_VALIDATION_RATIOS = {
+    "val/loss": ("val_objective_numerator", "val_objective_denominator"),
+    "val/token_ce": ("val_token_ce_sum", "val_n_valid_tokens"),
+}
+_OPTIMIZERS_NORM = "optim/grad_norm of the optimizer"
+_SECOND_NAMES = {"train/loss": "train/loss_avg", "val/loss": "val/objective"}
+
+
+class Settings(_ranks.Ranks, Protocol):
+    """What this module needs of a Run."""
+
+    logging_iter: int
+    batch_size: Callable[[Any], float | Tensor]
+
+
+class Loggers(Protocol):
+    def on_before_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None: ...
+    def on_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None: ...
+
+
+def first_dimension(batch: Any) -> int:
+    """The first dimension of the batch's first tensor that has one, or else 1."""
+    size = _first_dimension(batch)
+    return 1 if size is None else size
+
+
+def _first_dimension(batch: Any) -> int | None:
+    if isinstance(batch, Tensor):
+        return batch.size(0) if batch.dim() else None
+    if isinstance(batch, list | tuple):
+        parts: Any = batch
+    elif isinstance(batch, Mapping):
+        parts = batch.values()
+    else:
+        parts = [getattr(batch, name) for name in getattr(batch, "__dataclass_fields__", ())]
+    for part in parts:
+        if (size := _first_dimension(part)) is not None:
+            return size
+    return None
+
+
+class RankCheck:
+    """Part of every group: turns a hang at the first logging step into an error at the start."""
+
+    priority = math.inf
+
+    def __init__(self, metrics: StandardMetrics) -> None:
+        self._metrics = metrics
+
+    def on_train_start(self, model: object, iteration: int = 0) -> None:
+        run, logs = self._metrics.run, self._metrics.store.enabled
+        kind = f"one that logs every {run.logging_iter} steps" if logs else "none"
+        _ranks.agree(run, "their metric listeners", kind, _ranks.SAME_CALLBACKS)
+
+
+class StandardMetrics:
+    """The one owner of a group's metrics."""
+
+    # Timers enclose no callback, and logging comes after all of them.
+    priority: ClassVar[dict[str, float]] = {
+        **dict.fromkeys(
+            (
+                "on_after_dataloading",
+                "on_after_forward",
+                "on_after_backward",
+                "on_before_zero_grad",
+                "on_validation_start",
+                "on_save_checkpoint_start",
+            ),
+            math.inf,
+        ),
+        **dict.fromkeys(
+            (
+                "on_train_start",
+                "on_before_dataloading",
+                "on_before_forward",
+                "on_before_backward",
+                "on_before_optimizer_step",
+                "on_training_step_end",
+                "on_validation_end",
+                "on_save_checkpoint_end",
+                "on_train_end",
+            ),
+            -math.inf,
+        ),
+    }
+
+    def __init__(self, run: Settings, group: Loggers, store: Metrics | None = None) -> None:
+        self.run, self._group, self.store = run, group, store or Metrics()
+        self._heard = self.store.enabled
+        self._seconds: dict[str, float] = {}
+        self._steps = 0
+        self._section_start = self._pause_start = 0.0
+        self._step_start: float | None = None
+        self._saw_batch = False
+        self._grad_scaler: Any = None
+        self._host_logger: Callable[[dict[str, float]], None] | None = None
+
+    @property
+    def heard(self) -> bool:
+        """Whether a callback listens to metrics. If nobody does, none are recorded."""
+        return self._heard
+
+    @heard.setter
+    def heard(self, heard: bool) -> None:
+        self._heard, self.store.enabled = heard, heard or self._host_logger is not None
+
+    @property
+    def host_logger(self) -> Callable[[dict[str, float]], None] | None:
+        return self._host_logger
+
+    @host_logger.setter
+    def host_logger(self, logger: Callable[[dict[str, float]], None] | None) -> None:
+        self._host_logger, self.store.enabled = logger, self._heard or logger is not None
+
+    def on_train_start(self, model: Any, iteration: int) -> None:
+        self._step_start = perf_counter()
+
+    def _start_section(self, *arguments: Any) -> None:
+        self._section_start = perf_counter()
+
+    on_before_dataloading = on_before_forward = on_before_backward = _start_section
+
+    def on_after_dataloading(self, iteration: int) -> None:
+        self._add_time("timer/dataloading", self._section_start)
+
+    def on_after_forward(self, iteration: int) -> None:
+        self._add_time("timer/forward", self._section_start)
+
+    def on_after_backward(self, model: Any, iteration: int) -> None:
+        self._add_time("timer/backward", self._section_start)
+
+    def on_before_optimizer_step(
+        self, model: Any, optimizer: Any, scheduler: Any, grad_scaler: Any, iteration: int
+    ) -> None:
+        groups = getattr(optimizer, "param_groups", None)
+        if groups is None:
+            groups = [g for o in leaf_optimizers(optimizer) for g in getattr(o, "param_groups", ())]
+        for index, group in enumerate(groups):
+            if (rate := group.get("lr")) is not None:
+                name = f"optim/lr_{index}" if index else "optim/lr"
+                self.store.record(name, rate, 1, "last")
+        self._grad_scaler = grad_scaler
+        self._section_start = perf_counter()
+
+    def on_before_zero_grad(
+        self, model: Any, optimizer: Any, scheduler: Any, iteration: int
+    ) -> None:
+        self._add_time("timer/optimizer_step", self._section_start)
+        if isinstance(norm := getattr(optimizer, "grad_norm", None), Tensor):
+            # A skipped step's norm must not swamp the mean.
+            skips = getattr(optimizer, "skip_nonfinite", False) or (
+                self._grad_scaler is not None and self._grad_scaler.is_enabled()
+            )
+            self.store.record(_OPTIMIZERS_NORM, norm, norm.isfinite() if skips else 1)
+
+    def on_training_step_batch_end(
+        self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int
+    ) -> None:
+        self._saw_batch = True
+        if isinstance(output_batch, Mapping) and any(key in output_batch for key in _TRAIN_RATIO):
+            self._record_ratio("train/loss", _TRAIN_RATIO, output_batch)
+        elif loss is not None:
+            self.store.record("train/loss", loss, self.run.batch_size(data_batch))
+
+    def on_training_step_end(
+        self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int
+    ) -> None:
+        if not self._saw_batch:  # This loop fires no hook per micro-batch.
+            self.on_training_step_batch_end(model, data_batch, output_batch, loss, iteration)
+        self._saw_batch = False
+        start, self._step_start = self._step_start, perf_counter()
+        if start is not None:
+            self._add_time("timer/iteration", start)
+        self._steps += 1
+        if iteration % self.run.logging_iter == 0:
+            self.log(iteration)
+
+    def _pause(self, *arguments: Any) -> None:
+        self._pause_start = perf_counter()
+
+    def _resume(self, *arguments: Any) -> None:
+        if self._step_start is not None and self._pause_start:
+            self._step_start += perf_counter() - self._pause_start
+        self._pause_start = 0.0
+
+    # Validation and saving are no part of a step's time.
+    on_validation_start = on_save_checkpoint_start = _pause
+    on_save_checkpoint_end = _resume
+
+    def on_validation_step_end(
+        self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int
+    ) -> None:
+        user_model = unwrap(model) if hasattr(model, "_modules") else model
+        if getattr(user_model, "emits_exact_validation_stats", False):
+            for name, keys in _VALIDATION_RATIOS.items():
+                self._record_ratio(name, keys, output_batch)
+        elif loss is not None:
+            self.store.record("val/loss", loss, self.run.batch_size(data_batch))
+
+    def on_validation_end(self, model: Any, iteration: int) -> None:
+        if "val/loss" not in self.log(iteration):
+            warnings.warn(
+                "Validation gave no loss on any rank, so there is no val/loss.", stacklevel=3
+            )
+        self._resume()
+
+    def on_train_end(self, model: Any, iteration: int) -> None:
+        self.log(iteration)
+
+    def log(self, iteration: int) -> set[str]:
+        """Every rank makes the same collectives, whatever it has recorded. Returns the names."""
+        totals = self.store.take()
+        if norm := totals.pop(_OPTIMIZERS_NORM, None):  # A callback's is from before its own clip.
+            totals.setdefault("optim/grad_norm", norm)
+        if self._steps:
+            totals |= {name: ("mean", time, self._steps) for name, time in self._seconds.items()}
+            self._seconds, self._steps = {}, 0
+        if self._grad_scaler is not None:
+            totals["optim/grad_scale"] = "last", self._grad_scaler.get_scale(), 1
+            self._grad_scaler = None
+        metrics = combine(_ranks.gather(self.run, totals))
+        names = set(metrics)
+        if metrics:
+            copies = {new: metrics[old] for old, new in _SECOND_NAMES.items() if old in metrics}
+            self._emit(copies | metrics, iteration)
+        return names
+
+    def _emit(self, metrics: dict[str, float], iteration: int) -> None:
+        if self.host_logger:
+            self.host_logger(metrics)
+        else:
+            metrics = {"iteration": iteration, **metrics}
+            self._group.on_before_log_metrics(metrics, iteration)
+            self._group.on_log_metrics(metrics, iteration)
+
+    def _add_time(self, name: str, start: float) -> None:
+        if start:  # A loop may fire a section's last hook without its first.
+            self._seconds[name] = self._seconds.get(name, 0.0) + perf_counter() - start
+            self._section_start = 0.0
+
+    def _record_ratio(self, name: str, keys: tuple[str, str], output_batch: Any) -> None:
+        for key in keys:
+            if not isinstance(output_batch, Mapping) or key not in output_batch:
+                raise KeyError(f"output_batch has no {key!r}, which the exact {name} needs.")
+        self.store.record_ratio(name, *(output_batch[key] for key in keys))
