@@ -14,7 +14,7 @@ from mypy.errorcodes import ErrorCode
 from mypy.nodes import CallExpr, Context, Expression, MemberExpr, TypeInfo
 from mypy.plugin import FunctionContext, FunctionSigContext, MethodContext, MethodSigContext, Plugin
 from mypy.subtypes import is_subtype
-from mypy.types import CallableType, Instance, NoneType, Type, get_proper_type
+from mypy.types import CallableType, Instance, Type, get_proper_type
 
 from corehooks._static import syntax
 from corehooks._static.judge import ANY, CALLBACK, Judge
@@ -124,8 +124,7 @@ def _check_construction(call: FunctionContext) -> Type:
 
 def _is_config_entry(given: Type) -> bool:
     proper = get_proper_type(given)
-    is_mapping = isinstance(proper, Instance) and proper.type.has_base("typing.Mapping")
-    return is_mapping or isinstance(proper, NoneType)
+    return isinstance(proper, Instance) and proper.type.has_base("typing.Mapping")
 
 
 def _check_add(call: MethodContext) -> Type:

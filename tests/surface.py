@@ -1,13 +1,19 @@
-"""Lists a module's public names and signatures, to compare with the record in tests/public.
+"""Lists a module's public names and signatures, to compare with the records in tests/public.
 
-Programs rely on each recorded line. Add lines, or optional parameters at the end; remove nothing.
+Programs rely on each line in tests/public/released. Add names, or optional parameters at the end.
 """
 
+import hashlib
 import inspect
+import re
 from importlib import import_module
 
 from tests.helpers import ROOT
 
+RECORDS = ROOT / "tests/public"
+RELEASED = (
+    "61b0f7c62748b751"  # The hash of the last release's records, which only a release may replace.
+)
 DUNDERS = {"__init__", "__call__", "__enter__", "__exit__"}
 DUNDERS |= {"__getitem__", "__iter__", "__len__", "__contains__"}
 
@@ -16,8 +22,11 @@ class Text(str):
     __repr__ = str.__str__
 
 
-def signature(function):
-    """Without annotations and addresses, which differ from one Python to the next."""
+def signature(function, released=None):
+    """Without annotations and addresses, which differ from one Python to the next.
+
+    With a `released` line, also without new parameters that a caller of that cannot notice.
+    """
 
     def bare(parameter):
         default = parameter.default
@@ -25,7 +34,16 @@ def signature(function):
             default = Text("...")
         return parameter.replace(annotation=parameter.empty, default=default)
 
-    return str(inspect.Signature(map(bare, inspect.signature(function).parameters.values())))
+    def is_new(parameter):
+        known = released is None or re.search(rf"[( *]{parameter.name}[=,)]", released)
+        return not known and parameter.default is not parameter.empty
+
+    parameters = list(map(bare, inspect.signature(function).parameters.values()))
+    positional = [each for each in parameters if each.kind <= each.VAR_POSITIONAL]
+    rest = [each for each in parameters[len(positional) :] if not is_new(each)]
+    while positional and is_new(positional[-1]):
+        positional.pop()
+    return str(inspect.Signature(positional + rest))
 
 
 def members(kind):
@@ -40,20 +58,41 @@ def members(kind):
     return {name: found[name] for name in sorted(found) if name[0] != "_" or name in DUNDERS}
 
 
-def lines_of(name, value):
-    if inspect.isfunction(value):
-        return [f"{name}{signature(value)}"]
-    if not inspect.isclass(value):
-        return [name]
-    inner = [lines_of(f"{name}.{key}", member) for key, member in members(value).items()]
-    return [name, *(line for lines in inner for line in lines)]
+def entries_of(name, value):
+    yield name, value
+    for key, member in members(value).items() if inspect.isclass(value) else ():
+        yield from entries_of(f"{name}.{key}", member)
+
+
+def entries(module_name):
+    module = import_module(module_name)
+    return dict(
+        entry for name in module.__all__ for entry in entries_of(name, getattr(module, name))
+    )
+
+
+def line_of(name, value, released=None):
+    return f"{name}{signature(value, released)}" if inspect.isfunction(value) else name
 
 
 def surface(module_name):
-    module = import_module(module_name)
-    return [line for name in module.__all__ for line in lines_of(name, getattr(module, name))]
+    return [line_of(*entry) for entry in entries(module_name).items()]
+
+
+def broken(released, now):
+    """The released lines that no longer hold."""
+    named = {line.partition("(")[0]: line for line in released}
+    return [old for n, old in named.items() if n not in now or line_of(n, now[n], old) != old]
 
 
 def assert_surface_is_as_recorded(module_name):
-    recorded = (ROOT / "tests/public" / f"{module_name}.txt").read_text().splitlines()
-    assert surface(module_name) == recorded
+    files = sorted((RECORDS / "released").iterdir())
+    assert (
+        hashlib.sha256("".join(f.read_text() for f in files).encode()).hexdigest()[:16] == RELEASED
+    )
+    released, current = (
+        (folder / f"{module_name}.txt").read_text().splitlines()
+        for folder in (RECORDS / "released", RECORDS)
+    )
+    assert (lost := broken(released, entries(module_name))) == [], lost
+    assert surface(module_name) == current

@@ -3,7 +3,7 @@ import pytest
 from corehooks.core._contract import HOOKS
 from tests.helpers import ROOT, python
 from tests.pages import run_page
-from tests.surface import assert_surface_is_as_recorded
+from tests.surface import assert_surface_is_as_recorded, broken
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -19,6 +19,22 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("suffix", ["", ".callbacks", ".ops", ".testing"])
 def test_public_names_and_signatures_stay(suffix):
     assert_surface_is_as_recorded(f"corehooks{suffix}")
+
+
+@pytest.mark.parametrize(
+    ("now", "fits"),
+    [
+        ({"f": lambda a, b=1, new=2, *, other=0, c=3: None, "g": 1}, True),
+        ({}, False),
+        ({"f": lambda a, b=1: None}, False),
+        ({"f": lambda a, b=2, *, c=3: None}, False),
+        ({"f": lambda a, new=2, b=1, *, c=3: None}, False),
+        ({"f": lambda a, b=1, *, c=3, needed: None}, False),
+        ({"f": lambda a, *, b=1, c=3: None}, False),
+    ],
+)
+def test_the_released_record_allows_only_additions(now, fits):
+    assert (broken(["f(a, b=1, *, c=3)"], now) == []) == fits
 
 
 def test_the_page_of_hooks_follows_from_the_protocols():
@@ -51,6 +67,7 @@ print(*sorted(set(sys.modules) - before))
         "safetensors",
         "nvtx",
         "mypy",
+        "tensorboard",
     ]
     slow = ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.tensor"]
     assert "corehooks.weights.ema" in loaded

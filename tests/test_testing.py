@@ -81,3 +81,26 @@ def test_a_recorder_of_some_hooks():
     group.on_train_start("model")
     group.on_train_end("model", iteration=3)
     assert recorder.calls == [("on_train_end", {"model": "model", "iteration": 3})]
+
+
+def test_a_callback_is_exercised_beside_its_siblings_on_the_users_own_model():
+    class Sampler:
+        def on_attach(self, run):
+            self.run = run
+
+        def on_validation_end(self, model, iteration):
+            self.sample = self.run.find(EMACallback).ema.module()(torch.arange(3))
+
+    own = {
+        "make_model": lambda: torch.nn.Embedding(3, 2),
+        "batches": [torch.tensor([0, 2]), torch.tensor([1, 1])],
+        "step": lambda model, batch: model(batch).square().mean(),
+    }
+    exercise(Sampler, make_others=lambda: [EMACallback(0.5)], **own)
+    with pytest.raises(AssertionError, match="no EMACallback"):
+        exercise(Sampler, **own)
+
+
+def test_ignoring_what_does_not_exist_gets_a_warning():
+    with pytest.warns(UserWarning, match="'stated'"):
+        exercise(Careful, ignore="stated")

@@ -6,6 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -43,7 +44,8 @@ def read_weights(
     target = None if dtype is None else _checks.dtype("dtype", dtype, DTYPES)
     if _checks.flag("masters", masters) and index is not None:
         raise ValueError("An average is in fp32 already. Ask for it or for the masters, not both.")
-    checkpoint, weights = local_path("path", path), dict[str, Any]()
+    local_path("path", path)  # Refuses a URL.
+    checkpoint, weights = Path(path).expanduser(), dict[str, Any]()
     sources = sources_at(checkpoint)
     with folders.reading(checkpoint):
         parts = _new_in_each(sources)

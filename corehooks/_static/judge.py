@@ -73,7 +73,7 @@ class Judge:
             isinstance(proper, types.FunctionLike) and proper.is_type_obj()
         ):
             return [f"{self.show(proper)} is a class. Pass an instance of it"]
-        if isinstance(proper, types.FunctionLike | types.NoneType):
+        if isinstance(proper, types.FunctionLike):
             return [f"{self.show(proper)} has no hook at all"]
         if isinstance(proper, Instance) and proper.type.fullname != "builtins.object":
             return [problem for _, problem in self.problems_by_member(proper)]
@@ -190,7 +190,7 @@ def _declared(protocol: TypeInfo | None) -> dict[str, CallableType]:
         name: get_proper_type(find_member(name, instance, instance))
         for base in protocol.mro
         for name, symbol in base.names.items()
-        if isinstance(symbol.node, nodes.FuncDef)
+        if isinstance(symbol.node, nodes.FuncDef | nodes.Decorator)
         and not name.startswith("_")
         and name not in STATE_METHODS
     }

@@ -27,7 +27,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
     """`Trainer(callbacks=[HFBridge([...])])`, or `HFBridge([...]).attach(trainer)` afterwards.
 
     The Trainer's own callbacks see no batch, loss, error or start of an evaluation. So this wraps
-    its `train`, `evaluate` and `predict` until `detach`, and while those run, other methods as needed.
+    its `train`, `evaluate` and `predict` until `detach`, and other methods while those run.
     """
 
     _HOST = "Hugging Face"

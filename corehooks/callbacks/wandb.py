@@ -32,6 +32,7 @@ class WandBCallback(Attached):
         self._init_arguments = init_arguments
         self._id: str | None = None
         self._wandb_run: Any = None
+        self._last_row, self._logs_alone = (-1, -1), True  # That row's step and iteration.
         self._is_ours = self._aborted = self._warned = False
 
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
@@ -57,11 +58,13 @@ class WandBCallback(Attached):
 
     def on_app_end(self) -> None:
         wandb_run, self._wandb_run = self._wandb_run, None
-        if wandb_run is not None and self._is_ours:
-            try:
+        try:
+            if wandb_run is not None and self._is_ours:
                 wandb_run.finish(exit_code=int(self._aborted))
-            except Exception as error:
-                self._warn(error)
+            elif wandb_run is not None and self._logs_alone and wandb_run.step == self._last_row[0]:
+                wandb_run.log({}, commit=True)
+        except Exception as error:
+            self._warn(error)
 
     def state_dict(self) -> dict[str, Any]:
         return {"version": _STATE_VERSION, "id": self._id}
@@ -91,7 +94,7 @@ class WandBCallback(Attached):
             ) from error
         self._id = self._wandb_run.id
         self._wandb_run.define_metric("iteration")
-        self._defined, self._last_row = set[str](), (-1, -1)
+        self._defined, self._last_row, self._logs_alone = set[str](), (-1, -1), True
         if self._is_ours:
             self._wandb_run.define_metric("*", step_metric="iteration")
 
@@ -100,6 +103,7 @@ class WandBCallback(Attached):
         for name in metrics.keys() - self._defined - {"iteration"}:
             self._wandb_run.define_metric(name, step_metric="iteration")
             self._defined.add(name)
+        self._logs_alone &= self._wandb_run.step == max(self._last_row[0], 0)
         step = max(iteration, self._wandb_run.step)
         step += step == self._last_row[0] and iteration != self._last_row[1]
         self._wandb_run.log({**metrics, "iteration": iteration}, step=step)

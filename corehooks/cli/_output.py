@@ -20,9 +20,12 @@ from corehooks.cli._errors import UsageError, reporting
 
 def check_destination(name: str, given: str | os.PathLike[str]) -> Path:
     """For a file. It fails before the long part, not after it."""
-    with reporting(ValueError, OSError):
+    with reporting(ValueError):
         path = local_path(name, given)
+    try:
         check_writable(name, path.parent)
+    except OSError as error:
+        raise UsageError(f"cannot write {given}: {error}") from error
     return path
 
 
@@ -40,7 +43,7 @@ def check_output(given: str, source: str) -> Path:
         if path.samefile(read) or (
             theirs and re.match(r"step|checkpoint|iter_|train", path.parent.name)
         ):
-            raise UsageError(f"{path} is a part of {read}. Choose another name.")
+            raise UsageError(f"{given} is a part of {source}. Choose another name.")
     return check_destination("the output", path)
 
 

@@ -141,12 +141,16 @@ class Checkpointer:
         self._group.on_save_checkpoint(loop.model, extras)
         snapshot = _state.take_snapshot(loop, extras, copy=policy.async_save, finite=self._finite)
         if policy.async_save:
-            threading.Thread(
-                target=save.write, args=(snapshot, policy.keep_last), daemon=True
-            ).start()
+            # No daemon: one that is inside torch when Python exits aborts the process.
+            writer = threading.Thread(target=save.write, args=(snapshot, policy.keep_last))
+            try:
+                writer.start()
+            finally:  # Ctrl-C may come just as it has started.
+                self._pending = save if writer.ident else None
         else:
             save.write(snapshot, policy.keep_last)
-        self._pending, self._saved_iteration = save, loop.iteration
+            self._pending = save
+        self._saved_iteration = loop.iteration
         self._group.on_save_checkpoint_end(loop.model, loop.iteration)
         if not policy.async_save:
             self._finish()

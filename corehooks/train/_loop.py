@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -91,21 +91,31 @@ class Loop:
 
     def _validation_batches(self, loader: Any) -> Iterator[Any]:
         """Half a validation gives a wrong score, so it goes on if a signal kills the workers."""
-        start, done = _random.get_state(self.device), 0
+        start, done, survived = _random.get_state(self.device), 0, 0
+        batches: Iterable[Any] | None = loader
+        while True:
+            try:
+                if batches is None:
+                    batches = self._again(loader, start, done)
+                for batch in batches:
+                    yield batch
+                    done += 1
+                return
+            except _DEAD_WORKERS:
+                if len(self.signalled) == survived:
+                    raise
+                batches, survived = None, len(self.signalled)
+
+    def _again(self, loader: Any, start: dict[str, Any], done: int) -> Iterator[Any]:
+        """A new pass in the same order, without the batches that are done."""
+        now = _random.get_state(self.device)
+        _random.set_state(start, self.device)
         try:
-            for batch in loader:
-                yield batch
-                done += 1
-        except _DEAD_WORKERS:
-            if not self.signalled:
-                raise
-            now = _random.get_state(self.device)
-            _random.set_state(start, self.device)
             forget_workers(loader)
-            again = iter(loader)
-            deque(itertools.islice(again, done), maxlen=0)
+            deque(itertools.islice(batches := iter(loader), done), maxlen=0)
+        finally:
             _random.set_state(now, self.device)
-            yield from again
+        return cast(Iterator[Any], batches)
 
     def _next_batch(self) -> Any:
         if self._surviving_signal(self.stream.has_run_out):
@@ -119,13 +129,16 @@ class Loop:
         return batch
 
     def _surviving_signal(self, fetch: Callable[[], Any]) -> Any:
-        try:
-            return fetch()
-        except _DEAD_WORKERS:
-            if not self.signalled:
-                raise
-            self.stream.restart_workers()  # They got the signal too.
-            return fetch()
+        survived = 0
+        while True:
+            try:
+                if survived:
+                    self.stream.restart_workers()  # They got the signal too.
+                return fetch()
+            except _DEAD_WORKERS:
+                if len(self.signalled) == survived:
+                    raise
+                survived = len(self.signalled)
 
     def _next_epoch(self) -> None:
         self.end_epoch()

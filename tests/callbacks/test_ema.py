@@ -78,7 +78,7 @@ def test_the_average_equals_a_float64_replay(kind, options, skipped, updates):
 def test_a_due_update_shares_the_write_back_and_gives_the_bits_of_two_passes(launches):
     options = {"decay": 0.8, "update_iter": 3, "start_iter": 5}
     fused, plain = EMACallback(**options), EMACallback(**options)
-    plain._cadence._steps_several = True  # Then it waits for the step to end.
+    plain._averaging.cadence._steps_several = True  # Then it waits for the step to end.
     results = []
     for callback in (plain, fused):
         torch.manual_seed(0)

@@ -4,6 +4,7 @@ import logging
 import math
 import re
 import sys
+import tracemalloc
 
 import pytest
 import torch
@@ -73,3 +74,17 @@ def test_a_resume_leaves_no_duplicate_or_torn_row_and_loses_none(tmp_path, newli
 def test_a_full_disk_does_not_end_training():
     with pytest.warns(UserWarning, match="training goes on.*No space"):
         JSONLLoggerCallback("/dev/full").on_log_metrics({"a": 1.0})
+
+
+def test_resuming_a_long_log_takes_constant_memory(tmp_path):
+    path = tmp_path / "m.jsonl"
+    with path.open("w") as file:
+        file.writelines(f'{{"iteration": {n}, "note": "{"x" * 999}"}}\n' for n in range(1, 8001))
+    tracemalloc.start()
+    try:
+        JSONLLoggerCallback(path).on_train_start(None, 6000)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < path.stat().st_size / 20
+    assert [len(rows(each)) for each in sorted(tmp_path.iterdir())] == [6000, 2000]

@@ -97,3 +97,9 @@ def test_containers_are_searched_and_only_current_masters_are_copied(launches):
     LowPrecisionCallback(dtype=BF16).on_before_zero_grad(None, container, None)
     assert [bool(param.any()) for param in params] == [True, True, False, False, False, False]
     assert len(launches) == 2
+
+
+def test_an_exclusion_that_names_nothing_gets_a_warning():
+    callback = LowPrecisionCallback(dtype="bf16", exclude="timesteps")
+    with pytest.warns(UserWarning, match="Did you mean 'timestep'"):
+        callback.on_training_step_start(torch.nn.Linear(1, 1), {"timestep": torch.ones(1)})

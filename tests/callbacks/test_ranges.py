@@ -1,5 +1,6 @@
 import json
 from contextlib import suppress
+from types import SimpleNamespace
 
 import nvtx
 import pytest
@@ -30,9 +31,19 @@ def ranges(monkeypatch):
 
 
 def test_nvtx_ranges(ranges):
-    fit(NVTXCallback(synchronize=True))
+    fit(NVTXCallback())
     assert ranges[::2] == [*PHASES, *PHASES, "optimizer_step"]
     assert ranges[1::2] == [None] * 7
+
+
+@pytest.mark.parametrize("synchronize", [False, True])
+def test_synchronize_waits_just_before_each_end_of_a_range(ranges, monkeypatch, synchronize):
+    cuda = SimpleNamespace(is_initialized=lambda: True, synchronize=lambda: ranges.append("wait"))
+    monkeypatch.setattr(nvtx_module, "torch", SimpleNamespace(cuda=cuda))
+    with CallbackGroup([NVTXCallback(synchronize)]) as group:
+        group.on_before_forward()
+        group.on_after_forward()
+    assert ranges == (["wait", "forward", "wait", None] if synchronize else ["forward", None])
 
 
 @pytest.mark.parametrize(

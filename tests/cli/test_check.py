@@ -78,3 +78,24 @@ def test_the_built_ins(capsys):
 def test_a_target_that_is_not_there(capsys, target, message):
     assert main(["check", target]) == 2
     assert message in capsys.readouterr().err
+
+
+GOOD = "class C:\n    def on_train_start(self, model, iteration=0): ...\n"
+BAD = GOOD.replace("start", "strat")
+
+
+@pytest.mark.parametrize(
+    ("files", "code"),
+    [
+        ({"a/callbacks.py": GOOD, "b/callbacks.py": BAD}, 1),
+        ({"logging.py": f"import logging\nlogging.getLogger()\n{GOOD}"}, 0),
+        ({"json.py": BAD}, 1),
+        ({"my callbacks.v2.py": f"\ufeff{GOOD}".replace("\n", "\r\n")}, 0),
+        ({"script.py": f"{BAD}raise SystemExit(0)"}, 2),
+    ],
+)
+def test_the_very_file_that_is_named_is_checked(tmp_path, files, code):
+    for name, source in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(source.encode())
+    assert main(["check", *files]) == code

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from corehooks.cli import main
+from corehooks.cli import _demo_model, main
 from corehooks.cli._demo_model import ByteTransformer, read_text
 from corehooks.ops import _plain
 
@@ -19,7 +19,9 @@ def test_the_average_wins_and_every_element_went_through_the_kernel(capsys, monk
     assert "Backend: cpu-" in output
     elements = sum(parameter.numel() for parameter in ByteTransformer().parameters())
     # An average is the last column, after the step's own five, or alone with its source.
-    averaged = [rows for _, rows in launches if len(rows[0]) in (2, 6)]
+    averaged = [
+        rows for op, rows in launches if (op, len(rows[0])) in (("average", 2), ("adamw", 6))
+    ]
     assert [sum(row[-1].numel() for row in rows) for rows in averaged] == [elements] * 300
 
 
@@ -27,20 +29,30 @@ def test_the_average_wins_and_every_element_went_through_the_kernel(capsys, monk
     "content",
     [
         codecs.BOM_UTF8 + TEXT.encode(),
-        TEXT.replace("\n", "\r\n").encode("utf-16"),
+        TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode(),
     ],
-    ids=["bom", "utf-16", "cr"],
+    ids=["bom", "crlf", "cr"],
 )
 def test_text_as_people_save_it(tmp_path, content):
     (tmp_path / "a.txt").write_bytes(content)
     assert read_text(tmp_path / "a.txt") == TEXT.encode()
 
 
-def test_a_small_file_in_an_old_encoding_trains(tmp_path, capsys):
-    (tmp_path / "my notes.txt").write_bytes(TEXT.encode("cp1252"))
+def test_a_small_file_trains_and_a_long_one_says_how_much_is_used(tmp_path, capsys, monkeypatch):
+    (tmp_path / "my notes.txt").write_text(TEXT, encoding="utf-8")
+    monkeypatch.setattr(_demo_model, "_MAXIMUM_CHARACTERS", 6000)
     assert main(["demo", str(tmp_path / "my notes.txt"), "--steps", "2"]) == 0
-    assert "after 2 steps" in capsys.readouterr().out
+    output = capsys.readouterr()
+    assert "after 2 steps" in output.out
+    assert "first 6,000 characters" in output.err
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_gets_the_cure(tmp_path, capsys, encoding):
+    (tmp_path / "a.txt").write_bytes(TEXT.encode(encoding))
+    assert main(["demo", str(tmp_path / "a.txt")]) == 2
+    assert "Save it as UTF-8" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

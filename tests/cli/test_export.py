@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from corehooks import Trainer, reconstruct_ema
+from corehooks import Trainer, read_weights, reconstruct_ema
 from corehooks.callbacks import EMACallback, EMASnapshotCallback
 from corehooks.cli import main
 from tests.helpers import assert_same, batches, mse, sgd, small_model
@@ -39,6 +39,9 @@ def test_an_average_that_the_model_stores_in_another_form_is_refused(tmp_path, c
         (["nowhere", "out.pt"], "no checkpoint in nowhere"),
         (["run", "out.bin"], "ends in .pt or .safetensors"),
         (["run", "out.pt", "--ema"], "has no average"),
+        (["run", "out.pt", "--masters"], "no master weights"),
+        (["run", "out.pt", "--dtype", "int4"], "must be one of float32"),
+        (["out.pt", "other.pt"], "is no checkpoint"),
         (["run/step-00000001", "out.pt"], "damaged: rank-0.pt is missing"),
         (["run", "run/step-00000002/rank-0.pt"], "is a part of run"),
         (["run", "out.pt/deeper.pt"], "cannot write"),
@@ -87,3 +90,30 @@ def test_a_package_that_safetensors_files_need_is_named(monkeypatch, capsys, pac
     monkeypatch.setitem(sys.modules, package, None)
     assert main(["export", "run", "out.safetensors"]) == 2
     assert package in capsys.readouterr().err.partition("pip install")[2]
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "run out.pt --ema",
+        "--ema run out.pt",
+        "run --ema 0 out.pt",
+        "--ema=0 run --dtype fp32 out.pt",
+    ],
+)
+def test_options_may_stand_anywhere(tmp_path, monkeypatch, words):
+    monkeypatch.chdir(tmp_path)
+    trainer = Trainer([averaging := EMACallback(0.5)], max_iter=2, checkpoint_dir="run")
+    trainer.fit(small_model(), sgd, batches(), step=mse)
+    assert main(["export", *words.split()]) == 0
+    assert_same(torch.load("out.pt"), dict(averaging.ema.model_state_dict()))
+
+
+@pytest.mark.parametrize("masters", [True, "fused"])
+def test_masters_and_another_dtype(tmp_path, masters):
+    state, out = job.train(tmp_path, masters=masters), tmp_path / "out.pt"
+    assert main(["export", str(tmp_path), str(out), "--masters"]) == 0
+    exported = torch.load(out)
+    assert_same(exported["body.0.weight"], state["optimizer"][1]["master_weight"])
+    assert exported["second.weight"].data_ptr() == exported["first.weight"].data_ptr()
+    assert_same(read_weights(tmp_path, masters=True, dtype="BF16"), state["model"])

@@ -1,11 +1,12 @@
 from dataclasses import dataclass
 
 import pytest
+import torch
 import yaml
 from omegaconf import OmegaConf
 
 from corehooks import CallbackError, CallbackGroup, Run, build_callbacks
-from corehooks.callbacks import EMACallback, ProgressBarCallback
+from corehooks.callbacks import EMACallback, GradClipCallback, ProgressBarCallback
 
 LOADERS = [yaml.safe_load, OmegaConf.create]
 
@@ -50,7 +51,7 @@ function:
 """.replace("\n", "\r\n")
     built = build_callbacks(load(text))
     assert list(built) == ["ema", "bar", "named", "function"]
-    assert (repr(built["ema"]._decays), built["ema"]._start_iter) == (
+    assert (repr(built["ema"]._averaging.decays), built["ema"]._start_iter) == (
         "(0.999, PowerDecay(0.05))",
         1000,
     )
@@ -105,3 +106,49 @@ def test_an_error_names_the_entry_and_the_cure(load, entry, message, tmp_path, m
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(CallbackError, match=f"Callback 'mine'.*{message}"):
         build_callbacks(load(f"mine: {entry}"))
+
+
+class Sampler:
+    def __init__(self, ema=None):
+        self.given = ema
+
+    def on_attach(self, run):
+        self.run = run
+
+    def on_train_start(self, model, iteration):
+        self.found = self.run.find(EMACallback)
+
+
+def test_a_sibling_is_the_runs_own_whether_it_is_found_or_interpolated():
+    config = OmegaConf.create(f"""
+sampler: {{_target_: {__name__}.Sampler, ema: "${{ema}}"}}
+ema: {{_target_: corehooks.callbacks.EMACallback, _convert_: all}}
+unused: null
+""")
+    group = CallbackGroup({**build_callbacks(config), "also": None})
+    group.on_train_start(torch.nn.Linear(1, 1))
+    assert group["sampler"].given is group["sampler"].found is group["ema"]
+    assert len(group) == 2
+    with pytest.raises(RuntimeError, match=r"built a second time.*run.find"):
+        assert EMACallback().ema
+    with pytest.raises(LookupError, match="no ProgressBarCallback"):
+        group.run.find(ProgressBarCallback)
+    group.add(EMACallback())
+    with pytest.raises(LookupError, match=r"2 EMACallback.*by its name"):
+        group.run.find(EMACallback)
+
+
+def test_flags_infinity_and_dtypes_as_people_type_them():
+    def build(name, arguments):
+        return build_callbacks(
+            yaml.safe_load(f"[{{_target_: corehooks.callbacks.{name}, {arguments}}}]")
+        )
+
+    assert build("GradClipCallback", "max_norm: inf, norm_type: .inf")
+    assert build("LowPrecisionCallback", "dtype: BF16")
+    with pytest.raises(CallbackError, match="true or false, without quotes"):
+        build("NVTXCallback", "synchronize: 'false'")
+    with pytest.raises(TypeError, match="must be True or False"):
+        EMACallback(skip_nonfinite="false")
+    with pytest.raises(TypeError, match=r"write math\.inf"):
+        GradClipCallback("inf")

@@ -4,12 +4,14 @@ import pickle
 import sys
 from dataclasses import dataclass
 from typing import ClassVar, Protocol, get_args
+from unittest import mock
 
 import pytest
 
 import corehooks
 from corehooks import Callback, CallbackError, CallbackGroup, CosmosHooks, Run, missing_hooks
 from corehooks.core._contract import HOOKS
+from corehooks.core._dispatch import compile_hook
 
 
 @dataclass
@@ -269,3 +271,26 @@ def test_requests_are_reported_once_and_blocks_until_all_are_lifted():
     run.unblock_ephemeral_checkpoints(second)
     assert run.poll() == corehooks.Requests()
     assert not run.poll()
+
+
+def test_adding_callbacks_one_by_one_examines_and_compiles_each_a_fixed_number_of_times():
+    class Counted:
+        looks = 0
+
+        @property
+        def priority(self):
+            Counted.looks += 1
+            return 0
+
+        def on_before_forward(self, iteration):
+            calls.append(self)
+
+    group, calls, looks = CallbackGroup(), [], []
+    with mock.patch("corehooks.core.group.compile_hook", wraps=compile_hook) as compiling:
+        for _ in range(2):
+            for _ in range(250):
+                group.add(Counted())
+            looks.append(Counted.looks)
+        group.on_before_forward()
+    assert (looks[1], len(calls)) == (2 * looks[0], 500)
+    assert sum(len(call.args[1]) for call in compiling.call_args_list) < 2 * 500

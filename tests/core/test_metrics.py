@@ -85,16 +85,17 @@ def test_the_training_loss_is_a_weighted_mean(micro_batches, loss):
     assert rows[0]["train/loss"] == rows[0]["train/loss_avg"] == loss
 
 
+def series(group):
+    return group._roster.metrics.store._series
+
+
 def test_bf16_losses_are_detached_summed_wide_and_safe_from_later_changes():
     group, rows = listening(logging_iter=1000)
     for iteration in range(1, 1001):
         loss = torch.full((1,), 1.5, dtype=torch.bfloat16, requires_grad=True) * 1
         step(group, iteration, (3, {}, loss))
         loss.zero_()
-        assert (
-            iteration == 1000
-            or not group.run._metrics._series["train/loss"][1].tensor.requires_grad
-        )
+        assert iteration == 1000 or not series(group)["train/loss"][1].tensor.requires_grad
     assert [row["train/loss"] for row in rows] == [1.5]
 
 
@@ -106,7 +107,7 @@ def test_nothing_is_read_back_between_logging_steps_or_kept_without_a_listener()
         step(group, iteration, (2, {}, value))
         for how in ("mean", "sum", "max", "last"):
             group.run.record(how, value, value, how)
-    assert all(total.tensor.is_meta for _, total, _ in group.run._metrics._series.values())
+    assert all(total.tensor.is_meta for _, total, _ in series(group).values())
 
     class Forbid(TorchDispatchMode):
         __torch_dispatch__ = mock.Mock(side_effect=AssertionError)
@@ -115,7 +116,7 @@ def test_nothing_is_read_back_between_logging_steps_or_kept_without_a_listener()
     with Forbid():
         group.run.record("unheard", value)
         group.on_training_step_end(None, value, {}, value, 100)
-    assert "unheard" not in group.run._metrics._series
+    assert "unheard" not in series(group)
 
 
 def test_what_the_trainer_logs_and_when():

@@ -20,9 +20,9 @@ from torch.utils.data import (
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from corehooks import CheckpointError, FunctionCallback, Trainer
+from corehooks._checkpoint import folders
 from corehooks.callbacks import EMACallback
 from corehooks.testing import Recorder
-from corehooks.train import _folders
 from tests.helpers import assert_same, batches, cloned, mse, sgd, small_model
 from tests.train.programs import job
 
@@ -34,7 +34,8 @@ def fit(folder, *callbacks, model=None, optimizer=sgd, **settings):
 
 
 def saved(folder):
-    return [path.name.removeprefix("step-").lstrip("0") for path in sorted(folder.iterdir())]
+    names = sorted({*os.listdir(folder)} - {".corehooks-lock"})
+    return [name.removeprefix("step-").lstrip("0") for name in names]
 
 
 def own_generator(*arguments, **options):
@@ -103,7 +104,7 @@ def test_an_async_save_reports_later_from_the_training_thread_and_holds_its_own_
     tmp_path, monkeypatch
 ):
     release, reports, model, weights = threading.Event(), [], small_model(), {}
-    write = _folders.partial_for
+    write = folders.partial_for
 
     def held_up(folder):
         release.wait()
@@ -118,7 +119,7 @@ def test_an_async_save_reports_later_from_the_training_thread_and_holds_its_own_
     def success(run, iteration, elapsed_time):
         reports.append((iteration, run.iteration, threading.current_thread(), elapsed_time))
 
-    monkeypatch.setattr(_folders, "partial_for", held_up)
+    monkeypatch.setattr(folders, "partial_for", held_up)
     watcher = FunctionCallback(on_training_step_end=step_end, on_save_checkpoint_success=success)
     fit(tmp_path, watcher, model=model, save_iter=2, async_save=True)
     assert [(report[0], report[2]) for report in reports] == [

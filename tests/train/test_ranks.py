@@ -50,6 +50,11 @@ def test_the_loop_metrics_and_callbacks_on_two_ranks(tmp_path):
         "embedded_state_loads_on_every_rank",
         "requests_and_hooks_reach_every_rank",
         "differences_that_would_hang_are_errors",
+        "byol_on_shards",
+        "other_layers_on_each_rank",
+        "a_nan_or_damage_on_one_rank_reaches_all",
+        "the_monitors",
+        "our_collectives_obey_the_users_timeout",
     ]
     run(2, tmp_path, *cases)
 

@@ -44,7 +44,7 @@ def test_a_killed_run_resumes_to_the_unbroken_result(tmp_path, unbroken, seed):
             next(lines)
         deadline = time.monotonic() + 1
         while seed % 3 != 2 and time.monotonic() < deadline:
-            if any(name.startswith(".corehooks") for name in os.listdir(tmp_path / "run")):
+            if any(name.startswith(".corehooks-partial") for name in os.listdir(tmp_path / "run")):
                 break
         time.sleep(moment.uniform(0, 0.015) * (seed % 3))
         process.kill()
@@ -69,3 +69,14 @@ def test_sigterm_finishes_the_step_saves_and_exits_cleanly(tmp_path, loader):
     assert os.listdir(tmp_path / "run") == ["step-00000005"]
     resumed = job.train(tmp_path / "run", seed=1, grad_accum_iter=4)
     assert_same(resumed, job.train(tmp_path / "unbroken", grad_accum_iter=4))
+
+
+def test_sigterm_to_the_whole_job_in_validation_still_gives_the_score_and_a_checkpoint(tmp_path):
+    workers = {"num_workers": 1, "prefetch_factor": 1}
+    moment = {"sigterm_at": 6, "moment": "on_validation_step_start"}
+    with start(tmp_path, val_loader=workers, **moment) as process:
+        output, errors = process.communicate(timeout=120)
+    assert process.returncode == 0, errors
+    assert output.count("on_validation_step_end") == 2 * 4
+    assert os.listdir(tmp_path / "run") == ["step-00000006"]
+    assert_same(job.train(tmp_path / "run", seed=1), job.train(tmp_path / "unbroken"))

@@ -95,8 +95,10 @@ def test_no_public_name_is_untyped(project):
     )
     symbols = json.loads(result.stdout)["typeCompleteness"]["symbols"]
     exported = [symbol for symbol in symbols if symbol["isExported"]]
+    # A name that is exported from a private module has its diagnostics there.
+    reasons = {s["name"].rpartition(".")[2]: s["diagnostics"] for s in symbols if s["diagnostics"]}
     unknown = {
-        symbol["name"].rpartition(".")[2]: symbol["diagnostics"][0]["message"]
+        (name := symbol["name"].rpartition(".")[2]): reasons[name][0]["message"]
         for symbol in exported
         if not (symbol["isTypeKnown"] or symbol["isTypeAmbiguous"])
     }

@@ -5,7 +5,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from corehooks import EMA, PowerDecay, WarmupDecay
+from corehooks import (
+    EMA,
+    CosineDecay,
+    HalfLifeDecay,
+    InverseDecay,
+    PowerDecay,
+    UniformDecay,
+    WarmupDecay,
+)
 from corehooks.callbacks import EMACallback
 
 
@@ -46,3 +54,20 @@ def test_a_bad_decay(build, decay, message):
 def test_no_schedule(decay, message):
     with pytest.raises((ValueError, TypeError), match=message):
         EMACallback(decay)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        (InverseDecay(0.7, power=1, min_decay=0.6, delay=1), [0, 0.6, 2 / 3, 0.7]),
+        (InverseDecay(inv_gamma=2, power=2), [5 / 9, 3 / 4, 21 / 25, 8 / 9]),
+        (CosineDecay(0.5, 2), [0.5, 0.75, 1, 1]),
+        (HalfLifeDecay(2), [0.5**0.5] * 4),
+        (HalfLifeDecay(1, ramp=0.5), [0.25, 0.5, 0.5, 0.5]),
+        (UniformDecay(), [0, 1 / 2, 2 / 3, 3 / 4]),
+        (WarmupDecay(0.9, delay=2), [0, 0, 2 / 11, 3 / 12]),
+    ],
+)
+def test_the_first_decays_of_each_schedule(schedule, expected):
+    assert [schedule(t) for t in (1, 2, 3, 4)] == pytest.approx(expected)
+    assert repr(schedule).startswith(f"{type(schedule).__name__}(")

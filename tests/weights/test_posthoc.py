@@ -235,3 +235,30 @@ def test_the_demos_sweep(tmp_path, capsys):
     table = dict(re.findall(r"(?m)^ +(0\.\d+)  (\d\.\d+)", output))
     assert (len(table), table["0.100"]) == (9, re.search(r"averaged weights: (\S+)", output)[1])
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_frozen_tensor_that_changes_but_keeps_its_sum(tmp_path):
+    model = small_model()
+    model.mask = torch.nn.Parameter(torch.tensor([1.0, 1, 0, 0]), requires_grad=False)
+
+    def regrow(iteration):
+        if iteration == 25:
+            model.mask.data = model.mask.flip(0)
+
+    fit(
+        FunctionCallback(on_training_step_end=regrow),
+        EMASnapshotCallback(tmp_path, 10),
+        model=model,
+    )
+    masks = [reconstruct_ema(tmp_path, 0.1, iteration)["mask"].tolist() for iteration in (20, 30)]
+    assert masks == [[1, 1, 0, 0], [0, 0, 1, 1]]
+
+
+def test_past_a_limit_snapshots_are_thinned_and_the_result_stays_close(tmp_path, monkeypatch):
+    tracked, solved, solve = EMACallback(PowerDecay(0.075)), [], _profiles.solve
+    fit(tracked, EMASnapshotCallback(tmp_path, 1), max_iter=200)
+    monkeypatch.setattr("corehooks.weights.posthoc._MOST_PROFILES", 80)
+    monkeypatch.setattr(_profiles, "solve", lambda *given: solved.append(given[0]) or solve(*given))
+    rebuilt = reconstruct_ema(tmp_path, 0.075)
+    assert list(map(len, solved)) == [80]
+    torch.testing.assert_close(rebuilt, dict(tracked.ema.model_state_dict()), rtol=0, atol=1e-5)

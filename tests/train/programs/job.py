@@ -94,7 +94,16 @@ def one_thread():
 
 
 @one_thread()
-def train(folder, *callbacks, parallel=None, masters=False, seed=0, loader=None, **settings):
+def train(
+    folder,
+    *callbacks,
+    parallel=None,
+    masters=False,
+    seed=0,
+    loader=None,
+    val_loader=None,
+    **settings,
+):
     """Returns all state at the end. A resumed run must not depend on `seed`."""
     rank = dist.get_rank() if dist.is_initialized() else 0
     torch.manual_seed(seed)
@@ -125,7 +134,7 @@ def train(folder, *callbacks, parallel=None, masters=False, seed=0, loader=None,
         optimizer,
         (loader or DataLoader)(dataset, 4, **order),
         step=step,
-        val_loader=DataLoader(dataset, 28),
+        val_loader=DataLoader(dataset, 14, **(val_loader or {})),
         scheduler=scheduler,
         grad_scaler=scaler,
     )
@@ -151,6 +160,7 @@ def main():
     """Takes the folder, the settings as JSON, and how to be disturbed."""
     folder, settings = Path(sys.argv[1]), json.loads(sys.argv[2])
     sigterm_at, pause = settings.pop("sigterm_at", None), settings.pop("pause", 0)
+    moment = settings.pop("moment", "on_before_forward")
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
     rank = int(os.environ.get("RANK", 0))
@@ -159,13 +169,15 @@ def main():
         time.sleep(pause)
         if iteration == sigterm_at and rank == int(os.environ.get("WORLD_SIZE", 1)) - 1:
             os.killpg(0, signal.SIGTERM)  # The loader's workers too, as schedulers do.
+            time.sleep(0.1)
 
     def announce(hook):
         return lambda: print(hook, flush=True)
 
-    hooks = {hook: announce(hook) for hook in ("on_save_checkpoint", "on_training_step_end")}
+    announced = ("on_save_checkpoint", "on_training_step_end", "on_validation_step_end")
+    hooks = {hook: announce(hook) for hook in announced}
     loader = partial(DataLoader, **settings.pop("loader", {}))
-    watcher = FunctionCallback(on_before_forward=disturb, **hooks)
+    watcher = FunctionCallback(**{moment: disturb}, **hooks)
     torch.save(train(folder / "run", watcher, loader=loader, **settings), folder / f"end-{rank}.pt")
     if "RANK" in os.environ:
         dist.barrier()

@@ -1,5 +1,7 @@
 """Cases that run under torchrun. Starting ranks is slow, so one start runs several by name."""
 
+import datetime
+import gc
 import os
 import sys
 from pathlib import Path
@@ -26,6 +28,7 @@ from corehooks import (
     Trainer,
     callbacks,
     ops,
+    read_weights,
     reconstruct_ema,
 )
 from corehooks._modules import reshard
@@ -33,6 +36,7 @@ from corehooks._tensors import local
 from corehooks.bridges import _storage
 from corehooks.ops import _plain
 from corehooks.testing import Recorder
+from tests import byol
 from tests.helpers import MastersOnlySGD, assert_same, batches, mse, sgd, small_model
 from tests.train.programs import job
 
@@ -314,6 +318,107 @@ def differences_that_would_hang_are_errors():
     for use in (EMA, lambda model: Trainer(max_iter=1).fit(model, sgd, batches(), step=mse)):
         with pytest.raises(TypeError, match=r"FSDP1.*fully_shard"):
             use(old)
+
+
+def byol_on_shards():
+    mesh = init_device_mesh("cpu", (2,))
+    for dtype in (torch.float32, torch.bfloat16):
+        byol.check(FOLDER / f"byol-{dtype}", dtype, lambda model: fully_shard(model, mesh=mesh))
+    with pytest.raises(TypeError, match="pass it as into="):
+        EMA(fully_shard(small_model(), mesh=mesh)).module()
+
+
+def other_layers_on_each_rank():
+    def train(name, folder, *snapshots):
+        torch.manual_seed(RANK)
+        stage = nn.Sequential()
+        stage.add_module(name, nn.Linear(4, 1))
+        stage[0].bias.requires_grad_(False)
+        stack = [averaging := callbacks.EMACallback(), *snapshots]
+        Trainer(stack, max_iter=8, checkpoint_dir=folder).fit(stage, sgd, batches(), step=mse)
+        return dict(averaging.ema.model_state_dict())
+
+    own = train(f"layer{RANK}", FOLDER / "stages", callbacks.EMASnapshotCallback(FOLDER / "of", 2))
+    dist.barrier()
+    for found in (read_weights(FOLDER / "stages", 0), reconstruct_ema(FOLDER / "of", 0.1)):
+        assert len(found) == 4
+        torch.testing.assert_close({name: found[name] for name in own}, own)
+    train("layer", FOLDER / "clashing")
+    with pytest.raises(CheckpointError, match="different values as layer"):
+        read_weights(FOLDER / "clashing")
+    with pytest.raises(ValueError, match="different values under one name"):
+        train("layer", None, callbacks.EMASnapshotCallback(FOLDER / "clashing", 2))
+
+
+def a_nan_or_damage_on_one_rank_reaches_all():
+    def poison(model, iteration):
+        if RANK and iteration == 3:
+            local(model[0].weight.detach()).fill_(torch.nan)
+
+    def train():
+        model = fully_shard(small_model(), mesh=init_device_mesh("cpu", (2,)))
+        stack = [FunctionCallback(on_training_step_end=poison)]
+        trainer = Trainer(stack, max_iter=3, checkpoint_dir=folder, save_iter=1, keep_last=1)
+        trainer.fit(model, sgd, batches(), step=mse)
+
+    folder = FOLDER / "nan"
+    train()
+    assert sorted(path.name[-1] for path in folder.glob("step-*")) == ["2", "3"]
+    if RANK:
+        shard = folder / "step-00000003/__1_0.distcp"
+        shard.write_bytes(shard.read_bytes()[::-1])
+    dist.barrier()
+    with pytest.raises(CheckpointError, match="checksum of __1_0"):
+        train()
+
+
+def the_monitors():
+    def train(shard):
+        torch.manual_seed(0)
+        model, collections = shard(job.Net().eval()), []
+        stack = [
+            callbacks.NormMonitorCallback(),
+            callbacks.SpeedMonitorCallback(tokens=lambda batch: 10 * (1 + RANK)),
+            callbacks.GarbageCollectorCallback(2),
+            callbacks.TensorBoardCallback(FOLDER / "board"),
+            best := callbacks.BestCheckpointCallback(),
+            recorder := Recorder("on_log_metrics"),
+        ]
+        folder = FOLDER / f"best-{job.is_dtensor(model.head.weight)}"
+        trainer = Trainer(
+            stack, max_iter=4, logging_iter=2, validation_iter=1, checkpoint_dir=folder
+        )
+
+        def step(model, batch):
+            collections.append(gc.isenabled())
+            return mse(model, batch)
+
+        def score(model, batch):  # Rank 0 alone would choose step 1.
+            return torch.tensor([[1.0, 2, 3, 4], [9, 9, 0, 9]])[RANK, trainer.run.iteration - 1]
+
+        model.body[2].p = 0
+        trainer.fit(model, sgd, batches(), step=step, val_loader=batches(1), val_step=score)
+        assert (best.iteration, Path(best.path).is_dir(), any(collections)) == (3, True, False)
+        rows = (call["metrics"] for call in recorder.arguments_of("on_log_metrics"))
+        return next(row for row in rows if "speed/samples_per_second" in row)
+
+    plain, sharded = train(lambda model: model), train(lambda model: job.wrap(model, "fsdp"))
+    norms = [{name: v for name, v in row.items() if "_norm/" in name} for row in (plain, sharded)]
+    assert len(norms[0]) == 10
+    assert norms[1] == pytest.approx(norms[0], rel=1e-4)
+    per_sample = sharded["speed/tokens_per_second"] / sharded["speed/samples_per_second"]
+    assert 10 / 4 < per_sample < 20 / 4
+    dist.barrier()
+    assert len(list((FOLDER / "board").iterdir())) == 2  # One writer for each run.
+
+
+def our_collectives_obey_the_users_timeout():
+    run = Run(process_group=dist.new_group(timeout=datetime.timedelta(seconds=3)))
+    dist.barrier()
+    run.poll()
+    if RANK == 0:
+        with pytest.raises(RuntimeError, match="3000ms"):
+            run.poll()
 
 
 def one_rank_raises():

@@ -1,0 +1,94 @@
+"""Everything that writes files finds a bad place for them before the first step."""
+
+import errno
+import os
+import signal
+
+import pytest
+import torch
+
+from corehooks import CheckpointError, Trainer, callbacks
+from corehooks.cli import main
+from tests.helpers import batches, mse, sgd, small_model
+
+WRITERS = {
+    "checkpoints": lambda place: {"checkpoint_dir": place},
+    "snapshots": lambda place: {"callbacks": [callbacks.EMASnapshotCallback(place, 1)]},
+    "jsonl": lambda place: {"callbacks": [callbacks.JSONLLoggerCallback(f"{place}/m.jsonl")]},
+    "tensorboard": lambda place: {"callbacks": [callbacks.TensorBoardCallback(place)]},
+}
+
+
+def train(step=mse, **settings):
+    Trainer(max_iter=1, **settings).fit(small_model(), sgd, batches(), step=step)
+
+
+@pytest.fixture(autouse=True)
+def _at_home(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    (tmp_path / "file").touch()
+
+
+BAD = [
+    ("memory://runs", "not the URL"),
+    ("s3://bucket/run", "not the URL"),
+    ("file/run", "file is a file"),
+    ("/proc/run", "cannot be written"),  # Read-only even for root.
+]
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+@pytest.mark.parametrize(("place", "message"), BAD)
+def test_a_bad_place_is_refused_at_the_start(writer, place, message):
+    with pytest.raises((ValueError, OSError), match=message):
+        train(lambda *_: pytest.fail("It began to train."), **WRITERS[writer](place))
+    assert os.listdir() == ["file"]
+
+
+@pytest.mark.parametrize(("place", "message"), BAD)
+def test_so_it_is_by_the_commands(place, message, capsys):
+    for words in (
+        ["export", "run", f"{place}/out.pt"],
+        ["posthoc", "run", "--out", f"{place}/out.pt", "--sigma-rel", "0.1"],
+        ["demo", "--checkpoint-dir", place],
+    ):
+        assert main(words) == 2
+        assert message in capsys.readouterr().err
+    assert os.listdir() == ["file"]
+
+
+@pytest.mark.parametrize("writer", WRITERS)
+def test_a_tilde_is_the_home_folder(writer):
+    train(**WRITERS[writer]("~/run"))
+    assert sorted(os.listdir()) == ["file", "home"]
+    assert os.listdir("home/run")
+
+
+def test_a_full_disk_is_called_full(monkeypatch, capsys):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    train(checkpoint_dir="~/run")
+    monkeypatch.setattr(os, "fsync", full)
+    for writer in ("checkpoints", "snapshots"):
+        with pytest.raises((CheckpointError, OSError), match="the disk is full"):
+            train(**WRITERS[writer](writer))
+        assert not os.listdir(writer)
+    assert main(["export", "~/run", "~/out.pt"]) == 2
+    assert "the disk is full" in capsys.readouterr().err
+    assert os.listdir("home") == ["run"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_export_leaves_nothing(monkeypatch, number):
+    train(checkpoint_dir="run")
+    save = torch.save
+    monkeypatch.setattr(torch, "save", lambda *given: (save(*given), signal.raise_signal(number)))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises((KeyboardInterrupt, SystemExit)):
+            main(["export", "run", "out.pt"])
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert sorted(os.listdir()) == ["file", "run"]

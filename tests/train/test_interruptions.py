@@ -1,0 +1,133 @@
+"""Signals, children and other jobs, as seen from within one process."""
+
+import errno
+import multiprocessing
+import os
+import signal
+import threading
+
+import pytest
+
+from corehooks import CheckpointError, FunctionCallback, Trainer
+from corehooks._checkpoint import folders
+from corehooks.callbacks import EarlyStoppingCallback
+from corehooks.testing import Recorder
+from tests.helpers import assert_same, batches, mse, sgd, small_model
+from tests.train.programs import job
+from tests.train.test_checkpoints import fit, saved
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return job.train(tmp_path_factory.mktemp("unbroken"))
+
+
+@pytest.mark.parametrize("async_save", [False, True])
+@pytest.mark.parametrize(
+    ("hook", "priority"),
+    [
+        ("on_validation_start", 9999),  # Before the average is swapped in,
+        ("on_validation_step_end", 0),  # while it is,
+        ("on_validation_end", -9999),  # and after.
+        ("on_save_checkpoint_start", 0),
+        ("on_save_checkpoint", 0),
+        ("on_save_checkpoint_end", 0),
+        ("on_save_checkpoint_success", 0),
+    ],
+)
+def test_a_signal_in_validation_a_swap_or_a_save(tmp_path, unbroken, hook, priority, async_save):
+    sender = FunctionCallback(**{hook: lambda: signal.raise_signal(signal.SIGUSR1)})
+    sender.priority = priority
+    settings = {"save_iter": 2, "async_save": async_save, "signals": ["SIGTERM", "usr1"]}
+    with pytest.warns(UserWarning, match="SIGUSR1 ended training"):
+        stopped = job.train(tmp_path, sender, **settings)
+    assert stopped["interrupted"]
+    assert saved(tmp_path)[-1] == str(stopped["iteration"])
+    assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+    assert_same(job.train(tmp_path, seed=1), unbroken)
+
+
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGTREM", 999])
+def test_a_signal_that_cannot_be_caught_is_refused(name):
+    with pytest.raises(ValueError, match="can be caught"):
+        Trainer(max_iter=1, signals=name)
+
+
+def test_a_forked_child_still_dies_of_sigterm(tmp_path):
+    codes = []
+
+    def fork():
+        child = multiprocessing.get_context("fork").Process(target=threading.Event().wait, args=[9])
+        child.start()
+        child.terminate()  # As a Pool does when it closes.
+        child.join()
+        codes.append(child.exitcode)
+
+    assert not fit(tmp_path, FunctionCallback(on_training_step_end=fork)).interrupted
+    assert codes == [-signal.SIGTERM] * 4
+
+
+@pytest.mark.parametrize(
+    "late",
+    [
+        FunctionCallback(on_train_end=lambda run: run.request_stop()),
+        FunctionCallback(on_app_end=lambda run: run.request_stop()),
+        EarlyStoppingCallback("train/loss", patience=2),  # Its last row comes at the end.
+    ],
+)
+def test_a_request_after_the_last_poll_does_not_reach_the_next_fit(late):
+    trainer = Trainer([late], max_iter=25)
+    for _ in range(2):
+        trainer.fit(small_model(), sgd, batches(), step=lambda *given: mse(*given) * 0)
+        assert trainer.run.iteration == 25
+
+
+def test_ctrl_c_while_waiting_for_a_save_reports_it_only_once_it_exists(tmp_path, monkeypatch):
+    publish, existed = folders.publish, []
+
+    def interrupted(*arguments):
+        threading.Event().wait(0.1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        threading.Event().wait(0.1)
+        publish(*arguments)
+
+    def success(run):
+        existed.append(os.path.exists(run.last_checkpoint))
+
+    monkeypatch.setattr(folders, "publish", interrupted)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fit(
+                tmp_path,
+                FunctionCallback(on_save_checkpoint_success=success),
+                save_iter=1,
+                async_save=True,
+            )
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert (existed, saved(tmp_path)) == ([True], ["1"])
+
+
+def test_a_second_job_is_refused_before_it_touches_anything(tmp_path):
+    second = Recorder()
+
+    def start_another():
+        (partial := tmp_path / ".corehooks-partial-step-00000009").mkdir(exist_ok=True)
+        with pytest.raises(CheckpointError, match="Another job is using"):
+            fit(tmp_path, second)
+        assert partial.exists()
+
+    fit(tmp_path, FunctionCallback(on_training_step_end=start_another))
+    assert second.hooks == ["on_attach"] * 4
+    assert os.listdir(tmp_path) == ["step-00000004"]
+
+
+def test_a_file_system_without_locks_gets_a_warning(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    with pytest.warns(UserWarning, match="has no locks"):
+        fit(tmp_path)
+    assert saved(tmp_path) == ["4"]

@@ -1,0 +1,209 @@
+"""A good checkpoint is never lost, and a bad one is never loaded."""
+
+import json
+import math
+import random
+import shutil
+from contextlib import nullcontext
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from corehooks import (
+    CheckpointError,
+    FunctionCallback,
+    FusedAdamW,
+    MasterWeightOptimizer,
+    Trainer,
+    read_weights,
+    reconstruct_ema,
+)
+from corehooks._checkpoint import embedded, store
+from corehooks.callbacks import EMACallback, EMASnapshotCallback
+from tests.helpers import assert_same, batches, cloned, mse, sgd, small_model
+from tests.train.test_checkpoints import fit, saved
+
+
+def poison_at(step):
+    def poison(model, iteration):
+        if iteration == step:
+            model[0].weight.grad.fill_(math.nan)
+
+    return FunctionCallback(on_after_backward=poison)
+
+
+@pytest.mark.parametrize("async_save", [False, True])
+@pytest.mark.parametrize("every", ["save_iter", "ephemeral_save_iter"])
+def test_the_newest_finite_checkpoint_outlasts_any_policy(tmp_path, every, async_save):
+    settings = {every: 2, "keep_last": 1, "async_save": async_save}
+    with pytest.warns(
+        RuntimeWarning, match=r"iteration 6, model/0.w.*NaN.*step-00000004"
+    ) as caught:
+        fit(tmp_path, poison_at(4), max_iter=10, **settings)
+    assert (len(caught), saved(tmp_path)) == (1, ["4", "10"])
+    with pytest.warns(RuntimeWarning, match=r"00010, from which this run resumes.*step-00000004"):
+        fit(tmp_path, max_iter=12, **settings)
+    shutil.rmtree(tmp_path / "step-00000012")
+    fit(tmp_path, max_iter=8, **settings)
+    assert saved(tmp_path) == ["8"]
+    assert all(weight.isfinite().all() for weight in read_weights(tmp_path).values())
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_masks_infinities_are_no_fault(tmp_path):
+    model = small_model()
+    model.register_buffer("mask", torch.tensor([0, -math.inf]))
+    fit(tmp_path, EMACallback(), model=model, save_iter=1, keep_last=1)
+    assert saved(tmp_path) == ["4"]
+
+
+def test_a_pin_holds_through_resumes_until_it_is_let_go(tmp_path):
+    def pin(run, iteration):
+        if iteration == 3:
+            run.pin_checkpoint()
+        if iteration == 9:
+            run.pinned.discard(3)
+
+    for max_iter, kept in ((6, ["3", "6"]), (8, ["3", "8"]), (10, ["10"])):
+        pinning = FunctionCallback(on_training_step_end=pin)
+        fit(tmp_path, pinning, max_iter=max_iter, save_iter=2, keep_last=1)
+        assert saved(tmp_path) == kept
+
+
+def flips(files, count):
+    """Flips one bit at a time, and puts it back."""
+    chance, contents = random.Random(0), {path: path.read_bytes() for path in files}
+    for _ in range(count):
+        path = chance.choice(files)
+        content = bytearray(contents[path])
+        content[chance.randrange(len(content))] ^= 1 << chance.randrange(8)
+        path.write_bytes(content)
+        yield path
+        path.write_bytes(contents[path])
+
+
+def test_each_of_a_thousand_flipped_bits_is_found_before_anything_is_loaded(tmp_path):
+    fit(tmp_path, EMACallback(), optimizer=torch.optim.AdamW)
+    model, files = small_model(), sorted(tmp_path.glob("step-*/*"))
+    before, trainer = cloned(model.state_dict()), Trainer(max_iter=9, checkpoint_dir=tmp_path)
+    assert len(files) == 4
+    for _ in flips(files, 1000):
+        with pytest.raises(CheckpointError, match="damaged"):
+            trainer.fit(model, torch.optim.AdamW, [None], step=mse)
+        with pytest.raises(CheckpointError, match="damaged"):
+            read_weights(tmp_path)
+    assert_same(dict(model.state_dict()), before)
+
+
+def test_a_manifest_that_an_editor_saved_again_still_opens(tmp_path):
+    fit(tmp_path)
+    path = tmp_path / "step-00000004/corehooks.json"
+    text = json.dumps(json.loads(path.read_text()), indent=4, sort_keys=True)
+    path.write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert fit(tmp_path, max_iter=5).run.iteration == 5
+
+
+def test_a_flipped_bit_in_a_snapshot_raises_or_changes_nothing(tmp_path):
+    """A zip has bytes that mean nothing to us, such as its times."""
+    fit(None, EMASnapshotCallback(tmp_path, 2))
+    expected, raised = reconstruct_ema(tmp_path, 0.1), 0
+    for _ in flips(sorted(tmp_path.iterdir()), 300):
+        try:
+            assert_same(reconstruct_ema(tmp_path, 0.1), expected)
+        except ValueError:
+            raised += 1
+    assert raised > 150
+
+
+@pytest.mark.parametrize("key", ["tensor", "step", "rate"])
+def test_state_inside_another_trainers_file_has_its_own_checksum(key):
+    state = embedded.sealed({"inner": {"tensor": torch.ones(3), "step": 10, "rate": 0.001}})
+    embedded.verify(state, "here")
+    state["inner"][key] = state["inner"][key] * 4
+    with pytest.raises(CheckpointError, match="here is damaged"):
+        embedded.verify(state, "here")
+
+
+@pytest.mark.parametrize("async_save", [False, True])
+def test_eight_bit_moments_and_quantized_weights_resume_exactly(tmp_path, async_save):
+    from torchao.optim import AdamW8bit
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    def run(name, max_iter, seed=0):
+        torch.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(4, 64), nn.Linear(64, 64), nn.Linear(64, 1))
+        quantize_(model[0].requires_grad_(False), Int8WeightOnlyConfig())
+        optimizer = AdamW8bit(model[1:].parameters())
+        settings = {"max_iter": max_iter, "async_save": async_save}
+        with torch.compiler.set_stance("force_eager"):
+            fit(tmp_path / name, EMACallback(), model=model, optimizer=optimizer, **settings)
+        moment = optimizer.state[model[1].weight]["exp_avg"]
+        return [type(moment), moment.codes, model[0].weight.dequantize(), model[1].weight]
+
+    run("b", 3)
+    assert_same(run("b", 6, seed=1), run("a", 6))
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize("allowed", [False, True])
+def test_a_subclass_comes_back_as_it_was_or_is_refused_at_the_save(tmp_path, allowed):
+    def add(state_dict):
+        state_dict["mine"] = torch.ones(2).as_subclass(Tagged)
+
+    loaded = []
+    callback = FunctionCallback(
+        on_save_checkpoint=add, on_load_checkpoint=lambda state_dict: loaded.append(state_dict)
+    )
+    refusal = pytest.raises(CheckpointError, match=r"extras/mine is a Tagged.*add_safe_globals")
+    with (
+        torch.serialization.safe_globals([Tagged] * allowed),
+        nullcontext() if allowed else refusal,
+    ):
+        fit(tmp_path, callback)
+        fit(tmp_path, callback)
+    assert [type(each["mine"]) for each in loaded] == [Tagged] * allowed
+    assert saved(tmp_path) == ["4"] * allowed
+
+
+MASTERS = partial(MasterWeightOptimizer, optimizer_class=torch.optim.AdamW)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "fits"),
+    [
+        (torch.optim.AdamW, sgd, False),
+        (torch.optim.AdamW, torch.optim.Adamax, False),
+        (FusedAdamW, torch.optim.AdamW, False),
+        (torch.optim.AdamW, FusedAdamW, True),
+        (MASTERS, FusedAdamW, True),
+    ],
+)
+def test_another_optimizer_is_refused_unless_it_can_go_on(tmp_path, first, second, fits):
+    fit(tmp_path, optimizer=first)
+    with nullcontext() if fits else pytest.raises(CheckpointError, match="Its optimizer was"):
+        fit(tmp_path, optimizer=second, max_iter=5)
+    assert saved(tmp_path) == ["4", "5"][: 1 + fits]
+
+
+def test_many_small_tensors_are_packed_and_come_back(tmp_path, monkeypatch):
+    def run(name, max_iter):
+        torch.manual_seed(0)
+        model, averaging = small_model(torch.bfloat16), EMACallback(0.9)
+        model.register_buffer("odd", torch.tensor([True, False, True]))
+        optimizer = FusedAdamW(model.parameters())
+        trainer = Trainer([averaging], max_iter=max_iter, checkpoint_dir=tmp_path / name)
+        trainer.fit(model, optimizer, batches(dtype=torch.bfloat16), step=mse)
+        return [dict(model.state_dict()), optimizer.state_dict(), averaging.state_dict()]
+
+    unbroken = run("a", 6)
+    monkeypatch.setattr(store, "_MANY", 10)
+    run("b", 3)
+    assert_same(run("b", 6), unbroken)
+    assert_same(read_weights(tmp_path / "b", 0), read_weights(tmp_path / "a", 0))
+    keys = torch.load(tmp_path / "b/step-00000006/rank-0.pt")["keys"]
+    assert {key.partition("#")[2] for key in keys} == {"small"}

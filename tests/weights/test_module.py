@@ -1,0 +1,177 @@
+"""Calling an average, and writing it out."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.swa_utils import update_bn
+
+from corehooks import EMA, FusedAdamW, MasterWeightOptimizer
+from corehooks._optimizers import master_pairs
+from tests import byol
+from tests.helpers import allocations, assert_same, cloned, perturb
+
+DTYPES = [torch.float32, torch.bfloat16]
+
+
+def network(dtype=torch.float32):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4), nn.Linear(4, 4))
+    model[3].weight = model[2].weight
+    model[0].bias.requires_grad_(False)
+    return model.to(dtype)
+
+
+def trained(dtype=torch.float32, decay=0.5, **options):
+    model = network(dtype)
+    ema = EMA(model, decay, **options)
+    step(model, ema)
+    return model, ema
+
+
+def step(model, ema):
+    perturb(model)
+    model(torch.randn(8, 4).to(model[0].weight))
+    ema.update()
+
+
+def rounded(ema, model, index=0):
+    live = model.state_dict()
+    return {n: t.to(live[n], copy=True) for n, t in ema.model_state_dict(index).items()}
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("given", [False, True])
+def test_it_always_holds_the_average(dtype, given):
+    model, ema = trained(dtype, [0.5, 0.9])
+    into = network(dtype) if given else None
+    teacher, earlier = ema.module(1, into=into), copy.deepcopy(ema.state_dict())
+    assert teacher is ema.module(1, into=into)
+    assert not any(m.training for m in teacher.modules())
+    assert not any(p.requires_grad for p in teacher.parameters())
+    assert teacher[3].weight is teacher[2].weight
+    for change in (
+        lambda: None,
+        lambda: step(model, ema),
+        lambda: ema.load_state_dict(earlier),
+        lambda: ema.load_average(network()),
+        lambda: step(model, ema),
+    ):
+        change()
+        held = cloned(teacher.state_dict())  # Before anything asks the EMA.
+        assert_same(held, rounded(ema, model, 1))
+    for index in (0, 1):
+        with ema.swapped(index):
+            assert_same(dict(teacher.state_dict()), held)
+    assert_same(dict(teacher.state_dict()), held)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_one_that_is_first_asked_for_inside_a_swap(dtype):
+    model, ema = trained(dtype)
+    raw, expected = cloned(model.state_dict()), rounded(ema, model)
+    with ema.swapped():
+        teacher = ema.module()
+        assert_same([dict(teacher.state_dict()), dict(model.state_dict())], [expected] * 2)
+    assert_same([dict(teacher.state_dict()), dict(model.state_dict())], [expected, raw])
+
+
+def test_it_follows_a_model_that_is_cast():
+    model, ema = trained()
+    teacher = ema.module()
+    for dtype in (torch.bfloat16, torch.float64, torch.float32):
+        model.to(dtype)
+        assert teacher(torch.ones(2, 4, dtype=dtype)).dtype == dtype
+        assert_same(dict(teacher.state_dict()), rounded(ema, model))
+
+
+def test_in_fp32_it_is_no_second_copy():
+    ema = EMA(nn.Linear(256, 256))
+    ema.update()
+    with allocations() as sizes:
+        ema.module()
+    assert sum(sizes) < 1024
+
+
+def test_it_runs_between_forward_and_backward_and_under_autocast():
+    model, ema = trained()
+    teacher, x = ema.module(), torch.randn(8, 4)
+    with torch.autocast("cpu"):
+        (model(x) - (before := teacher(x))).square().mean().backward()
+        step(model, ema)
+        assert not torch.equal(teacher(x), before)
+    assert model[0].weight.grad is not None
+
+
+def test_its_own_buffers_are_kept_saved_and_loaded_in_either_order():
+    model, ema = trained()
+    teacher = ema.module(own_buffers=True).train()
+    teacher(torch.randn(8, 4))
+    own = cloned(teacher[1].state_dict(keep_vars=True))
+    step(model, ema)
+    assert_same(teacher[1].running_mean, own["running_mean"])
+    for made_first in (False, True):
+        other = EMA(copy.deepcopy(model), 0.5)
+        if made_first:
+            other.module(own_buffers=True)
+        other.load_state_dict(ema.state_dict())
+        assert_same(dict(other.module(own_buffers=True).state_dict()), dict(teacher.state_dict()))
+
+
+def test_a_pickled_ema_takes_its_network_along_and_a_copy_of_the_network_is_free():
+    model, ema = trained()
+    frozen = copy.deepcopy(ema.module())
+    before = cloned(frozen.state_dict())
+    model, ema, teacher = pickle.loads(pickle.dumps((model, ema, ema.module())))
+    step(model, ema)
+    assert_same(dict(teacher.state_dict()), rounded(ema, model))
+    assert_same(dict(frozen.state_dict()), before)
+
+
+def test_a_network_that_does_not_fit_is_refused_untouched():
+    model, ema = trained()
+    other = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(4))
+    before = cloned(other.state_dict())
+    for use in (ema.copy_to, lambda given: ema.module(into=given)):
+        with pytest.raises(ValueError, match=r"(?s)Not in the network: 2.w.*shape: 0.weight"):
+            use(other)
+    assert_same(dict(other.state_dict()), before)
+    with pytest.raises(ValueError, match="shares trained parameters"):
+        ema.module(into=model)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("buffers", ["copy", "average"])
+def test_keep_buffers_keeps_what_update_bn_computed(dtype, buffers):
+    model, ema = trained(dtype, buffers=buffers)
+    raw = cloned(model.state_dict())
+    with ema.swapped(keep_buffers=True):
+        update_bn([torch.randn(8, 4, dtype=dtype)], model)
+        computed = cloned(model.state_dict())
+    assert_same([rounded(ema, model), dict(model.state_dict())], [computed, raw])
+    assert not torch.equal(computed["1.running_mean"], raw["1.running_mean"])
+
+
+@pytest.mark.parametrize("kind", [FusedAdamW, MasterWeightOptimizer])
+def test_copy_to_writes_the_model_its_masters_or_another(kind):
+    model = network(torch.bfloat16)
+    optimizer = kind(model.parameters(), *[torch.optim.AdamW] * (kind is not FusedAdamW))
+    ema = EMA(model, 0.5, optimizer=optimizer)
+    for _ in range(3):
+        model(torch.randn(8, 4).bfloat16()).square().mean().backward()
+        with ema.fused_update():
+            optimizer.step()
+    average = cloned(ema.model_state_dict())
+    ema.copy_to(other := network())
+    torch.testing.assert_close(dict(other.state_dict()), average, rtol=0, atol=0, check_dtype=False)
+    ema.copy_to()
+    assert_same(dict(model.state_dict()), rounded(ema, model))
+    masters = {id(parameter): master for parameter, master in master_pairs(optimizer)}
+    assert_same(masters[id(model[0].weight)], average["0.weight"])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_byol_run_equals_a_hand_written_teacher_through_a_resume(tmp_path, dtype):
+    byol.check(tmp_path, dtype)
