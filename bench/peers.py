@@ -16,7 +16,7 @@ def averaged_model(model: nn.Module, decay: float) -> Peer:
     return lambda: ema.update_parameters(model), list(ema.module.parameters())
 
 
-def timm(model: nn.Module, decay: float) -> Peer:
+def timm_class() -> type:
     import importlib.util
     from pathlib import Path
 
@@ -24,7 +24,11 @@ def timm(model: nn.Module, decay: float) -> Peer:
     path = Path(find_spec("timm").origin).parent / "utils/model_ema.py"
     spec = importlib.util.spec_from_file_location("timm_model_ema", path)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
-    ema = module.ModelEmaV3(model, decay)
+    return module.ModelEmaV3
+
+
+def timm(model: nn.Module, decay: float) -> Peer:
+    ema = timm_class()(model, decay)
     return lambda: ema.update(model), list(ema.module.parameters())
 
 

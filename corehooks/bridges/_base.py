@@ -45,6 +45,7 @@ class Bridge(Generic[M]):
     """
 
     _HOST: ClassVar[str]
+    _DELETES_CHECKPOINTS: ClassVar[bool] = True
 
     def __init__(
         self,
@@ -196,7 +197,8 @@ class Bridge(Generic[M]):
             iteration, elapsed, path = self._saved.popleft()
             while self._saves and self._saves[0][0] <= iteration:
                 self._saves.popleft()
-            path = path and self._pins.saved(iteration, path)
+            if path and self._DELETES_CHECKPOINTS:
+                path = self._pins.saved(iteration, path)
             self._group.run.last_checkpoint = path or self._group.run.last_checkpoint
             self._group.on_save_checkpoint_success(iteration, elapsed)
 

@@ -7,11 +7,12 @@ import warnings
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from corehooks import FunctionCallback, PowerDecay, callbacks
+from corehooks import FunctionCallback, PowerDecay, callbacks, read_weights
 from corehooks.core._contract import HOOKS
 from corehooks.testing import Recorder
-from tests.helpers import ROOT, assert_same, cloned
+from tests.helpers import ROOT, assert_same, cloned, python
 from tests.pages import run_page
 from tests.surface import assert_surface_is_as_recorded
 
@@ -72,6 +73,17 @@ class Watcher:
         self.steps = state["steps"]
 
 
+def score_in_a_fresh_process(exported, count):
+    program = f"""
+from safetensors.torch import load_file
+from tests.helpers import batches, mse, nn, small_model
+model = nn.ModuleDict({{"net": small_model()}})
+model.load_state_dict(load_file({str(exported)!r}))
+print(sum(mse(model.net, batch).item() for batch in batches({count})) / {count})
+"""
+    return float(python("-c", program).stdout)
+
+
 def failing_at(step):
     """The error comes from inside the host's own forward pass."""
 
@@ -108,6 +120,10 @@ class Conformance:
 
     def saved_weights(self, folder, model):
         """By iteration, as the host itself stored them."""
+        raise NotImplementedError
+
+    def checkpoint(self, folder, iteration):
+        """What a user would export."""
         raise NotImplementedError
 
     def test_order_iterations_and_the_undivided_loss(self, tmp_path):
@@ -219,16 +235,59 @@ class Conformance:
             callbacks.LowPrecisionCallback(),
             callbacks.NVTXCallback(),
             callbacks.ProgressBarCallback(),
+            callbacks.GarbageCollectorCallback(2),
+            callbacks.NormMonitorCallback(),
+            callbacks.SpeedMonitorCallback(),
+            callbacks.TensorBoardCallback(tmp_path / "board"),
         ]
         with warnings.catch_warnings():
             warnings.filterwarnings("error", ".* cannot fire")
             self.launch(tmp_path / "run", members)
         rows = [json.loads(line) for line in (tmp_path / "m.jsonl").read_text().splitlines()]
         names = {"train/loss", "val/loss", "optim/lr", "optim/grad_norm", "timer/forward"}
-        assert names <= {name for row in rows for name in row}
+        names |= {"speed/samples_per_second", "timer/callbacks/NormMonitorCallback"}
+        logged = {name for row in rows for name in row}
+        assert names <= logged
+        assert {"weight_norm", "grad_norm"} <= {name.partition("/")[0] for name in logged}
+        assert (
+            EventAccumulator(str(tmp_path / "board")).Reload().Scalars("train/loss")[-1].step
+            == STEPS
+        )
         assert max(row["iteration"] for row in rows if "train/loss" in row) == STEPS
         assert len(list((tmp_path / "snapshots").glob("snapshot-*"))) == 4
         assert f"{STEPS}/{STEPS}" in capsys.readouterr().err
+
+    def test_the_average_starts_from_weights_that_are_loaded_when_training_starts(self, tmp_path):
+        @torch.no_grad()
+        def load(model):
+            for parameter in model.parameters():
+                parameter.fill_(0.25)
+
+        ema = callbacks.EMACallback(1.0)
+        self.launch(tmp_path, [ema, FunctionCallback(on_train_start=load, priority=-9999)])
+        assert all((weight == 0.25).all() for weight in ema.ema.model_state_dict().values())
+
+    def test_apply_at_end_gives_the_average_and_an_export_gives_either(self, tmp_path):
+        watcher, ema = Watcher(), callbacks.EMACallback(DECAY, apply_at_end=True)
+        model = self.launch(tmp_path, [watcher, ema])
+        assert_same(cloned(model.state_dict()), dict(ema.ema.model_state_dict()))
+        for iteration, weights in self.saved_weights(tmp_path, model).items():
+            if iteration:
+                assert_same(weights, watcher.after[iteration])
+        path = self.checkpoint(tmp_path, 6)
+        assert_same(read_weights(path), watcher.after[6])
+        assert_same(read_weights(path, ema=0), watcher.validated[6])
+
+    def test_the_best_checkpoint_is_kept_and_has_the_weights_that_were_scored(self, tmp_path):
+        def score(run, iteration):
+            scored.append(iteration)
+            run.record("mine", [3, 1, 2, 2][len(scored) - 1], reduce="last")
+
+        scored, watcher, best = [], Watcher(), callbacks.BestCheckpointCallback("mine")
+        scoring = FunctionCallback(on_validation_start=score)
+        self.launch(tmp_path, [watcher, callbacks.EMACallback(DECAY), scoring, best])
+        assert (best.best, best.iteration) == (1, scored[1])
+        assert_same(read_weights(best.path, ema=0), watcher.validated[scored[1]])
 
     def test_public_names_and_signatures_stay(self):
         assert_surface_is_as_recorded(self.module)

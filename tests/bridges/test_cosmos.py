@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import signal
+import sys
 import types
 
 import pytest
@@ -17,8 +18,9 @@ from imaginaire.utils import misc
 from imaginaire.utils.checkpointer import Checkpointer
 from imaginaire.utils.ema import FastEmaModelUpdater, PowerEMATracker
 
-from corehooks import CallbackGroup, CosmosHooks, Trainer, callbacks, missing_hooks
+from corehooks import CallbackGroup, CosmosHooks, Trainer, callbacks, missing_hooks, read_weights
 from corehooks.bridges.cosmos import CallBackGroup, CosmosBridge, EMAModelCallback, FusedEMAUpdater
+from corehooks.testing import Recorder
 from tests.bridges.conformance import SAVE_EVERY, STEPS, Conformance, Watcher
 from tests.helpers import MastersOnlySGD, assert_same, batches, mse, perturb, sgd, small_model
 
@@ -58,7 +60,15 @@ def on_the_cpu(monkeypatch):
     signal.alarm(0)
 
 
-def train(folder, entries, group=cosmos.CallBackGroup, model=None, checkpointer=None, **settings):
+def train(
+    folder,
+    entries,
+    group=cosmos.CallBackGroup,
+    model=None,
+    checkpointer=None,
+    load=None,
+    **settings,
+):
     settings = {
         "max_iter": STEPS,
         "grad_accum_iter": 2,
@@ -70,7 +80,7 @@ def train(folder, entries, group=cosmos.CallBackGroup, model=None, checkpointer=
         *[None] * 5,
         job=JobConfig("p", "g", "n"),
         trainer=TrainerConfig(callbacks=entries, distributed_parallelism="fsdp", **settings),
-        checkpoint=CheckpointConfig(type=checkpointer, save_iter=SAVE_EVERY),
+        checkpoint=CheckpointConfig(type=checkpointer, save_iter=SAVE_EVERY, **(load or {})),
     )
     config.freeze()
     with pytest.MonkeyPatch.context() as patch:
@@ -103,6 +113,9 @@ class TestConformance(Conformance):
         saved = [torch.load(path) for path in folder.rglob("iter_*.pt")]
         return {each["iteration"]: dict(each["model"]) for each in saved}
 
+    def checkpoint(self, folder, iteration):
+        return next(folder.rglob(f"iter_{iteration:09d}.pt"))
+
 
 class Forgetful(Checkpointer):
     """Hands callbacks an empty dict on loading, as Cosmos's distributed checkpointer does."""
@@ -126,6 +139,46 @@ def test_a_lazy_config_and_state_under_each_group_and_checkpointer(tmp_path, gro
 
     run("b", 3)
     assert_same(run("b", STEPS), run("a", STEPS))
+
+
+@pytest.mark.parametrize("checkpointer", [None, Forgetful])
+def test_a_resume_into_a_new_job_and_an_export(tmp_path, checkpointer):
+    def run(name, **options):
+        ema = callbacks.EMACallback(0.9)
+        entries = {"ours": {"_target_": lambda: CosmosBridge([ema])}}
+        train(tmp_path / name, entries, checkpointer=checkpointer, **options)
+        return ema
+
+    unbroken = run("a")
+    third, last = (next(tmp_path.rglob(f"iter_00000000{n}.pt")) for n in (3, STEPS))
+    resumed = run("b", load={"load_path": str(third), "load_training_state": True})
+    assert_same(resumed.state_dict(), unbroken.state_dict())
+    assert_same(read_weights(last, 0), dict(unbroken.ema.model_state_dict()))
+
+
+def test_its_own_average_and_ours_are_named_as_a_conflict(tmp_path):
+    entries = {"ours": {"_target_": lambda: CosmosBridge([callbacks.EMACallback()])}}
+    with pytest.raises(ValueError, match="Cosmos's own EMA"):
+        train(tmp_path, entries, model=Model(ema=True))
+
+
+def test_a_save_on_pre_emption_reports_success(tmp_path):
+    class PreEmpted(cosmos.Callback):
+        def on_training_step_end(self, model, *arguments, iteration=0):
+            optimizer, scheduler = model.init_optimizer_scheduler()
+            scaler = torch.amp.GradScaler(enabled=False)
+            self.trainer.checkpointer.save(model, optimizer, scheduler, scaler, iteration=iteration)
+            self.trainer.checkpointer.finalize()
+            sys.exit()
+
+    recorder = Recorder("on_save_checkpoint_success", "on_app_end")
+    entries = {
+        "ours": {"_target_": lambda: CosmosBridge([recorder])},
+        "end": {"_target_": PreEmpted},
+    }
+    with pytest.raises(SystemExit):
+        train(tmp_path, entries)
+    assert recorder.hooks == ["on_save_checkpoint_success", "on_app_end"]
 
 
 class Custom(cosmos.Callback):

@@ -6,13 +6,20 @@ import torch
 from safetensors.torch import load_file
 from torch.profiler import profile, schedule
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from transformers.trainer_callback import CallbackHandler
 
-from corehooks import FunctionCallback
+from corehooks import FunctionCallback, FusedAdamW, read_weights
 from corehooks.bridges.hf import HFBridge
 from corehooks.callbacks import EarlyStoppingCallback, EMACallback, ProfilerStepCallback
 from corehooks.testing import Recorder
-from tests.bridges.conformance import SAVE_EVERY, STEPS, Conformance, Watcher
-from tests.helpers import assert_same, batches, cloned, mse, small_model, torchrun
+from tests.bridges.conformance import (
+    SAVE_EVERY,
+    STEPS,
+    Conformance,
+    Watcher,
+    score_in_a_fresh_process,
+)
+from tests.helpers import assert_same, batches, cloned, mse, python, small_model, torchrun
 
 DATA = [{"x": x, "labels": y} for xs, ys in batches(5) for x, y in zip(xs, ys, strict=True)]
 
@@ -24,7 +31,7 @@ class Model(torch.nn.Module):
         self.net = small_model()
 
     def forward(self, x, labels):
-        return {"loss": mse(self.net, [x, labels])}
+        return {"loss": mse(self.net, [x.to(self.net[0].weight.dtype), labels])}
 
 
 def arguments(folder, **settings):
@@ -43,9 +50,15 @@ def arguments(folder, **settings):
     )
 
 
-def build(folder, *callbacks, eval_dataset=DATA, **settings):
-    data = {"train_dataset": DATA, "eval_dataset": eval_dataset}
-    return Trainer(Model(), arguments(folder, **settings), callbacks=list(callbacks), **data)
+def build(folder, *callbacks, eval_dataset=DATA, model=None, optimizer=None, **settings):
+    given = {
+        "train_dataset": DATA,
+        "eval_dataset": eval_dataset,
+        "optimizer_cls_and_kwargs": optimizer,
+    }
+    return Trainer(
+        model or Model(), arguments(folder, **settings), callbacks=list(callbacks), **given
+    )
 
 
 def wrapped(trainer):
@@ -72,6 +85,9 @@ class TestConformance(Conformance):
     def saved_weights(self, folder, model):
         return {int(p.parent.name[11:]): load_file(p) for p in folder.glob("*/model.safetensors")}
 
+    def checkpoint(self, folder, iteration):
+        return folder / f"checkpoint-{iteration}"
+
 
 def test_only_what_is_needed_is_wrapped_and_it_is_undone(tmp_path):
     during, trainer = [], build(tmp_path)
@@ -79,8 +95,8 @@ def test_only_what_is_needed_is_wrapped_and_it_is_undone(tmp_path):
     look = FunctionCallback(on_train_start=lambda: during.append(wrapped(trainer) - before))
     bridge = HFBridge([EMACallback(), look]).attach(trainer)
     trainer.train()
-    assert during == [{"train", "evaluate", "save_model"}]
-    assert wrapped(trainer) - before == {"train", "evaluate"}
+    assert during == [{"train", "evaluate", "predict", "save_model"}]
+    assert wrapped(trainer) - before == {"train", "evaluate", "predict"}
     bridge.detach()
     assert wrapped(trainer) == before
     trainer.add_callback(HFBridge([EMACallback()]))
@@ -172,6 +188,96 @@ def test_distilgpt2_in_bf16(tmp_path):
     assert loaded(inputs, labels=inputs).loss < start
     # This model divides by the window's tokens itself. Dropout explains the margin.
     assert recorder.calls[0].arguments["loss"].item() == pytest.approx(start, rel=0.2)
+
+
+def test_predict_agrees_with_evaluate_and_leaves_the_raw_weights(tmp_path):
+    trainer = build(tmp_path, HFBridge([EMACallback(0.9)]))
+    trainer.train()
+    raw = cloned(trainer.model.state_dict())
+    assert trainer.predict(DATA).metrics["test_loss"] == trainer.evaluate()["eval_loss"]
+    assert_same(cloned(trainer.model.state_dict()), raw)
+
+
+@pytest.mark.parametrize("apply_at_end", [False, True])
+def test_the_best_checkpoint_gives_its_score_in_a_fresh_process(tmp_path, apply_at_end):
+    best = {
+        "load_best_model_at_end": True,
+        "metric_for_best_model": "loss",
+        "greater_is_better": True,
+    }
+    trainer = build(tmp_path, HFBridge([EMACallback(0.9, apply_at_end=apply_at_end)]), **best)
+    trainer.train()
+    out = tmp_path / "final/model.safetensors"
+    if apply_at_end:
+        trainer.save_model(out.parent)
+    else:
+        python("-m", "corehooks", "export", "--ema", trainer.state.best_model_checkpoint, out)
+    assert score_in_a_fresh_process(out, 5) == pytest.approx(trainer.state.best_metric, rel=1e-6)
+
+
+def test_a_cast_for_evaluation_does_not_round_the_average(tmp_path):
+    trainer = build(tmp_path, HFBridge([ema := EMACallback(0.9)]), bf16_full_eval=True)
+    trainer.train()
+    average = cloned(ema.ema.model_state_dict())
+    trainer.evaluate()
+    assert trainer.model.net[0].weight.dtype == torch.bfloat16
+    assert_same(dict(ema.ema.model_state_dict()), average)
+
+
+def test_evaluating_with_a_schedule_free_optimizer_changes_nothing(tmp_path):
+    def run(strategy):
+        settings = {"optim": "schedule_free_adamw", "lr_scheduler_type": "constant"}
+        trainer = build(
+            tmp_path, HFBridge([ema := EMACallback(0.5)]), eval_strategy=strategy, **settings
+        )
+        trainer.train()
+        trainer.optimizer.eval()
+        return [trainer.model.state_dict(), ema.ema.model_state_dict()]
+
+    torch.testing.assert_close(run("steps"), run("no"))
+
+
+def test_each_trial_of_a_search_has_its_own_average(tmp_path):
+    ema, steps = EMACallback(0.9), []
+    bridge = HFBridge([ema, FunctionCallback(on_train_end=lambda: steps.append(ema.ema.steps))])
+    data = {"train_dataset": DATA, "eval_dataset": DATA}
+    trainer = Trainer(
+        args=arguments(tmp_path), model_init=lambda: Model(), callbacks=[bridge], **data
+    )
+    trainer.hyperparameter_search(
+        lambda trial: {"learning_rate": trial.suggest_float("learning_rate", 0.01, 0.1)},
+        n_trials=2,
+        backend="optuna",
+    )
+    assert steps == [STEPS] * 2
+
+
+def test_a_bridge_takes_only_its_own_trainer(tmp_path):
+    class Outer(Trainer):
+        def make_another(self):
+            CallbackHandler([bridge], None, None, None, None).on_init_end(None, None, None)
+
+    bridge, outer = (
+        HFBridge([EMACallback()]),
+        Outer(Model(), arguments(tmp_path, eval_strategy="no")),
+    )
+    outer.make_another()
+    assert not wrapped(outer) & {"train", "evaluate"}
+
+
+def test_fused_adamw_resumes_exactly_and_its_masters_export(tmp_path, launches):
+    def run(resume):
+        optimizer = FusedAdamW, {"lr": 0.05, "max_grad_norm": 0.5}
+        settings = {"model": Model().bfloat16(), "optimizer": optimizer, "max_grad_norm": 0}
+        trainer = build(tmp_path, HFBridge([ema := EMACallback(0.9)]), **settings)
+        trainer.train(resume)
+        return [dict(trainer.model.state_dict()), trainer.optimizer.state_dict(), ema.state_dict()]
+
+    unbroken = run(None)
+    assert [op for op, _ in launches].count("average") <= 1
+    assert_same(run(str(tmp_path / "checkpoint-3")), unbroken)
+    masters = read_weights(tmp_path, masters=True)
+    assert_same(masters["net.0.weight"], unbroken[1]["state"][0]["master_weight"])
 
 
 def test_two_ranks(tmp_path):

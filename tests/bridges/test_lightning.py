@@ -6,18 +6,33 @@ from pathlib import Path
 import lightning.pytorch as pl
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from lightning.pytorch.plugins import MixedPrecision
+from schedulefree import AdamWScheduleFree
 from torch._dynamo.testing import CompileCounter
 from torch.utils.data import DataLoader
 
-from corehooks import CallbackError, FunctionCallback, MasterWeightOptimizer
+from corehooks import (
+    CallbackError,
+    CheckpointError,
+    FunctionCallback,
+    FusedAdamW,
+    MasterWeightOptimizer,
+    read_weights,
+)
 from corehooks.bridges.lightning import LightningBridge, ModelCallback
 from corehooks.bridges.lightning._functions import _lightning_hooks
 from corehooks.callbacks import EarlyStoppingCallback, EMACallback, GradClipCallback
 from corehooks.testing import Recorder
-from tests.bridges.conformance import DECAY, SAVE_EVERY, STEPS, Conformance, Watcher
-from tests.helpers import assert_same, batches, mse, small_model, torchrun
+from tests.bridges.conformance import (
+    DECAY,
+    SAVE_EVERY,
+    STEPS,
+    Conformance,
+    Watcher,
+    score_in_a_fresh_process,
+)
+from tests.helpers import assert_same, batches, mse, python, small_model, torchrun
 
 QUIET = {
     "accelerator": "cpu",
@@ -40,7 +55,9 @@ class Module(pl.LightningModule):
         self.log("score", loss := mse(self.net, batch), batch_size=4)
         return loss
 
-    def test_step(self, batch, batch_idx): ...
+    def test_step(self, batch, batch_idx):
+        self.validation_step(batch, batch_idx)
+
     def predict_step(self, batch, batch_idx): ...
 
     def configure_optimizers(self):
@@ -55,7 +72,7 @@ def loader(count=5):
     return DataLoader(batches(count * ranks)[rank::ranks], None)
 
 
-def fit(folder, *callbacks, model=None, **settings):
+def fit(folder, *callbacks, model=None, batches=5, **settings):
     saver = ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=SAVE_EVERY)
     settings = {
         "max_steps": STEPS,
@@ -65,7 +82,7 @@ def fit(folder, *callbacks, model=None, **settings):
     }
     trainer = pl.Trainer(callbacks=[saver, *callbacks], **QUIET, **settings)
     newest = max(Path(folder).glob("step=?.ckpt"), default=None)
-    trainer.fit(model or Module(), loader(), loader(2), ckpt_path=newest)
+    trainer.fit(model or Module(), loader(batches), loader(2), ckpt_path=newest)
     return trainer
 
 
@@ -84,6 +101,9 @@ class TestConformance(Conformance):
     def saved_weights(self, folder, model):
         saved = [torch.load(path, weights_only=True) for path in folder.glob("*.ckpt")]
         return {each["global_step"]: dict(each["state_dict"]) for each in saved}
+
+    def checkpoint(self, folder, iteration):
+        return folder / f"step={iteration}.ckpt"
 
 
 def test_a_checkpoint_after_validation_two_bridges_and_validating_alone(tmp_path):
@@ -205,6 +225,109 @@ def test_the_modules_own_training_loss_is_not_mixed_with_ours(tmp_path):
     assert min(losses) > 0
 
 
+@pytest.mark.parametrize("apply_at_end", [False, True])
+def test_the_best_checkpoint_gives_its_score_in_a_fresh_process(tmp_path, apply_at_end):
+    best = ModelCheckpoint(tmp_path, monitor="score")
+    bridge = LightningBridge([EMACallback(0.9, apply_at_end=apply_at_end)])
+    trainer = pl.Trainer(callbacks=[best, bridge], max_epochs=3, **QUIET)
+    trainer.fit(model := Module(), loader(), loader(2))
+    last, expected = trainer.callback_metrics["score"].item(), best.best_model_score.item()
+    assert last != expected
+    if apply_at_end:
+        scores = [
+            trainer.test(model, loader(2), path, False)[0]["score"] for path in (None, "best")
+        ]
+        assert scores == [last, expected]
+    else:
+        out = tmp_path / "out.safetensors"
+        python("-m", "corehooks", "export", best.best_model_path, out, "--ema")
+        assert score_in_a_fresh_process(out, 2) == pytest.approx(expected, rel=1e-6)
+
+
+def test_a_checkpoint_saved_after_apply_at_end_resumes_from_the_raw_weights(tmp_path):
+    def run(name, max_steps):
+        bridge = LightningBridge([EMACallback(0.9, apply_at_end=True)])
+        return fit(tmp_path / name, bridge, max_steps=max_steps)
+
+    run("b", 3).save_checkpoint(path := tmp_path / "c/step=3.ckpt")
+    assert_same(read_weights(path), read_weights(tmp_path / "b/step=3.ckpt"))
+    assert_same(*(dict(run(name, STEPS).lightning_module.state_dict()) for name in "ca"))
+
+
+def test_a_checkpoint_without_an_average_is_scored_with_its_own_weights(tmp_path):
+    light = ModelCheckpoint(tmp_path, "light", save_weights_only=True, every_n_train_steps=4)
+    trainer = fit(tmp_path, light, LightningBridge([EMACallback(0.9)]))
+    with pytest.warns(UserWarning, match="no saved state"):
+        found = trainer.validate(trainer.lightning_module, loader(), light.best_model_path, False)
+    assert found == pl.Trainer(**QUIET).validate(Module(), loader(), light.best_model_path, False)
+
+
+def test_a_second_averager_is_named(tmp_path):
+    with pytest.raises(ValueError, match=r"WeightAveraging and callback 'EMACallback'"):
+        fit(tmp_path, WeightAveraging(), LightningBridge([EMACallback()]))
+
+
+def test_damage_to_our_state_in_its_file_is_found(tmp_path):
+    fit(tmp_path, LightningBridge([EMACallback()]), max_steps=3)
+    saved = torch.load(path := tmp_path / "step=3.ckpt")
+    saved["corehooks"]["0"]["callbacks"]["callbacks"]["EMACallback"]["ema"]["steps"] ^= 8
+    torch.save(saved, path)
+    for read in (
+        lambda: read_weights(path),
+        lambda: fit(tmp_path, LightningBridge([EMACallback()])),
+    ):
+        with pytest.raises(CheckpointError, match="damaged"):
+            read()
+
+
+def test_fused_adamw_resumes_exactly_and_its_masters_export(tmp_path, launches):
+    def run(name, max_steps):
+        model, ema = Module(partial(FusedAdamW, lr=0.05, max_grad_norm=0.5)), EMACallback(0.9)
+        settings = {"model": model, "precision": "bf16-true", "max_steps": max_steps}
+        trainer = fit(tmp_path / name, LightningBridge([ema]), **settings)
+        return [dict(model.state_dict()), trainer.optimizers[0].state_dict(), ema.state_dict()]
+
+    unbroken = run("a", 6)
+    assert [op for op, _ in launches].count("average") <= 1
+    run("b", 3)
+    assert_same(run("b", 6), unbroken)
+    masters = read_weights(tmp_path / "b/step=6.ckpt", masters=True)
+    assert_same(masters["net.0.weight"], unbroken[1]["state"][0]["master_weight"])
+
+
+def test_validating_with_a_schedule_free_optimizer_changes_nothing(tmp_path):
+    class Free(Module):
+        def on_train_batch_start(self, *arguments):
+            self.trainer.optimizers[0].train()
+
+        def on_validation_start(self):
+            self.trainer.optimizers[0].eval()
+
+    def run(name, **settings):
+        model, ema = Free(partial(AdamWScheduleFree, lr=0.05)), EMACallback(0.5)
+        trainer = fit(tmp_path / name, LightningBridge([ema]), model=model, **settings)
+        trainer.optimizers[0].train()
+        return [model.state_dict(), ema.ema.model_state_dict()]
+
+    torch.testing.assert_close(run("a"), run("b", limit_val_batches=0))
+
+
+@pytest.mark.parametrize("strategy", ["ddp_spawn", "ddp_fork"])
+def test_the_parent_has_the_average_after_its_ranks_have_ended(tmp_path, strategy):
+    assert "passed" in python(__file__, tmp_path, strategy, GLOO_SOCKET_IFNAME="lo").stdout
+
+
+def in_processes_of_its_own(folder, strategy):
+    ema = EMACallback(0.9)
+    trainer = fit(
+        folder, LightningBridge([ema]), strategy=strategy, devices=2, max_steps=6, batches=4
+    )
+    assert_same(dict(ema.ema.model_state_dict()), read_weights(folder / "step=6.ckpt", 0))
+    scored = trainer.validate(trainer.lightning_module, loader(2), verbose=False)
+    assert (scored[0]["score"], ema.ema.steps) == (mse(ema.ema.module().net, batches(2)[0]), 6)
+    print("passed")
+
+
 def on_two_ranks(folder):
     def run(name, stop=None):
         members = [Watcher(), EMACallback(DECAY), Recorder("on_log_metrics")]
@@ -239,4 +362,4 @@ def on_two_ranks(folder):
 
 
 if __name__ == "__main__":
-    on_two_ranks(Path(sys.argv[1]))
+    (in_processes_of_its_own if sys.argv[2:] else on_two_ranks)(Path(sys.argv[1]), *sys.argv[2:])

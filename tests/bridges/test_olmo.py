@@ -1,3 +1,4 @@
+import pytest
 import torch
 from olmo_core.data import DataLoaderBase
 from olmo_core.data.utils import get_labels
@@ -6,16 +7,21 @@ from olmo_core.eval import Evaluator
 from olmo_core.nn.transformer import TransformerConfig
 from olmo_core.optim import AdamWConfig
 from olmo_core.train import Duration, TrainerConfig
-from olmo_core.train.callbacks import Callback, CheckpointerCallback, EvaluatorCallback
+from olmo_core.train.callbacks import (
+    Callback,
+    CheckpointerCallback,
+    EvaluatorCallback,
+    ModelMergeCallback,
+)
 from olmo_core.train.common import StepSkipRange
 from olmo_core.train.train_module import TransformerTrainModuleConfig
 
-from corehooks import FunctionCallback
+from corehooks import FunctionCallback, read_weights
 from corehooks.bridges.olmo import OlmoBridge
 from corehooks.callbacks import EMACallback
 from corehooks.testing import Recorder
-from tests.bridges.conformance import SAVE_EVERY, STEPS, Conformance
-from tests.helpers import cloned
+from tests.bridges.conformance import SAVE_EVERY, STEPS, Conformance, Watcher
+from tests.helpers import assert_same, cloned
 
 LENGTH = 8
 TOKENS = torch.randint(32, (5, 3, LENGTH), generator=torch.Generator().manual_seed(0))
@@ -67,7 +73,7 @@ def fit(folder, bridge, *others, saver=None, **settings):
     trainer = TrainerConfig(str(folder), device="cpu", callbacks=callbacks, **settings).build(
         module, Loader(work_dir=folder, global_batch_size=4 * LENGTH)
     )
-    trainer.fit()
+    trainer.eval_checkpoints() if "checkpoints_to_eval" in settings else trainer.fit()
     assert not {"model_forward", "save_checkpoint"} & {*vars(module), *vars(trainer)}
     return trainer
 
@@ -89,6 +95,9 @@ class TestConformance(Conformance):
             load_model_and_optim_state(path / "model_and_optim", model)
             saved[int(path.name[4:])] = cloned(model.state_dict())
         return saved
+
+    def checkpoint(self, folder, iteration):
+        return folder / f"step{iteration}"
 
 
 class Logger(Callback):
@@ -129,3 +138,32 @@ def test_priorities_ephemeral_blocking_and_async_saves(tmp_path):
 def test_a_skipped_step_is_not_averaged(tmp_path):
     fit(tmp_path, OlmoBridge([ema := EMACallback()]), steps_to_skip=[StepSkipRange(2, 4)])
     assert ema.ema.num_updates == STEPS - 2
+
+
+def test_the_model_merger_scores_its_own_average(tmp_path, monkeypatch):
+    def score(self):
+        scored.append(cloned(watcher.model.state_dict()))
+        return {"score": torch.tensor(0.5)}
+
+    monkeypatch.setattr(Silent, "compute_metrics", score)
+    scored, watcher = [], Watcher()
+    look = FunctionCallback(on_train_start=lambda model: setattr(watcher, "model", model))
+    merger = ModelMergeCallback(merge_step=5, merge_last_n_steps=2, enabled=True)
+    fit(tmp_path, OlmoBridge([EMACallback(0.9), watcher, look]), merger)
+    merged = {
+        name: (weight + watcher.after[5][name]) / 2 for name, weight in watcher.after[4].items()
+    }
+    torch.testing.assert_close(scored[1], merged)
+    assert_same(scored[2], watcher.validated[6])
+
+
+def test_each_checkpoint_is_scored_with_its_own_average_or_else_its_own_weights(tmp_path):
+    fit(tmp_path, OlmoBridge([EMACallback(0.9)]))
+    fit(tmp_path / "plain", Logger())
+    seen, paths = [], [str(tmp_path / name) for name in ("step3", "plain/step6", "step6", "step7/model_and_optim")]
+    look = FunctionCallback(
+        on_validation_step_start=lambda model: seen.append(cloned(model.state_dict()))
+    )
+    with pytest.warns(UserWarning, match="no (saved state|average)"):
+        fit(tmp_path / "scores", OlmoBridge([EMACallback(0.9), look]), checkpoints_to_eval=paths)
+    assert_same(seen, [read_weights(*each) for each in ((paths[0], 0), (paths[1],), (paths[2], 0), (tmp_path,))])

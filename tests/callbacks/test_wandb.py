@@ -133,3 +133,20 @@ def test_a_state_of_format_1_loads():
     callback = WandBCallback()
     callback.load_state_dict({"version": 1, "id": "3f9kq1xz"})
     assert callback.state_dict()["id"] == "3f9kq1xz"
+
+
+def test_in_a_trainers_own_run_none_of_its_rows_is_dropped(tmp_path, offline_wandb):
+    def theirs(name):
+        return lambda iteration: offline_wandb.log({name: iteration}, step=iteration)
+
+    logging = FunctionCallback(
+        on_training_step_end=theirs("own"), on_validation_end=theirs("score")
+    )
+    with offline_wandb.init():
+        trainer = Trainer([WandBCallback(), logging], max_iter=4, logging_iter=1, validation_iter=2)
+        trainer.fit(small_model(), sgd, batches(), step=mse, val_loader=batches(1))
+    logged = {
+        name: [row["_step"] for row in history(tmp_path) if name in row]
+        for name in ("own", "train/loss", "score", "val/loss")
+    }
+    assert list(logged.values()) == [[1, 2, 3, 4], [1, 2, 3, 4], [2, 4], [2, 4]]

@@ -61,6 +61,7 @@ class CosmosBridge(Bridge[M]):
     """A `_target_` in `config.trainer.callbacks`. Its callbacks may be `_target_` entries too."""
 
     _HOST = "Cosmos"
+    _DELETES_CHECKPOINTS = False
     config: Any = None
     _trainer: Any = None
     _saved_step = -1
@@ -243,7 +244,9 @@ class CosmosBridge(Bridge[M]):
         self._group.on_save_checkpoint_end(self._model, iteration)
 
     def on_save_checkpoint_success(self, iteration: int = 0, elapsed_time: float = 0) -> None:
-        self._note_saved(iteration)
+        job = getattr(getattr(self.config, "job", None), "path_local", None)
+        found = Path(job, "checkpoints").glob(f"iter_{iteration:09d}*") if job else ()
+        self._note_saved(iteration, min(found, default=None))
 
     def on_load_checkpoint_start(self, model: Any) -> None:
         self._state = None  # Cosmos fires this even when there is nothing to load.

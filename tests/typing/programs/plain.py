@@ -68,4 +68,6 @@ EMA(Net(), decay="0.9")  # wrong
 assert_type(EMA(Net(), [0.9, PowerDecay(0.1)]).num_updates, int)
 assert_type(corehooks.ops.backend("cpu"), str)
 assert_type(EMACallback().ema, EMA)
+assert_type(Run().find(EMACallback), EMACallback)
+assert_type(EMA(Net()).module(into=Net()), Net)
 print(corehooks.Trainr)  # wrong
