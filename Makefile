@@ -8,7 +8,7 @@ dev = $(call inside,dev)
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: build demo test lint format test-cuda test-hosts test-kill test-wheel test-install
-.PHONY: bench gpu-check
+.PHONY: test-slow bench gpu-check
 
 build:
 	@$(dev) python setup.py --quiet build_ext --inplace
@@ -17,7 +17,10 @@ demo: build
 	@$(dev) python -m corehooks demo $(ARGS)
 
 test: build
-	$(dev) python -m pytest -n 2 $(ARGS)
+	$(dev) python -m pytest -n 2 -m "not slow" $(ARGS)
+
+test-slow: build
+	$(dev) python -m pytest -n 2 -m slow $(ARGS)
 
 lint:
 	$(dev) ruff check .

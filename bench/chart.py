@@ -1,17 +1,21 @@
 """The README's chart: how long others take, in multiples of our time."""
 
+import re
 from pathlib import Path
 
 from bench.measure import Row
 
 _CASES = {
+    "Step, GPT-2, bf16": "Whole step, bf16, GPT-2",
+    "Step, GPT-2, fp32": "Whole step, fp32, GPT-2",
     "EMA, GPT-2, bf16": "EMA of bf16 weights, GPT-2",
     "EMA, GPT-2, fp32": "EMA of fp32 weights, GPT-2",
-    "EMA, LoRA, fp32": "EMA of 448 LoRA tensors",
+    "EMA, LoRA, fp32": "EMA of 448 fp32 LoRA tensors",
+    "Two averages, GPT-2, fp32": "Two averages, GPT-2",
     "Master copy, GPT-2": "Master copy, GPT-2",
     "Master copy with EMA, GPT-2": "Master copy with EMA, GPT-2",
 }
-_SERIES = {"corehooks": "#1b6ca8", "best foreach recipe": "#e08e0b", "torch.compile": "#8a8f98"}
+_SERIES = {"corehooks": "#1b6ca8", "best plain torch": "#e08e0b", "torch.compile": "#8a8f98"}
 
 
 def draw(rows: list[Row], machine: str, path: Path) -> None:
@@ -27,7 +31,7 @@ def draw(rows: list[Row], machine: str, path: Path) -> None:
     }
     times = {label: found for label, found in times.items() if found}
     for place, found in enumerate(times.values()):
-        eager = min(time for name, time in found.items() if "foreach" in name or "lerp_" in name)
+        eager = min(time for name, time in found.items() if re.search("foreach|lerp_|torch,", name))
         bars = zip(_SERIES.items(), (1, eager, found.get("torch.compile")), strict=True)
         for offset, ((name, colour), time) in enumerate(bars, -1):
             if time is not None:

@@ -1,4 +1,4 @@
-"""The EMA's memory on each FSDP2 rank, and how long a save blocks training. On the CPU."""
+"""The EMA's memory on each FSDP2 rank, and what a save costs. On the CPU."""
 
 import json
 import os
@@ -7,13 +7,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from bench.measure import CPU, Options, Row, peak_extra_bytes, print_table
+from bench.measure import CPU, Options, Row, peak_extra_bytes, print_table, race
 from corehooks import EMA, FunctionCallback, Trainer
+from corehooks._checkpoint.folders import verify
 from corehooks.callbacks import EMACallback
 
 
@@ -41,8 +43,8 @@ def memory(ranks: int) -> int:
     return json.loads(subprocess.check_output([*launcher, *loopback, "-m", __name__], env=env))
 
 
-def save_seconds(async_save: bool) -> tuple[float, float]:
-    """How long training stood still, and how long until the checkpoint was whole."""
+def save_seconds(async_save: bool) -> tuple[float, float, float]:
+    """How long training stood still, how long until it was whole, and its checksums' part."""
     marks = []
     clock = FunctionCallback(
         on_save_checkpoint_start=lambda: marks.append(time.perf_counter()),
@@ -60,8 +62,31 @@ def save_seconds(async_save: bool) -> tuple[float, float]:
                 [torch.ones(1024)],
                 step=lambda m, x: m(x).sum(),
             )
+        before = time.perf_counter()
+        verify(next(Path(folder).glob("step-*")))
+        checksums = time.perf_counter() - before
     start, end, whole = marks
-    return end - start, whole
+    return end - start, whole, checksums
+
+
+def many_small_tensors(rounds: int) -> list[Row]:
+    import torch.distributed.checkpoint as dcp
+
+    model = nn.ParameterList(torch.randn(8) for _ in range(20_000))
+
+    def ours() -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            trainer = Trainer(max_iter=1, checkpoint_dir=folder)
+            trainer.fit(model, torch.optim.SGD, [None], step=lambda m, _: m[0].sum())
+
+    def torchs() -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            dcp.save(model.state_dict(), checkpoint_id=folder, no_dist=True)
+
+    title = "Saving 20,000 small tensors"
+    times = race({"Trainer, with one step": ours, "torch.distributed.checkpoint": torchs}, rounds)
+    print_table(title, ["Save", "s"], [[n, f"{t['seconds']:.2f}"] for n, t in times.items()])
+    return [{"case": title, "contender": name, **each} for name, each in times.items()]
 
 
 def run(options: Options) -> list[Row]:
@@ -77,13 +102,15 @@ def run(options: Options) -> list[Row]:
     title, lines = "Saving that model, AdamW and one average (400 MB)", []
     rounds = [[save_seconds(False), save_seconds(True)] for _ in range(1 if options.quick else 7)]
     for name, samples in zip(("blocking", "async_save"), zip(*rounds, strict=True), strict=True):
-        blocked, whole = map(statistics.median, zip(*samples, strict=True))
+        blocked, whole, checksums = map(statistics.median, zip(*samples, strict=True))
         rows.append(
             {"case": title, "contender": name, "blocked_seconds": blocked, "seconds": whole}
         )
-        lines.append([name, f"{blocked * 1e3:.0f}", f"{whole * 1e3:.0f}"])
-    print_table(title, ["Save", "ms that training waits", "ms until it is on disk"], lines)
-    return rows
+        rows[-1]["checksum_seconds"] = checksums
+        lines.append([name, *(f"{each * 1e3:.0f}" for each in (blocked, whole, checksums))])
+    columns = ["Save", "ms that training waits", "ms until it is on disk", "ms for checksums"]
+    print_table(title, columns, lines)
+    return rows + ([] if options.quick else many_small_tensors(3))
 
 
 if __name__ == "__main__":

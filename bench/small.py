@@ -34,6 +34,7 @@ def swap(shapes: str, dtype: torch.dtype, device: torch.device) -> Runs:
     model = model_of(SHAPES[shapes], dtype, device)
     ema, parameters = EMA(model), [parameter.detach() for parameter in model.parameters()]
     averages, kept = list(ema.model_state_dict().values()), [each.clone() for each in parameters]
+    ema.update()
     torch._foreach_zero_(averages)
     with ema.swapped():
         swapped_in = not any(map(torch.any, parameters))

@@ -24,9 +24,10 @@ OTHER_TESTS = [
     "tests/ops/test_arguments.py",
     "tests/ops/test_backends.py",
     *(f"tests/weights/test_{name}.py" for name in ("adamw", "interrupts", "surgery")),
-    *(f"tests/weights/test_{name}.py" for name in ("ema", "masters", "swap_and_state")),
+    *(f"tests/weights/test_{name}.py" for name in ("ema", "masters", "module", "swap_and_state")),
     *(f"tests/callbacks/test_{name}.py" for name in ("ema", "low_precision", "clip_and_stop")),
     "tests/core/test_metrics.py",
+    "tests/callbacks/test_monitors.py",
     "tests/train/test_trainer.py",
 ]
 LIMIT_SECONDS = 8 * 60 - 20

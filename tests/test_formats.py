@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from corehooks import MasterWeightOptimizer, Trainer, reconstruct_ema
+from corehooks import FusedAdamW, MasterWeightOptimizer, Trainer, reconstruct_ema
 from corehooks.bridges.cosmos import CosmosBridge
 from corehooks.callbacks import (
+    BestCheckpointCallback,
     EarlyStoppingCallback,
     EMACallback,
     EMASnapshotCallback,
@@ -76,3 +77,26 @@ def test_objects_that_the_first_release_pickled_train_on():
     expected = torch.load(folder / "expected.pt", weights_only=True)
     torch.testing.assert_close(result.pop("trained"), expected.pop("trained"))
     assert_same(result, expected)
+
+
+def train_with_a_teacher(folder, max_iter):
+    model, averaging = small_model(torch.bfloat16), EMACallback(0.9)
+    model.insert(1, torch.nn.BatchNorm1d(8).bfloat16())
+    optimizer, best = FusedAdamW(model.parameters(), max_grad_norm=1), BestCheckpointCallback()
+
+    def step(model, batch):
+        return mse(model, [batch[0], averaging.ema.module(own_buffers=True).train()(-batch[0])])
+
+    data = batches(dtype=torch.bfloat16)
+    trainer = Trainer([averaging, best], max_iter=max_iter, checkpoint_dir=folder)
+    trainer.fit(model, optimizer, data, step=step, val_loader=data, val_step=mse)
+    states = [model.state_dict(), optimizer.state_dict(), averaging.state_dict()]
+    return [*map(dict, states), best.best, sorted(trainer.run.pinned)]
+
+
+@pytest.mark.parametrize("name", ["plain", "packed"])
+def test_format_2_of_checkpoints_with_fused_adamw_a_teacher_and_a_pin(tmp_path, name):
+    folder = shutil.copytree(STORED.with_name("2") / name, tmp_path / "run")
+    expected = torch.load(STORED.with_name("2") / "expected.pt", weights_only=True)
+    torch.manual_seed(99)
+    assert_same(train_with_a_teacher(folder, 4), expected)

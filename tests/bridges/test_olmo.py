@@ -160,10 +160,19 @@ def test_the_model_merger_scores_its_own_average(tmp_path, monkeypatch):
 def test_each_checkpoint_is_scored_with_its_own_average_or_else_its_own_weights(tmp_path):
     fit(tmp_path, OlmoBridge([EMACallback(0.9)]))
     fit(tmp_path / "plain", Logger())
-    seen, paths = [], [str(tmp_path / name) for name in ("step3", "plain/step6", "step6", "step7/model_and_optim")]
+    seen, paths = (
+        [],
+        [
+            str(tmp_path / name)
+            for name in ("step3", "plain/step6", "step6", "step7/model_and_optim")
+        ],
+    )
     look = FunctionCallback(
         on_validation_step_start=lambda model: seen.append(cloned(model.state_dict()))
     )
     with pytest.warns(UserWarning, match="no (saved state|average)"):
         fit(tmp_path / "scores", OlmoBridge([EMACallback(0.9), look]), checkpoints_to_eval=paths)
-    assert_same(seen, [read_weights(*each) for each in ((paths[0], 0), (paths[1],), (paths[2], 0), (tmp_path,))])
+    assert_same(
+        seen,
+        [read_weights(*each) for each in ((paths[0], 0), (paths[1],), (paths[2], 0), (tmp_path,))],
+    )

@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 
 from corehooks import CallbackGroup, FunctionCallback, Run, Trainer, read_weights
@@ -18,7 +17,6 @@ from corehooks.callbacks import (
 )
 from corehooks.testing import Recorder, exercise
 from tests.helpers import assert_same, batches, cloned, mse, sgd, small_model
-from tests.train.test_checkpoints import saved
 
 
 def rows_of(*callbacks, model=None, step=mse, fit=None, **settings):
@@ -145,7 +143,7 @@ def test_the_best_outlast_keep_last_and_resumes(tmp_path, mode, best, kept, stop
         trainer = Trainer([callback], max_iter=stop, checkpoint_dir=tmp_path, **settings)
         trainer.fit(small_model(), sgd, batches(), step=mse, val_loader=batches(1), val_step=score)
     assert (callback.iteration, callback.best) == (best, SCORES[best - 1])
-    assert saved(tmp_path) == list(kept)
+    assert sorted(path.name[-1] for path in tmp_path.iterdir()) == list(kept)
     assert_same(read_weights(callback.path), weights[best])
 
 
@@ -155,6 +153,8 @@ def test_a_metric_that_is_never_logged_is_named(tmp_path):
 
 
 def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
     def run(step):
         settings = {"max_iter": 6, "logging_iter": 1, "checkpoint_dir": tmp_path, "save_iter": 3}
         return rows_of(TensorBoardCallback(tmp_path / "board"), step=step, **settings)

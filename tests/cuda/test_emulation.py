@@ -4,6 +4,7 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
+import pytest
 import torch
 
 from tests.helpers import ROOT, python
@@ -16,6 +17,7 @@ def runtime_library(name):
     return subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
 
 
+@pytest.mark.slow
 def test_every_block_and_thread_under_the_sanitizers(tmp_path):
     library = tmp_path / "emulator.so"
     flags = "-std=c++17 -O1 -g1 -shared -fPIC -ffp-contract=off -fno-strict-aliasing -DUSE_CUDA"

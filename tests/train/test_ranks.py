@@ -12,6 +12,7 @@ from corehooks.cli import main
 from tests.helpers import assert_same, torchrun
 from tests.train.programs import job
 
+pytestmark = pytest.mark.slow
 PROGRAM = Path(job.__file__).with_name("on_ranks.py")
 
 

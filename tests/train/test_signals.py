@@ -13,6 +13,7 @@ import torch
 from tests.helpers import assert_same, environment
 from tests.train.programs import job
 
+pytestmark = pytest.mark.slow
 MOMENTS = range(int(os.environ.get("COREHOOKS_KILL_MOMENTS", 3)))
 
 

@@ -54,6 +54,7 @@ def mypy_errors(project, *arguments):
     return errors
 
 
+@pytest.mark.slow
 def test_the_plugin_reports_what_it_should_and_nothing_else(project):
     names = ["table.py", "with_plugin.py"]
     for _ in ("cold", "from the cache"):
@@ -77,10 +78,12 @@ def test_the_run_time_checker_agrees(build):
         assert isinstance(build(), CallbackGroup)
 
 
+@pytest.mark.slow
 def test_plain_mypy(project):
     assert set(mypy_errors(project, "plain.py")["plain.py"]) == set(comments("plain.py"))
 
 
+@pytest.mark.slow
 def test_pyright(project):
     report = json.loads(tool(project, "pyright", "--outputjson", "plain.py").stdout)
     errors = [each for each in report["generalDiagnostics"] if each["severity"] == "error"]
@@ -89,6 +92,7 @@ def test_pyright(project):
     )
 
 
+@pytest.mark.slow
 def test_no_public_name_is_untyped(project):
     result = tool(
         project, "pyright", "--outputjson", "--ignoreexternal", "--verifytypes", "corehooks"

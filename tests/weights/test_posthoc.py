@@ -229,6 +229,7 @@ def test_a_failed_write_leaves_no_snapshot(tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_the_demos_sweep(tmp_path, capsys):
     assert main(["demo", "--steps", "30", "--sweep", "--plot", str(tmp_path / "p.png")]) == 0
     output = capsys.readouterr().out
