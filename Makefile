@@ -8,7 +8,7 @@ dev = $(call inside,dev)
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: build demo test lint format test-cuda test-hosts test-kill test-wheel test-install
-.PHONY: test-slow bench gpu-check
+.PHONY: test-slow docs bench gpu-check
 
 build:
 	@$(dev) python setup.py --quiet build_ext --inplace
@@ -28,6 +28,9 @@ lint:
 	$(dev) clang-format --dry-run --Werror $(NATIVE_SOURCES)
 	$(dev) mypy
 	$(dev) lint-imports --no-logo
+
+docs:
+	$(dev) python -m scripts.api_reference > docs/api.md
 
 format:
 	$(dev) ruff check --fix-only .

@@ -24,6 +24,8 @@ __all__ = ["HookCall", "Recorder", "exercise"]
 
 
 class HookCall(NamedTuple):
+    """One of `Recorder.calls`: the name of the `hook`, and its `arguments` by name."""
+
     hook: str
     arguments: dict[str, Any]
 

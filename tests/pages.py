@@ -1,7 +1,7 @@
 """Runs the examples of a page of the docs, in the current folder.
 
 A block whose first line is a comment with a file's name is saved as that file. Shell lines that
-call `corehooks` or `mypy` run; CI's own targets cover the `make` and `pip` lines.
+call `corehooks`, `mypy` or `torchrun` run; CI's own targets cover `make` and `pip`.
 """
 
 import re
@@ -11,7 +11,7 @@ from pathlib import Path
 from sybil import Sybil
 from sybil.parsers.markdown import CodeBlockParser, PythonCodeBlockParser
 
-from tests.helpers import python
+from tests.helpers import python, torchrun
 
 _PYTHON = PythonCodeBlockParser()
 
@@ -24,6 +24,9 @@ def _save(example):
 def _shell(example):
     for line in example.parsed.splitlines():
         words = shlex.split(line, comments=True)
+        env = dict([words.pop(0).split("=")]) if words and "=" in words[0] else {}
+        if words[:3] == ["torchrun", "--standalone", "--nproc-per-node"]:
+            torchrun(*words[3:], **env)
         if words[:1] in (["corehooks"], ["mypy"]):
             result = python("-m", *words, check=False)
             assert result.returncode == ("# fails" in line), result.stdout + result.stderr

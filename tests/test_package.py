@@ -1,6 +1,7 @@
 import pytest
 
 from corehooks.core._contract import HOOKS
+from scripts import api_reference
 from tests.helpers import ROOT, python
 from tests.pages import run_page
 from tests.surface import assert_surface_is_as_recorded, broken
@@ -36,6 +37,10 @@ def test_public_names_and_signatures_stay(suffix):
 )
 def test_the_released_record_allows_only_additions(now, fits):
     assert (broken(["f(a, b=1, *, c=3)"], now) == []) == fits
+
+
+def test_the_api_reference_follows_from_the_docstrings():
+    assert "\n".join(api_reference.lines()) == (ROOT / "docs/api.md").read_text()
 
 
 def test_the_page_of_hooks_follows_from_the_protocols():

@@ -1,1 +1,1 @@
-"""One module for each host: `cosmos`, `hf`, `lightning` and `olmo`. Each imports its own."""
+"""One module for each trainer: `cosmos`, `hf`, `lightning` and `olmo`. Each imports its own."""

@@ -40,7 +40,7 @@ VALIDATION_STEP_HOOKS = ("on_validation_step_start", "on_validation_step_end")
 class Bridge(Generic[M]):
     """Takes what `CallbackGroup` takes. The group is `bridge.callbacks`.
 
-    The host's settings reach `run` before `on_train_start`. A `run` that you pass keeps its
+    The trainer's settings reach `run` before `on_train_start`. A `run` that you pass keeps its
     `logging_iter` and its `config`.
     """
 

@@ -1,4 +1,4 @@
-"""Where the built-ins run within a hook, so that the order of the user's list changes no result.
+"""Where the built-ins run within a hook, so that different kinds may stand in any order.
 
 Users' callbacks have priority 0 unless they say otherwise.
 """

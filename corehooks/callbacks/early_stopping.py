@@ -76,9 +76,11 @@ class EarlyStoppingCallback(Attached):
             self._require_metric()
 
     def state_dict(self) -> dict[str, Any]:
+        """The best value, and how many have come since."""
         return {"version": _STATE_VERSION, "best": self.best, "waited": self._waited}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on counting from the saved state."""
         _checks.state_version("an EarlyStoppingCallback's state", state, _STATE_VERSION)
         self.best, self._waited = state["best"], state["waited"]
         self._has_run = False

@@ -84,10 +84,12 @@ class EMASnapshotCallback(EMACallback):
         self._take(iteration)
 
     def state_dict(self) -> dict[str, Any]:
+        """That of `EMACallback`, and which snapshot came last."""
         own = {"previous": self._previous, "steps": self._previous_steps, "frozen": self._frozen}
         return {**super().state_dict(), "snapshots": {**own, "exponents": self._exponents}}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Refuses the state of other `sigma_rels`."""
         own = state.get("snapshots", {})
         if [round(each, 9) for each in own.get("exponents", ())] != [
             round(e, 9) for e in self._exponents

@@ -67,9 +67,11 @@ class WandBCallback(Attached):
             self._warn(error)
 
     def state_dict(self) -> dict[str, Any]:
+        """The id of the W&B run."""
         return {"version": _STATE_VERSION, "id": self._id}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Has the next start continue the saved W&B run."""
         _checks.state_version("a WandBCallback's state", state, _STATE_VERSION)
         self._id = state["id"]
 

@@ -148,7 +148,7 @@ class OnTrainingStepEnd(Protocol[M]):
     def on_training_step_end(
         self, model: M, data_batch: Any, output_batch: Any, loss: Tensor, iteration: int = 0
     ) -> None:
-        """Once per optimizer step, with `iteration` already raised."""
+        """Once per optimizer step, with `iteration` already increased."""
         return
 
 

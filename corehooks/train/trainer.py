@@ -41,7 +41,7 @@ class Trainer(Generic[M]):
         save_iter: Save every so many steps.
         keep_last: Delete all but so many of those checkpoints.
         ephemeral_save_iter: Also save every so many steps, keeping only the newest of these.
-        async_save: Write in the background, from a copy in host memory.
+        async_save: Write in the background, from a copy in CPU memory.
         signals: With a `checkpoint_dir`, these finish the step, save and end `fit`.
         hooks: A Protocol with hooks of your own. The remaining arguments are those of `Run`.
     """

@@ -135,6 +135,20 @@ def test_the_default_says_once_that_the_scores_were_the_averages(caplog, options
     assert caplog.text.count("apply_at_end=True") == (not options)
 
 
+@pytest.mark.parametrize("decays", [(0.5, 0.9), (0.9, 0.5)])
+def test_of_two_averages_the_last_in_the_list_is_validated(decays):
+    averages, scored = [EMACallback(decay) for decay in decays], []
+
+    def val_step(model, batch):
+        scored.append(cloned(model.state_dict()))
+        return mse(model, batch)
+
+    Trainer(averages, max_iter=3).fit(
+        small_model(), sgd, batches(), step=mse, val_loader=batches(1), val_step=val_step
+    )
+    assert_same(scored, [dict(averages[-1].ema.model_state_dict())])
+
+
 def test_two_averages_cannot_both_end_in_the_model():
     trainer = Trainer([EMACallback(apply_at_end=True) for _ in range(2)], max_iter=1)
     with pytest.raises(ValueError, match="Only one average"):

@@ -1,0 +1,77 @@
+"""Prints docs/api.md, from the docstrings. `make docs` writes it."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from importlib import import_module
+from typing import Any
+
+from corehooks.core._contract import HOOKS
+
+MODULES = ("corehooks", "corehooks.callbacks", "corehooks.ops", "corehooks.testing")
+HEADING = """# API reference
+
+`make docs` makes this page from the docstrings. The `On...` Protocols have one [hook](hooks.md)
+each, and the bridges are under [other trainers](hosts/README.md).
+"""
+
+
+class Text(str):
+    __repr__ = str.__str__
+
+
+def call_of(name: str, function: Any) -> str:
+    def bare(parameter: inspect.Parameter) -> inspect.Parameter:
+        default = parameter.default
+        if inspect.isfunction(default):
+            default = Text("...")
+        elif inspect.isclass(default) and default is not parameter.empty:
+            default = Text(default.__name__)
+        return parameter.replace(annotation=parameter.empty, default=default)
+
+    if not inspect.isfunction(function):
+        return name
+    parameters = inspect.signature(function).parameters.values()
+    return f"{name}{inspect.Signature([bare(each) for each in parameters if each.name != 'self'])}"
+
+
+def text_of(name: str, documented: Any) -> str:
+    """The entries under Args and Attributes become a list."""
+    if not documented.__doc__:
+        raise SystemExit(f"{name} has no docstring.")
+    text = re.sub(r"\n {8}", " ", inspect.cleandoc(documented.__doc__))
+    return re.sub(
+        r"(?m)^ {4}(\w+):", r"- `\1`:", re.sub(r"(?m)^(Args|Attributes):$", r"\1:\n", text)
+    )
+
+
+def section_of(name: str, value: Any) -> Iterator[str]:
+    is_class = inspect.isclass(value)
+    is_protocol = getattr(value, "_is_protocol", False)
+    bases = [
+        base for base in getattr(value, "__mro__", ()) if base.__module__.startswith("corehooks")
+    ]
+    members = {key: each for base in reversed(bases) for key, each in vars(base).items()}
+    maker = None if is_protocol else members.get("__init__") if is_class else value
+    yield f"### {name}\n\n`{call_of(name, maker)}`\n\n{text_of(name, value)}\n"
+    for key, member in members.items():
+        is_method = inspect.isfunction(member) or isinstance(member, property)
+        if is_method and not key.startswith("_") and key not in HOOKS:
+            dotted = f"{name}.{key}"
+            yield f"#### `{call_of(dotted, member)}`\n\n{text_of(dotted, member)}\n"
+
+
+def lines() -> Iterator[str]:
+    yield HEADING
+    for module in map(import_module, MODULES):
+        yield f"## {module.__name__}\n"
+        for name in sorted(module.__all__, key=str.lower):
+            value = getattr(module, name)
+            if (inspect.isclass(value) or inspect.isfunction(value)) and not re.match(
+                "On[A-Z]", name
+            ):
+                yield from section_of(name, value)
+
+
+if __name__ == "__main__":
+    print("\n".join(lines()), end="")
