@@ -182,6 +182,7 @@ PyObject* identities(PyObject* list) {
   std::vector<PyObject*> found;
   found.reserve(4 * std::max<Py_ssize_t>(PyList_Size(list), 0));
   for (Py_ssize_t index = 0; index < PyList_Size(list); ++index) {
+    if (index + 8 < PyList_Size(list)) prefetch(PyList_GetItem(list, index + 8));
     PyObject *dict = PyList_GetItem(list, index), *key, *value;
     if (!PyDict_CheckExact(dict) && !PyDict_Check(dict)) Py_RETURN_NONE;
     for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value);) {

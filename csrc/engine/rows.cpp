@@ -147,7 +147,7 @@ Reading read_rows(std::string_view op, const std::vector<PyObject*>& columns, in
     const size_t row_start = extents.size();
     bool readable = true;
     for (size_t column = 0; column < columns.size(); ++column) {
-      if (index + 2 < rows) prefetch_tensor(PyList_GetItem(columns[column], index + 2));
+      prefetch_tensors(columns[column], index, rows);
       TensorView& view = views[column];
       if (!read_tensor(tensors[column] = PyList_GetItem(columns[column], index), view)) {
         readable = false;

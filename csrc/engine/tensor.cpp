@@ -118,13 +118,21 @@ bool read_tensor(PyObject* object, TensorView& view) {
   return !view.size || view.freed || reinterpret_cast<intptr_t>(data) != offset * item;
 }
 
-void prefetch_tensor([[maybe_unused]] PyObject* object) {
-#ifdef __GNUC__
-  PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
-  if (type != tensor_type && type != parameter_type) return;
-  const char* implementation = *reinterpret_cast<char**>(handle_of(object));
-  for (int byte = 0; byte < 192; byte += 64) __builtin_prefetch(implementation + byte);
-#endif
+// Each link of the chain from the list to the storage is asked for two rows before the next.
+void prefetch_tensors(PyObject* list, Py_ssize_t index, Py_ssize_t size) {
+  const auto implementation = [&](Py_ssize_t ahead) -> void* const* {
+    if (index + ahead >= size) return nullptr;
+    PyObject* object = PyList_GetItem(list, index + ahead);
+    PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
+    if (type != tensor_type && type != parameter_type) return nullptr;
+    return *reinterpret_cast<void***>(handle_of(object));
+  };
+  if (index + 6 < size) prefetch(PyList_GetItem(list, index + 6));
+  if (void* const* words = implementation(4)) {
+    for (int word = 0; word < 24; word += 8) prefetch(words + word);
+  }
+  // Its storage and its version counter. If torch moves those, this only helps less.
+  if (void* const* words = implementation(2)) prefetch(words[2]), prefetch(words[5]);
 }
 
 void note_write(PyObject* object) {

@@ -26,8 +26,15 @@ bool prepare_to_read_tensors();
 // Returns false for what is no strided tensor with memory of its own.
 bool read_tensor(PyObject* object, TensorView& view);
 
-// Asks the processor for what read_tensor will need, since waiting for that is most of its time.
-void prefetch_tensor(PyObject* object);
+// A hint, which is harmless for any address.
+inline void prefetch([[maybe_unused]] const void* address) {
+#ifdef __GNUC__
+  __builtin_prefetch(address);
+#endif
+}
+
+// Asks the processor for the tensors after this index, since waiting is most of read_tensor's time.
+void prefetch_tensors(PyObject* list, Py_ssize_t index, Py_ssize_t size);
 
 // Lets autograd notice a write between forward and backward.
 void note_write(PyObject* tensor);
