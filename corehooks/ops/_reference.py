@@ -67,9 +67,10 @@ def _exchange(cells: Cells) -> None:
     cells[1].copy_(first)
 
 
-def _squares(cells: Cells) -> Tensor:
+def _squares(cells: Cells, factor: Tensor | float) -> Tensor:
     values = torch.view_as_real(cells[0]) if cells[0].is_complex() else cells[0]
-    return values.to(torch.promote_types(values.dtype, torch.float32)).square().sum()
+    wide = values.to(torch.promote_types(values.dtype, torch.float32))
+    return (wide * _bare(factor)).square_().sum()
 
 
 def _count(cells: Cells) -> None:
@@ -111,7 +112,7 @@ AVERAGE = Op("average", ("sources",), 1, _average, ([_BF16, _FP32], _ONE), avera
 COPY = Op("copy", ("masters", "params"), 1, _copy, ([_FP32, _BF16, _FP32], _ONE), averaged=0)
 REFRESH = Op("refresh", ("params", "masters"), 1, _refresh, ([_BF16, _FP32], {}))
 EXCHANGE = Op("exchange", ("params", "averages"), 0, _exchange, ([_FP32, _FP32], {}))
-SQUARES = Op("squares", ("gradients",), 1, _squares, ([_BF16], {}), exact=False)
+SQUARES = Op("squares", ("gradients",), 1, _squares, ([_BF16], {"factor": 0.5}), exact=False)
 COUNT = Op("count", ("steps",), 0, _count, ([_FP32], {}))
 _STEP = _ONE | {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.1}
 _STEP["gradient_factor"] = 0.5

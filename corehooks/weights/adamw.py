@@ -174,10 +174,11 @@ class FusedAdamW(OptimizerWithMasters):
         # torch's get_state_dict makes state with a step of zero gradients, which must not count.
         probing = not self.state and not any(group["lr"] for group in self.param_groups)
         probing = probing and any(map(Tensor.numel, gradients))
-        norm = None
+        scale, norm = getattr(self, "grad_scale", None), None
+        unscale = 1.0 if scale is None else scale.float().reciprocal()
         if probing or self.skip_nonfinite or self.max_grad_norm is not None:
-            norm = global_norm(gradients, parameters)
-        factor, skip = self._factor_and_skip(norm, probing)
+            norm = global_norm(gradients, parameters, unscale)
+        factor, skip = self._factor_and_skip(unscale, norm, probing)
 
         if len(gradients) < len(self.state):
             self._refresh_idle_masters()
@@ -194,14 +195,12 @@ class FusedAdamW(OptimizerWithMasters):
         step.finish()
 
     def _factor_and_skip(
-        self, norm: Tensor | None, probing: bool
+        self, factor: Tensor | float, norm: Tensor | None, probing: bool
     ) -> tuple[Tensor | float, Tensor | None]:
         """What the gradients are multiplied by, and whether to skip. Both stay on the device."""
-        scale, skip = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-        factor = 1.0 if scale is None else scale.float().reciprocal()
+        found_inf = getattr(self, "found_inf", None)  # A plain 0 if there was no gradient.
+        skip = found_inf if isinstance(found_inf, Tensor) else None
         if norm is not None:
-            if scale is not None:
-                norm = norm / scale.to(norm.device).reshape(())
             if self.max_grad_norm is not None and self.max_grad_norm < float("inf"):
                 factor = (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0) * factor
             if self.skip_nonfinite or self.max_grad_norm is not None:

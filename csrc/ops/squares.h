@@ -6,17 +6,25 @@
 namespace corehooks {
 namespace {
 
+struct SquaresScalars {
+  Scalar factor;  // Unscales first, as the square of a scaled gradient may overflow.
+
+  static SquaresScalars from(Arguments& arguments) { return {arguments.scalar("factor")}; }
+};
+
 template <class Source>
 struct Squares : Sum {
   static constexpr const char* kName = "squares";
   using Columns = List<Read<Source>>;
-  using Scalars = NoScalars;
+  using Scalars = SquaresScalars;
+  float factor;
 
-  COREHOOKS_INLINE Squares(const Scalars&, float) {}
+  COREHOOKS_INLINE Squares(const Scalars& scalars, float) : factor(value_of(scalars.factor)) {}
 
   template <class L>
   COREHOOKS_INLINE typename L::Floats apply(typename L::Floats* x) const {
-    return x[0] * x[0];
+    const auto value = x[0] * factor;
+    return value * value;
   }
 };
 

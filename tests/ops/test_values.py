@@ -229,7 +229,7 @@ def test_an_exchange_moves_every_bit_and_spares_neighbours(rows):
 def test_a_sum_of_squares_matches_float64_however_it_is_aligned(rows):
     tensors = [fenced(length, offset, dtype)[0] for length, offset, _, dtype in rows]
     parts, aligned = (
-        Pass(SQUARES, [each]).run() for each in (tensors, [t.clone() for t in tensors])
+        Pass(SQUARES, [each]).run(factor=1.0) for each in (tensors, [t.clone() for t in tensors])
     )
     exact = sum(tensor.double().square().sum().item() for tensor in tensors)
     assert sum(part.double().sum().item() for part in parts) == pytest.approx(exact, rel=1e-6)
@@ -237,7 +237,7 @@ def test_a_sum_of_squares_matches_float64_however_it_is_aligned(rows):
 
 
 def test_a_sum_over_more_tensors_than_one_launch_holds():
-    parts = Pass(SQUARES, [[torch.full((index % 7,), 2.0) for index in range(700)]]).run()
+    parts = Pass(SQUARES, [[torch.full((index % 7,), 2.0) for index in range(700)]]).run(factor=1.0)
     assert sum(part.sum().item() for part in parts) == 4 * 2100
 
 
