@@ -113,6 +113,7 @@ class Averaging:
         self.start_if_loaded(model)
         if (averager := self.averager) and averager.counts.updates:
             self.raw = self.raw or RawWeights.of(averager)
+            self.raw.is_back = False
             averager.copy_to_own_model(self.validate_with or 0)
 
     def check_model(self, model: nn.Module) -> None:

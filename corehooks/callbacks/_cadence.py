@@ -45,8 +45,7 @@ class Cadence:
         self._steps_several |= bool(self._stepping)
         self._stepping[id(optimizer)] = optimizer
         if averager is not None:
-            averager.fence()
-            averager.begin_averaging(weights_are_unstepped=True)
+            averager.before_step()
             if not self._steps_several:
                 averager.optimizer = optimizer
                 due = self.pending + 1 >= self._every

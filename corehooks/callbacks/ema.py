@@ -136,11 +136,7 @@ class EMACallback(Attached):
         elif averaging.ema is None:
             check_patterns(model, averaging.options["exclude"])  # Now, rather than hours later.
         raw, averager = averaging.raw, averaging.averager
-        if (
-            raw
-            and averager
-            and not (raw.is_back or raw.put_back(averager, averaging.validate_with or 0))
-        ):
+        if raw and averager and not (raw.is_back or raw.put_back(averager)):
             averaging.raw = None
 
     def on_before_optimizer_step(
@@ -198,6 +194,8 @@ class EMACallback(Attached):
         averaging = self._averaging
         ema = averaging.loaded if averaging.ema is None else averaging.ema.state_dict()
         state = {"version": 1, "pending_steps": averaging.cadence.pending, "ema": ema}
+        if ema is None and len(averaging.decays) > 1:  # So that an export can number later ones.
+            state["unstarted"] = len(averaging.decays)
         return state | ({"version": 2, "raw": averaging.raw.tensors} if averaging.raw else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

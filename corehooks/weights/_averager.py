@@ -23,7 +23,7 @@ from corehooks._tensors import local
 from corehooks.ops._pass import Pass
 from corehooks.ops._reference import REFRESH
 from corehooks.ops._validate import check_not_freed
-from corehooks.weights import _matching, _swap
+from corehooks.weights import _matching, _offload, _swap
 from corehooks.weights._followers import Followers, Share, Ticket
 from corehooks.weights._inventory import Inventory, Slot, layout
 from corehooks.weights._mirror import check_alike, values_by_name, write
@@ -83,6 +83,8 @@ class Averager:
         weights, counts = self._next(steps)
         updater, reading = self._read() or self._read_anew()
         self._refuse_capture(updater)
+        if self.optimizer is not None:
+            self.refresh_masters()
         if self.skip_nonfinite and not skip and not updater.all_finite():
             warnings.warn(
                 f"EMA update {counts.updates} was skipped: a weight is NaN or infinite.",
@@ -101,6 +103,7 @@ class Averager:
 
     def settled(self) -> Inventory:
         """Makes the shadows fit to be read and written."""
+        _offload.fence()
         read = self._read()
         if read and self._planned and self._planned[0].laid_out_as_it_was(self.optimizer is None):
             read[0].settle()
@@ -128,6 +131,12 @@ class Averager:
 
         def make() -> Swap:
             self.check_index(index)
+            shares = keep_buffers and len(self.decays) > 1 and not self.average_buffers
+            if shares and [s for s in self.shadows if s.slot.is_buffer]:
+                raise ValueError(
+                    "These averages share one copy of the buffers, so keep_buffers would overwrite "
+                    "the others'. Use EMA(buffers='average'), or module(own_buffers=True)."
+                )
             # Inside a block the shadows must stay as they are.
             nested = _swap.is_swapped(self) and self._planned
             sharded = (nested[0] if nested else self.to_be_used()).sharded_modules
@@ -174,7 +183,6 @@ class Averager:
         self.check_index(index)
         self.refuse_while_swapped("copy_to")
         self.to_be_used()
-        self.fence()
         write([s.slot.tensor for s in self.shadows], [s.value(index) for s in self.shadows])
         masters = {id(parameter): master for parameter, master in self._pairs()}
         led = [shadow for shadow in self.shadows if id(shadow.parameter) in masters]
@@ -199,10 +207,18 @@ class Averager:
         if self._planned:
             self._planned[1].offload.wait()
 
-    def fence(self) -> None:
-        """With `side_stream`, this must come before anything writes the weights."""
-        if self._planned:
-            self._planned[1].offload.fence()
+    def before_step(self) -> None:
+        _offload.fence()
+        self.begin_averaging(weights_are_unstepped=True)
+        # Or a thawed parameter's average would start whenever it is first read, as by a save.
+        if self._planned and not self._planned[0].unchanged():
+            self.follow_model()
+
+    def refresh_masters(self) -> None:
+        """Only our own: another optimizer's may be ahead of its parameters."""
+        for followers in filter(None, map(followers_of, leaf_optimizers(self.optimizer))):
+            _offload.fence()
+            followers.refresh_masters()
 
     def adopt(self, shadows: list[Shadow], counts: Counts) -> None:
         self.shadows, self._counts, self._unsure, self._planned = shadows, counts, None, None
@@ -237,7 +253,7 @@ class Averager:
             )
         self.shadows, self._planned = shadows, None
         self._planned = inventory, Updater(shadows, pairs)
-        self.mirrors.link(inventory.slots, shadows, self._before_a_mirror_runs)
+        self.mirrors.link(self.model, inventory.slots, shadows, self._before_a_mirror_runs)
         self._seen = next(((s.slot.tensor, layout(s.slot.tensor)) for s in shadows), None)
         return self._planned[1]
 
@@ -286,9 +302,12 @@ class Averager:
             self.mirrors.refresh(self.wait)
 
     def _before_a_mirror_runs(self) -> None:
-        moved = self._seen is not None and layout(self._seen[0]) != self._seen[1]
-        if (moved or self._provisional is not None) and not _swap.is_swapped(self):
+        if (self._provisional is not None or self._left_mirrors()) and not _swap.is_swapped(self):
             self.settled()
+
+    def _left_mirrors(self) -> bool:
+        """Whether the model was cast or moved, which the kernels alone would take in stride."""
+        return bool(self.mirrors.all and self._seen and layout(self._seen[0]) != self._seen[1])
 
     def _pairs(self) -> Pairs:
         return () if self.optimizer is None else master_pairs(self.optimizer)
@@ -302,7 +321,7 @@ class Averager:
         return [1 - decay for decay in decays], Counts(counts.updates + 1, last, steps, decays)
 
     def _read(self) -> tuple[Updater, Pass] | None:
-        if self._planned is None or not self._planned[0].unchanged():
+        if self._planned is None or not self._planned[0].unchanged() or self._left_mirrors():
             return None
         reading = self._planned[1].read(self._pairs())
         return (self._planned[1], reading) if reading else None
@@ -313,7 +332,7 @@ class Averager:
 
     def _begin(self, steps: int) -> Share:
         weights, counts = self._next(steps)
-        self.fence()
+        _offload.fence()
         if self._planned:
             self._refuse_capture(self._planned[1])
         # A new average starts from the weights after the step, and a check must see those too.

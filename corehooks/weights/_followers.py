@@ -11,7 +11,7 @@ from torch.autograd.graph import increment_version
 from corehooks._optimizers import Pairs
 from corehooks._tensors import local_shards
 from corehooks.ops._pass import Pass
-from corehooks.ops._reference import Op
+from corehooks.ops._reference import REFRESH, Op
 
 
 class Share(NamedTuple):
@@ -51,6 +51,16 @@ class Followers:
     def join(self, owner: object, begin: Callable[[], Share]) -> Ticket:
         """`begin` is called before the pass. An owner that joins twice still gets one update."""
         return Ticket(self._waiting, owner, begin)
+
+    def refresh_masters(self) -> None:
+        """Takes over what was written to the parameters since the step, as the next one would."""
+        if not (pairs := self.master_pairs()):
+            return
+        reading = Pass(REFRESH, list(map(list, zip(*pairs, strict=True))))
+        if reading.others:  # A model that was cast or moved is for the step to deal with.
+            pairs = [(p, m) for p, m in pairs if (p.shape, p.device) == (m.shape, m.device)]
+            reading = Pass(REFRESH, [[p for p, _ in pairs], [m for _, m in pairs]])
+        reading.run()
 
     def begin(self, skip: Tensor | None = None) -> Step:
         """This commits to nothing. If the masters change before the step runs, begin again."""

@@ -72,6 +72,12 @@ def load_average(
             values[slot] = given
     old = averager.counts
     t = max(old.steps, unknown_steps) if steps is None else steps
+    others = [d for i, d in enumerate(averager.decays) if i not in indices and callable(d)]
+    if others and old.steps and t != old.steps:
+        raise ValueError(
+            f"The averages share one step count, so the source's {t} would move {others[0]} away "
+            f"from its step {old.steps}. Pass steps={old.steps}, or use an EMA for each."
+        )
     forgetful = [d for i in indices if callable(d := averager.decays[i]) and d(t + 1) < 0.5]
     if steps is None and forgetful:
         warnings.warn(
@@ -80,6 +86,9 @@ def load_average(
             stacklevel=3,
         )
     _write(averager, values, Counts(max(old.updates, 1) if steps is None else max(steps, 1), t))
+    for i in indices:
+        loaded = matched[i % len(matched)].items()
+        averager.mirrors.replace_buffers(i, {n: v for slot, v in loaded for n in slot.names})
 
 
 def _write(averager: Averager, values: Mapping[Slot, Any], counts: Counts) -> None:

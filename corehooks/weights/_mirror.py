@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -38,6 +37,9 @@ def check_alike(network: nn.Module, values: Mapping[str, tuple[Slot, Tensor]]) -
     problems = {
         "Not in the network": [name for name in values if name not in theirs],
         "Not in the model": [name for name in theirs if name not in values],
+        "Tied only in the network": [
+            s.names[0] for s in slots if len({values[n][0] for n in s.names if n in values}) > 1
+        ],
         "Of another shape": [
             name
             for name in theirs
@@ -73,18 +75,27 @@ class Mirror:
         self.network, self.index = network, index
         self.own_buffers, self.is_ours = own_buffers, is_ours
         self._copied: list[tuple[Slot, Slot, Tensor | None]] = []
+        self._views: list[tuple[Slot, Slot, Tensor]] = []
+        self._kinds: list[tuple[Slot, tuple[torch.dtype, torch.device]]] = []
+        self._follows_casts = is_ours  # Those of the model, until the user casts this one.
         self._sharded: list[nn.Module] = []
         self._hook: Any = None
 
-    def link(self, values: Mapping[str, tuple[Slot, Tensor]], check: Callable[[], None]) -> None:
+    def link(
+        self, model: nn.Module, values: Mapping[str, tuple[Slot, Tensor]], check: Callable[[], None]
+    ) -> None:
         """`check` runs before each of its forward passes."""
         inventory = Inventory(_modules.unwrap(self.network))
-        self._copied, self._sharded = [], inventory.sharded_modules
+        self._note_casts()
+        self._copied, self._views, self._sharded = [], [], inventory.sharded_modules
+        if self._follows_casts:
+            _convert_transient_buffers(self.network, model)
         if self._hook is None:
             self._hook = self.network.register_forward_pre_hook(_Check(check), prepend=True)
         for slot in inventory.slots:
             if found := next((values[name] for name in slot.names if name in values), None):
                 self._link(slot, *found)
+        self._kinds = [(s, _kind(s.tensor)) for s in inventory.slots if not s.is_buffer]
         known = {name for slot in inventory.slots for name in slot.names}
         if new := [
             name
@@ -102,41 +113,59 @@ class Mirror:
     def refresh(self) -> None:
         for module in self._sharded:
             module.reshard()  # type: ignore[operator]
-        sources = [live.tensor if value is None else value for _, live, value in self._copied]
-        write([slot.tensor for slot, _, _ in self._copied], sources)
-
-    @property
-    def has_copies(self) -> bool:
-        return bool(self._copied or self._sharded)
+        # A cast or a move of this network has given its parameters memory of their own.
+        if any(slot.tensor.data_ptr() != value.data_ptr() for slot, _, value in self._views):
+            self._note_casts()
+            views, self._views = self._views, []
+            for view in views:
+                self._link(*view)
+        if self._copied:
+            sources = [live.tensor if value is None else value for _, live, value in self._copied]
+            write([slot.tensor for slot, _, _ in self._copied], sources)
 
     def buffers(self) -> dict[str, Tensor]:
         slots = Inventory(_modules.unwrap(self.network)).slots
         return {slot.names[0]: slot.tensor.detach() for slot in slots if slot.is_buffer}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_copied": [], "_sharded": [], "_hook": None}
+        return {**vars(self), "_copied": [], "_views": [], "_sharded": [], "_hook": None}
+
+    def _note_casts(self) -> None:
+        self._follows_casts &= all(_kind(slot.tensor) == kind for slot, kind in self._kinds)
 
     def _link(self, slot: Slot, live: Slot, value: Tensor) -> None:
         tensor, model = slot.tensor, live.tensor
         if tensor is model:
             return
-        like = model if self.is_ours else tensor
-        kind = like.dtype, like.device
+        like = model if self._follows_casts else tensor
+        kind = _kind(like)
         plain = all(has_memory(each) for each in (tensor, value))
-        if plain and not slot.is_buffer and kind == (value.dtype, value.device):
+        if plain and not slot.is_buffer and kind == _kind(value):
             tensor.data = value.detach()
+            self._views.append((slot, live, value))
             return
-        if plain and (
-            kind != (tensor.dtype, tensor.device)
-            or tensor.shape != value.shape
-            or not slot.is_buffer
-        ):
+        if plain and (kind != _kind(tensor) or tensor.shape != value.shape or not slot.is_buffer):
             # New memory, as it may have been a view until now.
             start = tensor if slot.is_buffer and tensor.shape == value.shape else value
             with torch.inference_mode(False):
                 tensor.data = start.detach().to(like.device, like.dtype, copy=True)
         if not (slot.is_buffer and self.own_buffers):
             self._copied.append((slot, live, None if value is model else value))
+
+
+def _kind(tensor: Tensor) -> tuple[torch.dtype, torch.device]:
+    return tensor.dtype, tensor.device
+
+
+def _convert_transient_buffers(network: nn.Module, model: nn.Module) -> None:
+    """Non-persistent ones, such as rotary tables, which are in no inventory."""
+    theirs = dict(_modules.named_modules(model))
+    for prefix, module in _modules.named_modules(network):
+        for name in module._non_persistent_buffers_set:
+            ours, live = getattr(module, name, None), getattr(theirs.get(prefix), name, None)
+            if isinstance(ours, Tensor) and isinstance(live, Tensor) and _kind(ours) != _kind(live):
+                with torch.inference_mode(False):
+                    setattr(module, name, live.detach().clone())
 
 
 class _Check:
@@ -151,18 +180,3 @@ class _Check:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Check, ()
-
-
-def copy_without_weights(model: nn.Module) -> nn.Module:
-    """Each parameter is a view of the model's, until a Mirror links it."""
-    if _modules.fsdp_modules(model) or any(map(is_dtensor, model.parameters())):
-        raise TypeError(
-            "A sharded model cannot be copied. Build and shard a second one, and pass it as into=."
-        )
-    memo = {id(each): nn.Parameter(each.detach(), False) for each in model.parameters()}
-    try:
-        return copy.deepcopy(model, memo)
-    except (TypeError, RuntimeError, AttributeError) as error:
-        raise TypeError(
-            f"The model cannot be copied ({error}). Build a second one, and pass it as into=."
-        ) from error

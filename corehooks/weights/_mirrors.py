@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from corehooks import _checks
+from corehooks.weights._copying import copy_without_weights, refuse_calls_into
 from corehooks.weights._inventory import Slot
 from corehooks.weights._mirror import (
     Mirror,
     check_alike,
-    copy_without_weights,
     values_by_name,
     write,
 )
@@ -52,27 +52,31 @@ class Mirrors:
         if into is not None:
             check_alike(into, values)
         network = copy_without_weights(model) if into is None else into
+        refuse_calls_into(model, network)
         mirror = Mirror(network, index, own_buffers=own_buffers, is_ours=into is None)
         if own_buffers:
             start = self._waiting.get(str(index)) or {n: value for n, (_, value) in values.items()}
             _write_buffers(mirror, start)
             self._waiting.pop(str(index), None)
-        mirror.link(values, check)
+        mirror.link(model, values, check)
         network.eval().requires_grad_(False)
         self.all.append(mirror)
         return mirror
 
     def link(
-        self, slots: Sequence[Slot], shadows: Sequence[Shadow], check: Callable[[], None]
+        self,
+        model: nn.Module,
+        slots: Sequence[Slot],
+        shadows: Sequence[Shadow],
+        check: Callable[[], None],
     ) -> None:
         for mirror in self.all:
-            mirror.link(values_by_name(slots, shadows, mirror.index), check)
+            mirror.link(model, values_by_name(slots, shadows, mirror.index), check)
 
     def refresh(self, wait: Callable[[], None]) -> None:
         for mirror in self.all:
             wait()
-            if mirror.has_copies:
-                mirror.refresh()
+            mirror.refresh()
             torch.clear_autocast_cache()
 
     def own_buffers(self) -> dict[str, Any]:
@@ -95,6 +99,13 @@ class Mirrors:
         for mirror in self.all:
             if mirror.own_buffers and str(mirror.index) in saved:
                 _write_buffers(mirror, self._waiting.pop(str(mirror.index)))
+
+    def replace_buffers(self, index: int, values: Mapping[str, Tensor]) -> None:
+        """For an average that came from elsewhere, with whichever buffers it has."""
+        self._waiting.pop(str(index), None)
+        for mirror in self.all:
+            if mirror.own_buffers and mirror.index == index:
+                _write_buffers(mirror, {**mirror.buffers(), **values})
 
 
 def _write_buffers(mirror: Mirror, values: Mapping[str, Tensor]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -15,6 +16,14 @@ from corehooks.ops._pass import Pass
 from corehooks.ops._reference import AVERAGE
 from corehooks.ops._validate import check_not_freed
 from corehooks.weights._rows import Rows
+
+_on_side_streams: WeakSet[Offload] = WeakSet()
+
+
+def fence() -> None:
+    """Must come before any write to weights, which another EMA may be copying on a side stream."""
+    for offload in _on_side_streams:
+        offload.fence()
 
 
 def is_remote(source: Tensor, average: Tensor) -> bool:
@@ -45,6 +54,8 @@ class Offload:
             self._staging = list(map(_staging_for, sources, likes))
         # A forward pass may write buffers, so only parameters can go on a side stream.
         aside = sum(not shadow.slot.is_buffer for shadow in shadows) if self.side_stream else 0
+        if aside:
+            _on_side_streams.add(self)
         flag = [] if skip is None else [skip]
         staged_flag = [_staging_for(each, each) for each in flag]
         self._in_flight = [

@@ -281,3 +281,38 @@ def test_a_step_can_be_captured_in_a_cuda_graph():
         graph.replay()
         eager.step()
     assert_same(eager.state_dict()["state"], captured.state_dict()["state"])
+
+
+@pytest.mark.usefixtures("backend")
+def test_a_scale_whose_square_overflows_changes_no_step():
+    results = []
+    for scale in (1.0, 2.0**100):
+        torch.manual_seed(0)
+        model, optimizer = pair(max_grad_norm=0.1)
+        backward(model, 0, scaler := GradScaler(model[0].weight.device.type, scale))
+        scaler.step(optimizer)
+        results.append([optimizer.grad_norm, optimizer.state_dict()["state"]])
+    assert_same(*results)
+
+
+def test_a_scaler_steps_an_optimizer_that_has_no_gradient():
+    (model, busy), (_, idle), scaler = pair(), pair(max_grad_norm=1), GradScaler("cpu")
+    backward(model, 0, scaler)
+    for optimizer in (busy, idle):
+        scaler.step(optimizer)
+    assert (bool(busy.state), bool(idle.state)) == (True, False)
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("kind", OURS)
+def test_an_update_sees_what_was_written_since_the_step(kind):
+    model = small_model(BF16)
+    optimizer = OURS[kind](model.parameters())
+    ema = EMA(model, 0.0, optimizer=optimizer)
+    backward(model, 0)
+    optimizer.step()
+    model[0].weight.data.fill_(0.25)
+    ema.update()
+    average = ema.model_state_dict()
+    assert (average["0.weight"] == 0.25).all()
+    assert not torch.equal(average["0.bias"], model[0].bias.float())  # Still the master's bits.

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import update_bn
 
-from corehooks import EMA, FusedAdamW, MasterWeightOptimizer
+from corehooks import EMA, FusedAdamW, MasterWeightOptimizer, UniformDecay
 from corehooks._optimizers import master_pairs
 from tests import byol
 from tests.helpers import allocations, assert_same, cloned, perturb
@@ -175,3 +175,93 @@ def test_copy_to_writes_the_model_its_masters_or_another(kind):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_byol_run_equals_a_hand_written_teacher_through_a_resume(tmp_path, dtype):
     byol.check(tmp_path, dtype)
+
+
+class Scaled(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("table", torch.ones(4, 4), persistent=False)
+
+    def forward(self, x):
+        return super().forward(x @ self.table)
+
+
+@pytest.mark.parametrize("make", [Scaled, lambda: nn.Linear(4, 4)])
+def test_a_compiled_method_does_not_lead_back_to_the_model(make):
+    model, x = nn.Sequential(make()), torch.ones(4)
+    before = model(x).detach()
+    model[0].forward = torch.compile(model[0].forward, backend="eager")
+    teacher = EMA(model).module()
+    perturb(model)
+    assert_same(teacher(x), before)
+
+
+@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.parametrize(
+    "tie",
+    [
+        lambda model: lambda x: x @ model.weight,
+        lambda model: lambda x, weight=model.weight: x @ weight,
+        lambda model: torch.autocast("cpu")(torch.compile(model.forward, backend="eager")),
+    ],
+)
+def test_any_other_function_that_is_bound_to_the_model_is_refused(tie, given):
+    model = nn.Linear(4, 4)
+    model.forward = tie(model)
+    with pytest.raises(TypeError, match="forward is a function that is bound to the live model"):
+        EMA(model).module(into=copy.deepcopy(model) if given else None)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "convert", [nn.Module.bfloat16, nn.Module.double, lambda teacher: teacher.half().float()]
+)
+def test_a_teacher_that_was_cast_keeps_its_dtype_and_follows_the_average(dtype, convert):
+    model, ema = trained(dtype)
+    teacher = convert(ema.module())
+    wanted = teacher[2].weight.dtype
+    for change in (lambda: step(model, ema), lambda: ema.load_average(network())):
+        change()
+        assert_same(teacher[2].weight.data, ema.model_state_dict()["2.weight"].to(wanted))
+
+
+@pytest.mark.parametrize("update", [False, True])
+def test_weights_and_non_persistent_buffers_follow_a_cast_of_the_model(update):
+    model, x = Scaled(), torch.ones(4, dtype=torch.bfloat16)
+    teacher = (ema := EMA(model)).module()
+    expected = model.bfloat16()(x).detach()
+    if update:
+        ema.update()
+    assert_same(teacher.forward(x) if update else teacher(x), expected)
+
+
+def test_a_loaded_average_brings_its_buffers_to_its_own_teacher_alone():
+    model, ema = trained(decay=[0.5, 0.9])
+    first, second = (ema.module(index, own_buffers=True) for index in range(2))
+    source = network()
+    source[1].running_mean += 7
+    ema.load_average(source, index=1)
+    assert_same(second[1].running_mean, source[1].running_mean)
+    assert_same(first[1].running_mean, model[1].running_mean)
+
+
+def test_one_average_cannot_overwrite_what_it_shares_with_another():
+    model, ema = trained(decay=[UniformDecay(), 0.9])
+    with pytest.raises(ValueError, match="share one copy of the buffers"):
+        ema.swapped(1, keep_buffers=True).__enter__()
+    with pytest.raises(ValueError, match=r"share one step count.*steps=1,"):
+        ema.load_average(network(), index=1, steps=50)
+    ema.load_average(network(), index=1, steps=1)
+
+    model, ema = trained(decay=[0.5, 0.9], buffers="average")
+    before = cloned(ema.model_state_dict(0))
+    with ema.swapped(1, keep_buffers=True):
+        update_bn([torch.randn(8, 4)], model)
+    assert_same(ema.model_state_dict(0)["1.running_mean"], before["1.running_mean"])
+
+
+def test_a_network_that_ties_what_the_model_does_not_is_refused():
+    model = network()
+    model[3].weight = nn.Parameter(torch.ones(4, 4))
+    with pytest.raises(ValueError, match=r"Tied only in the network: 2\.weight"):
+        EMA(model).copy_to(network())

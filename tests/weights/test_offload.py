@@ -75,3 +75,17 @@ def test_an_error_on_the_worker_is_raised(emas, monkeypatch):
     emas[3].update()
     with pytest.raises(ZeroDivisionError):
         emas[3].state_dict()
+
+
+@pytest.mark.parametrize("write", [in_a_swap, lambda model, ema: ema.copy_to()])
+def test_another_ema_waits_for_a_side_stream_before_it_writes(emas, monkeypatch, write):
+    model, _, near, far = emas
+    perturb(model)
+    far._averager.side_stream = True
+    near.update(), far.update()
+    fenced, before = [], cloned(model.state_dict())
+    monkeypatch.setattr(
+        _offload.Offload, "fence", lambda self: fenced.append((self, cloned(model.state_dict())))
+    )
+    write(model, near)
+    assert_same(next(w for each, w in fenced if each is far._averager._planned[1].offload), before)
