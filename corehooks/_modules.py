@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -90,3 +90,14 @@ def plain_state(model: nn.Module) -> dict[str, Any]:
     reshard(model)
     state = model.state_dict(keep_vars=True)
     return {plain_name(model, key): value for key, value in state.items()}
+
+
+def first_names(state: Mapping[str, Any]) -> dict[str, str]:
+    """Each name of a `plain_state`, with the first name of the same tensor."""
+    first: dict[int, str] = {}
+    return {name: first.setdefault(id(value), name) for name, value in state.items()}
+
+
+def without_wrappers(key: str) -> str:
+    """As `plain_name`, for a file whose model is not at hand."""
+    return ".".join(part for part in key.split(".") if part not in _WRAPPED_CHILDREN)

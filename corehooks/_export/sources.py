@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from corehooks import _modules
 from corehooks._checkpoint import embedded, folders, foreign
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.manifest import MANIFEST
@@ -29,6 +30,17 @@ class Source:
     optimizers: Callable[[], list[Any]] = list
     stored: Stored | None = None
     other_averages: list[dict[str, Any]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.weights, *self.other_averages = (
+            {_modules.without_wrappers(name): value for name, value in each.items()}
+            for each in (self.weights, *self.other_averages)
+        )
+
+    @property
+    def model_names(self) -> dict[str, str]:
+        """The model's own, each with the first that it is tied to. Empty if they were not saved."""
+        return next((group["names"] for group in self.groups if "names" in group), {})
 
     def fetch(self, part: Any) -> Any:
         return part if self.stored is None else self.stored.read(part, model={})

@@ -6,6 +6,7 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,9 @@ def read_weights(
         if names or source is sources[0]:
             chosen = _raw(source, masters) if index is None else _average(source, index)
             with folders.reading(checkpoint):
-                weights |= source.fetch({name: chosen[name] for name in names})
+                weights |= source.fetch(
+                    chosen if source is sources[0] else {name: chosen[name] for name in names}
+                )
     if target is None:
         return weights
     cast = {id(t): t.to(target) for t in weights.values() if _is_float(t)}  # Ties stay ties.
@@ -91,16 +94,18 @@ def _callback_states(source: Source) -> list[dict[str, Any]]:
     """Those of EMACallbacks, and then those kept for snapshots."""
     states = (each for group in source.groups for each in group["callbacks"]["callbacks"].values())
     ours = [each for each in states if isinstance(each, dict) and "pending_steps" in each]
-    return sorted((each for each in ours if each.get("ema")), key=lambda each: "snapshots" in each)
+    return sorted(ours, key=lambda each: "snapshots" in each)
 
 
 def _average(source: Source, index: int) -> dict[str, Any]:
-    emas = [each["ema"] for each in _callback_states(source)]
-    for ema in emas:
-        _checks.state_version("an EMA's state", ema, _ema_state.VERSION)
-    ours = [(ema, int(key)) for ema in emas for key in ema["averages"]]
+    ours: list[tuple[Any, int]] = []
+    for state in _callback_states(source):
+        if ema := state.get("ema"):
+            _checks.state_version("an EMA's state", ema, _ema_state.VERSION)
+        indices = map(int, ema["averages"]) if ema else range(state.get("unstarted", 1))
+        ours += [(ema, each) for each in indices]
     count = len(ours) + len(source.other_averages)
-    if not count:
+    if not (source.other_averages or any(ema for ema, _ in ours)):
         raise CheckpointError(
             "this checkpoint has no average: it had no EMACallback, or none had started."
         )
@@ -108,14 +113,17 @@ def _average(source: Source, index: int) -> dict[str, Any]:
         raise CheckpointError(f"there is no average {index}: choose from 0 to {count - 1}.")
     if index >= len(ours):
         return source.other_averages[index - len(ours)]
+    if not ours[index][0]:
+        raise CheckpointError(f"average {index} had not started yet. Choose another.")
     if not ours[index][0]["num_updates"]:
         warnings.warn(
             "This average was never updated: it is the weights at its start.", stacklevel=3
         )
-    return _overlaid(source.weights, _ema_state.tensors_of(*ours[index]))
+    return _overlaid(source, _ema_state.tensors_of(*ours[index]))
 
 
-def _overlaid(weights: Mapping[str, Any], others: Mapping[str, Tensor]) -> dict[str, Any]:
+def _overlaid(source: Source, others: Mapping[str, Tensor]) -> dict[str, Any]:
+    weights, own = source.weights, source.model_names
     renamed = {name if name in weights else _ADAPTER.sub("", name): t for name, t in others.items()}
     # Some files hold a tied weight under only one of its names, and an adapter's has no buffer.
     placed = {id(tensor) for name, tensor in renamed.items() if name in weights}
@@ -123,6 +131,9 @@ def _overlaid(weights: Mapping[str, Any], others: Mapping[str, Tensor]) -> dict[
     strays = [
         n for n, t in others.items() if id(t) not in placed and (_ADAPTER.search(n) or not adapter)
     ]
+    # Hugging Face renames or splits some models' tensors in its files. Use the model's own names.
+    if strays and others.keys() <= own.keys() <= others.keys() | weights.keys():
+        return {name: others[name] if name in others else weights[name] for name in own}
     if strays:
         raise CheckpointError(
             f"the model stores {_checks.some_of(strays)} in another form, which takes its code to "
@@ -140,21 +151,22 @@ def _raw(source: Source, masters: bool) -> dict[str, Any]:
     raw |= {
         alias: raw[name] for alias, name in state["ema"].get("aliases", {}).items() if name in raw
     }
-    weights = source.fetch(_overlaid(source.weights, raw))
+    weights = source.fetch(_overlaid(source, raw))
     return weights if masters else _in_the_dtypes_of(weights, source.weights)
 
 
 def _in_the_dtypes_of(weights: dict[str, Any], like: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: t.to(like[name].dtype) if _is_float(t) else t for name, t in weights.items()}
+    return {n: t.to(like.get(n, t).dtype) if _is_float(t) else t for n, t in weights.items()}
 
 
 def _with_masters(source: Source) -> dict[str, Any]:
     names: list[Any] = next(filter(None, (group.get("optimized") for group in source.groups)), [])
-    found = {}
+    found, first = {}, source.model_names
     for optimizer, named in zip(source.optimizers(), names, strict=False):
         for group, group_names in zip(optimizer["param_groups"], named, strict=True):
             for key, name in zip(group["params"], group_names, strict=True):
-                if "master_weight" in optimizer["state"].get(key, {}) and name in source.weights:
+                known = name in source.weights or name in first
+                if known and "master_weight" in optimizer["state"].get(key, {}):
                     found[name] = optimizer["state"][key]["master_weight"]
     if not found:
         raise CheckpointError(
@@ -162,9 +174,14 @@ def _with_masters(source: Source) -> dict[str, Any]:
             "MasterWeightOptimizer can, under the Trainer, Lightning or Hugging Face."
         )
     weights, found = source.fetch([source.weights, found])
-    # A master that no longer rounds to its weight is out of date, as the next step would find.
-    fresh = {
-        id(weights[n]): m.where(m.to(weights[n].dtype) == weights[n], weights[n].float())
-        for n, m in found.items()
-    }
-    return {name: fresh.get(id(value), value) for name, value in weights.items()}
+    tied = {first.get(name, name): master for name, master in found.items()}
+    found |= {name: tied[each] for name, each in first.items() if each in tied}
+    chosen, masters = _overlaid(replace(source, weights=weights), found), {*map(id, found.values())}
+    fresh: dict[int, Tensor] = {}
+    for name, master in chosen.items():
+        if id(master) in masters and name in weights and weights[name].shape == master.shape:
+            # One that no longer rounds to its weight is out of date, as the next step would find.
+            weight = weights[name]
+            current = master.where(master.to(weight.dtype) == weight, weight.float())
+            fresh[id(weight)] = fresh.setdefault(id(master), current)
+    return {name: fresh.get(id(value), value) for name, value in chosen.items()}

@@ -209,6 +209,7 @@ class Bridge(Generic[M]):
         if any(map(followers_of, optimizers)):  # So that an export can name the masters.
             model = _modules.plain_state(self._model)
             state["optimized"] = [optimized_names(optimizer, model) for optimizer in optimizers]
+            state["names"] = _modules.first_names(model)
         return state
 
     def _restore(self, state: Mapping[str, Any] | None, iteration: int, path: object) -> None:

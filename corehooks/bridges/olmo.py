@@ -239,6 +239,7 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
 
     def _follow_requests(self) -> None:
         requests = self._group.run.poll()
+        self._pins.note()
         self._pins.keep()  # It validates after it saves.
         if requests.stop:
             self.trainer.cancel_run("a corehooks callback asked to stop", no_sync=True)

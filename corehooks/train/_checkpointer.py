@@ -84,17 +84,19 @@ class Checkpointer:
         _ranks.agree(run, "their newest checkpoint", [folder.name for folder in newest], cure)
         for folder in newest:
             self._group.on_load_checkpoint_start(loop.model)
+            if not (finite := folders.read_manifest(folder).finite):
+                self.note_what_is_finite()  # Now, or its infinities would pass for masks.
             extras, self._random_state = _state.restore(loop, folder)
             self._saved_iteration = loop.iteration
             self._group.on_load_checkpoint(loop.model, extras)
             self._group.on_load_checkpoint_end(loop.model, loop.iteration, str(folder))
-            if not folders.read_manifest(folder).finite:
+            if not finite:
                 self._warn_of_nonfinite(
                     f"The checkpoint {folder}, from which this run resumes, holds"
                 )
 
     def note_what_is_finite(self) -> None:
-        if self._directory is not None:
+        if self._directory is not None and not self._finite:
             self._finite = _state.finite_paths(self._loop)
 
     def restore_random_state(self) -> None:

@@ -24,7 +24,7 @@ _TELLING = {"betas", "momentum", "alpha", "rho", "lr_decay"}
 
 def take_snapshot(loop: Loop, extras: dict[str, Any], *, copy: bool, finite: set[str]) -> Snapshot:
     model = _modules.plain_state(loop.model)
-    state = {
+    state: dict[str, Any] = {
         "model": model,
         "optimizer": loop.optimizer.state_dict(),
         "optimized": optimized_names(loop.optimizer, model),
@@ -36,7 +36,20 @@ def take_snapshot(loop: Loop, extras: dict[str, Any], *, copy: bool, finite: set
         "data": loop.stream.state_dict(),
         "random": _random.get_state(loop.device),
     }
+    finite = finite | _paths_of_averages(state["callbacks"], finite)
     return Snapshot(state, model, copy=copy, finite=finite)
+
+
+def _paths_of_averages(group: Mapping[str, Any], finite: set[str]) -> set[str]:
+    """A NaN stays in an average for good, also once the weights have got over it."""
+    return {
+        f"callbacks/callbacks/{owner}/ema/averages/{index}/{name}"
+        for owner, state in group["callbacks"].items()
+        if isinstance(state, dict) and "pending_steps" in state and state.get("ema")
+        for index, average in state["ema"]["averages"].items()
+        for name in average
+        if f"model/{name}" in finite
+    }
 
 
 def finite_paths(loop: Loop) -> set[str]:

@@ -12,6 +12,7 @@ from torch.amp import GradScaler
 from corehooks import (
     EMA,
     CallbackGroup,
+    CheckpointError,
     FunctionCallback,
     FusedAdamW,
     MasterWeightOptimizer,
@@ -229,3 +230,63 @@ def test_two_groups_on_one_run_each_get_all_metrics_and_a_late_log_winds_nothing
     groups[0].on_log_metrics({}, 3)
     assert run.iteration == 5
     assert copy.deepcopy(groups)[1].run.iteration == 5
+
+
+@pytest.mark.parametrize(("dtype", "optimizer"), OPTIMIZERS)
+def test_a_fit_with_nothing_to_do_does_not_lose_the_raw_weights(tmp_path, dtype, optimizer):
+    def run(*ends):
+        torch.manual_seed(0)
+        model, averaging = small_model(dtype), EMACallback(0.5, apply_at_end=True)
+        built = optimizer(model if optimizer is sgd else model.parameters())
+        for steps in ends:
+            stop = FunctionCallback(on_train_start=lambda run, n=steps: n or run.request_stop())
+            trainer = Trainer([averaging, stop], max_iter=steps or 1)
+            trainer.fit(model, built, batches(1, dtype=dtype), step=mse)
+        return dict(averaging.ema.model_state_dict())
+
+    assert_same(run(2, 0, 2), run(4))
+
+
+@pytest.mark.parametrize("other", [{"index": 0}, {"dtype": torch.float32}])
+def test_raw_weights_come_back_under_another_validate_with_or_precision(other):
+    def run(state=None, index=1, dtype=torch.bfloat16):
+        model, seen = small_model(dtype), []
+        averaging = EMACallback([0.5, 0.9], validate_with=index, apply_at_end=True)
+        if state:
+            model.load_state_dict(state[0])
+            averaging.load_state_dict(state[1])
+        look = FunctionCallback(on_before_forward=lambda m: seen.append(m[0].bias.data.clone()))
+        trainer = Trainer([averaging, look], max_iter=3)
+        trainer.fit(model, partial(FusedAdamW, lr=0.1), batches(dtype=dtype), step=mse)
+        return (model.state_dict(), averaging.state_dict()), seen[0]
+
+    state, _ = run()
+    _, start = run(state, **other)
+    assert_same(start, state[1]["raw"]["0.bias"].to(start.dtype))
+
+
+@pytest.mark.parametrize("update_iter", [1, 4])
+def test_a_thawed_parameters_average_does_not_depend_on_the_saves(tmp_path, update_iter):
+    def thaw(model, iteration):
+        model[0].bias.requires_grad_(iteration >= 4)
+
+    results = []
+    for save_iter in (None, 1):
+        torch.manual_seed(0)
+        model, averaging = small_model(), EMACallback(0.9, update_iter)
+        thaw(model, 0)
+        stack = [averaging, FunctionCallback(on_training_step_end=thaw)]
+        folder = tmp_path / str(save_iter)
+        Trainer(stack, max_iter=8, checkpoint_dir=folder, save_iter=save_iter).fit(
+            model, sgd, batches(), step=mse
+        )
+        results.append(dict(averaging.ema.model_state_dict()))
+    assert_same(*results)
+
+
+def test_an_average_that_has_not_started_keeps_its_number_in_an_export(tmp_path):
+    stack = [EMACallback([0.9, 0.99], start_iter=8), started := EMACallback(0.5)]
+    Trainer(stack, max_iter=3, checkpoint_dir=tmp_path).fit(small_model(), sgd, batches(), step=mse)
+    assert_same(read_weights(tmp_path, 2), dict(started.ema.model_state_dict()))
+    with pytest.raises(CheckpointError, match="average 1 had not started"):
+        read_weights(tmp_path, 1)

@@ -207,3 +207,28 @@ def test_many_small_tensors_are_packed_and_come_back(tmp_path, monkeypatch):
     assert_same(read_weights(tmp_path / "b", 0), read_weights(tmp_path / "a", 0))
     keys = torch.load(tmp_path / "b/step-00000006/rank-0.pt")["keys"]
     assert {key.partition("#")[2] for key in keys} == {"small"}
+
+
+def test_after_a_resume_an_overflow_does_not_pass_for_a_mask(tmp_path):
+    def overflow(model, iteration):
+        if iteration == 2:
+            model.variance.fill_(math.inf)
+
+    for max_iter in (4, 6):
+        model = small_model()
+        model.register_buffer("variance", torch.ones(2))
+        spike = FunctionCallback(on_after_backward=overflow)
+        with pytest.warns(RuntimeWarning, match="step-00000002, is kept"):
+            fit(tmp_path, spike, model=model, max_iter=max_iter, save_iter=1, keep_last=1)
+        assert saved(tmp_path) == ["2", str(max_iter)]
+
+
+def test_a_nan_that_stays_only_in_the_average_counts(tmp_path):
+    def heal(model):
+        model[0].weight.data.nan_to_num_()
+
+    stack = poison_at(2), EMACallback(0.5), FunctionCallback(on_training_step_end=heal)
+    with pytest.warns(RuntimeWarning, match=r"averages/0/0\.weight.*step-00000002"):
+        trainer = Trainer(stack, max_iter=4, checkpoint_dir=tmp_path, save_iter=1, keep_last=1)
+        trainer.fit(small_model(), sgd, batches(), step=mse)
+    assert saved(tmp_path) == ["2", "4"]

@@ -155,6 +155,13 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         self._end_epoch(trainer.global_step)
         self._group.on_train_end(self._model, trainer.global_step)
 
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        """A resume with nothing left to train has no on_train_end."""
+        self._apply_loaded(trainer)
+        for averaging in self._averagings().values():
+            if averaging.apply_at_end and averaging.raw is None:
+                averaging.apply(self._model)
+
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._end(exception)
 

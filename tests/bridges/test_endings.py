@@ -1,0 +1,99 @@
+"""What a Lightning or Hugging Face run leaves behind: its model, its best file and its export."""
+
+import shutil
+from functools import partial
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from transformers import AutoConfig, AutoModelForCausalLM, Trainer
+
+from corehooks import FunctionCallback, FusedAdamW, read_weights
+from corehooks._optimizers import master_pairs
+from corehooks.bridges.hf import HFBridge
+from corehooks.bridges.lightning import LightningBridge
+from corehooks.callbacks import EMACallback
+from tests.bridges.test_hf import arguments
+from tests.bridges.test_lightning import QUIET, Module, loader
+from tests.helpers import assert_same
+
+
+def lightning(folder, *ours, **settings):
+    saver = ModelCheckpoint(folder, save_last=True)
+    return pl.Trainer(callbacks=[LightningBridge(ours), saver], max_epochs=3, **QUIET, **settings)
+
+
+def masters_of(model, optimizer):
+    masters = {id(parameter): master for parameter, master in master_pairs(optimizer)}
+    return {n: masters[id(p)] for n, p in model.named_parameters(remove_duplicate=False)}
+
+
+def test_resuming_a_finished_run_ends_with_the_average_too(tmp_path):
+    models = Module(), Module()
+    for model, path in zip(models, (None, tmp_path / "last.ckpt"), strict=True):
+        trainer = lightning(tmp_path, EMACallback(0.9, apply_at_end=True))
+        trainer.fit(model, loader(), loader(2), ckpt_path=path)
+    assert_same(*(model.state_dict() for model in models))
+
+
+def test_a_save_after_testing_another_checkpoint_has_that_ones_raw_weights(tmp_path):
+    trainer = lightning(tmp_path, EMACallback(0.9, apply_at_end=True), precision="bf16-true")
+    trainer.callbacks.append(ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))
+    trainer.fit(model := Module(partial(FusedAdamW, lr=0.05)), loader(), loader(2))
+    trainer.test(model, loader(2), ckpt_path=tmp_path / "epoch=0.ckpt", verbose=False)
+    trainer.save_checkpoint(tmp_path / "new.ckpt")
+    assert_same(read_weights(tmp_path / "new.ckpt"), read_weights(tmp_path / "epoch=0.ckpt"))
+
+
+def test_a_pinned_file_is_safe_from_saves_that_write_in_place(tmp_path, monkeypatch):
+    # As a move does when the temporary folder is on another disk.
+    monkeypatch.setattr(shutil, "move", shutil.copyfile)
+    pin = FunctionCallback(
+        on_validation_end=lambda run: run.iteration == 5 and run.pin_checkpoint()
+    )
+    lightning(tmp_path, pin).fit(Module(), loader(), loader(2))
+    assert torch.load(tmp_path / "pinned/step-5.ckpt")["global_step"] == 5
+
+
+def test_lightnings_export_of_a_compiled_part_with_tied_masters(tmp_path):
+    model = Module(FusedAdamW)
+    model.twin = model.net[0]
+    names = list(model.state_dict())
+    model.net = torch.compile(model.net, backend="eager")
+    trainer = lightning(tmp_path, averaging := EMACallback(0.9), precision="bf16-true")
+    trainer.fit(model, loader(), loader(2))
+    for options, expected in (
+        ({"ema": 0}, averaging.ema.model_state_dict()),
+        ({"masters": True}, masters_of(model, trainer.optimizers[0])),
+    ):
+        found = read_weights(tmp_path / "last.ckpt", **options)
+        assert_same(found, dict(zip(names, expected.values(), strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {"tie_word_embeddings": True}),
+        ("gpt_neox", {}),
+        ("mixtral", {"num_key_value_heads": 2, "num_local_experts": 2}),
+    ],
+)
+def test_hugging_faces_export_of_tensors_that_it_ties_renames_or_splits(tmp_path, kind, options):
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    config = AutoConfig.for_model(kind, num_attention_heads=2, **sizes, **options)
+    model, averaging = AutoModelForCausalLM.from_config(config).bfloat16(), EMACallback(0.9)
+    trainer = Trainer(
+        model,
+        arguments(tmp_path, max_steps=2, eval_strategy="no", max_grad_norm=0),
+        train_dataset=[{"input_ids": row, "labels": row} for row in torch.randint(32, (16, 8))],
+        callbacks=[HFBridge([averaging])],
+        optimizer_cls_and_kwargs=(FusedAdamW, {"lr": 0.01}),
+    )
+    trainer.train()
+    for found, expected in (
+        (read_weights(tmp_path, 0), averaging.ema.model_state_dict()),
+        (read_weights(tmp_path, masters=True), masters_of(model, trainer.optimizer)),
+    ):
+        assert expected.keys() - found.keys() == ({"lm_head.weight"} if kind == "llama" else set())
+        assert_same(found, {name: expected[name] for name in found})
