@@ -60,6 +60,8 @@ def main() -> None:
             if arguments.json:  # Now, as the run may be cut short.
                 with replacing(arguments.json) as partial:
                     partial.write_text(json.dumps({"machine": machine, "results": rows}, indent=1))
+    if not rows:
+        parser.error(f"no case of these suites has {arguments.only!r} in its title")
     if arguments.chart:
         chart.draw(rows, machine, arguments.chart)
 

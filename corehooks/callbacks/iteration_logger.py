@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+from torch import nn
+
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._console import say
 
 
 class IterationLoggerCallback(Attached):
-    """Logs the iteration, mean step time, loss and validation results on rank 0.
+    """Logs the iteration, mean step time, loss and validation results on rank 0, and a resume.
 
     It uses the logger "corehooks" at level INFO, which shows even if logging is not set up.
     """
+
+    def on_load_checkpoint_end(
+        self, model: nn.Module, iteration: int = 0, checkpoint_path: str | None = None
+    ) -> None:
+        if self._run.rank == 0:
+            say(f"Loaded iteration {iteration} from {checkpoint_path or 'a checkpoint'}")
 
     def on_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None:
         if self._run.rank != 0:

@@ -47,8 +47,11 @@ def run(arguments: argparse.Namespace) -> int:
 def _load(target: str) -> Any:
     file, extension, rest = target.rpartition(".py")
     path = Path(file + extension).expanduser()
+    names_a_file = extension and rest[:1] in ("", ":")
+    if names_a_file and not (path.is_file() or Path(file).is_dir()):
+        raise UsageError(f"there is no file {path}.")
     try:
-        if not (extension and rest[:1] in ("", ":") and path.is_file()):
+        if not (names_a_file and path.is_file()):
             return import_dotted(target, target)
         module = _run_file(path)
     except SystemExit as ending:
@@ -81,9 +84,8 @@ def _run_file(path: Path) -> ModuleType:
         raise UsageError(f"importing {path} failed with {error!r}.") from error
     finally:
         sys.path.pop()
-        for added in (
-            sys.modules.keys() - loaded
-        ):  # The next file's neighbours may have those names.
+        # The next file's neighbours may have the same names.
+        for added in sys.modules.keys() - loaded:
             if Path(getattr(sys.modules[added], "__file__", None) or "").parent == path.parent:
                 del sys.modules[added]
     return module

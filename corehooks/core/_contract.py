@@ -107,7 +107,7 @@ def misspelling(name: str, hooks: Collection[str]) -> str | None:
     """The complaint about a method whose name looks like a hook's but is none."""
     if name in hooks or name.startswith("_"):
         return None
-    meant = _BY_LETTERS.get(name.replace("_", "").lower())
+    meant = _BY_LETTERS.get(name.replace("train_epoch", "epoch").replace("_", "").lower())
     if meant is None and not name.startswith("on_"):
         return None
     suggestion = _checks.nearest(meant or name, hooks, cutoff=0)

@@ -88,3 +88,10 @@ def test_resuming_a_long_log_takes_constant_memory(tmp_path):
         tracemalloc.stop()
     assert peak < path.stat().st_size / 20
     assert [len(rows(each)) for each in sorted(tmp_path.iterdir())] == [6000, 2000]
+
+
+def test_the_iteration_logger_tells_of_a_resume(tmp_path, caplog):
+    for _ in range(2):
+        trainer = Trainer([IterationLoggerCallback()], max_iter=2, checkpoint_dir=tmp_path)
+        trainer.fit(small_model(), sgd, batches(), step=mse)
+    assert caplog.messages[-1] == f"Loaded iteration 2 from {tmp_path / 'step-00000002'}"

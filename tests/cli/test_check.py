@@ -99,3 +99,14 @@ def test_the_very_file_that_is_named_is_checked(tmp_path, files, code):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_bytes(source.encode())
     assert main(["check", *files]) == code
+
+
+def test_a_missing_file_is_called_a_file(capsys):
+    assert main(["check", "nope.py"]) == 2
+    assert "no file nope.py" in capsys.readouterr().err
+
+
+def test_lightnings_name_for_a_hook_leads_to_ours(tmp_path, capsys):
+    (path := tmp_path / "theirs.py").write_text("class A:\n    def on_train_epoch_end(self): ...")
+    assert main(["check", str(path)]) == 1
+    assert "Did you mean 'on_epoch_end'" in capsys.readouterr().out
