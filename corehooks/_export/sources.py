@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -81,6 +82,10 @@ def _ours(folder: Path) -> list[Source]:
         raise CheckpointError(
             f"{folder} holds only the callbacks' state. Name the trainer's checkpoint."
         )
+    if not manifest.finite:
+        good = folders.newest_finite(folder.parent)
+        cure = f" The newest finite checkpoint is {good}." if good else ""
+        warnings.warn(f"{folder} holds NaN or infinity.{cure}", RuntimeWarning, stacklevel=2)
     return [_of_rank(each) for each in ranks]
 
 

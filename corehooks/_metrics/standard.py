@@ -154,6 +154,11 @@ class StandardMetrics:
     def on_before_optimizer_step(
         self, model: Any, optimizer: Any, scheduler: Any, grad_scaler: Any, iteration: int
     ) -> None:
+        self.record_rates(optimizer)
+        self._grad_scaler = grad_scaler
+        self._section_start = perf_counter()
+
+    def record_rates(self, optimizer: Any) -> None:
         groups = getattr(optimizer, "param_groups", None)
         if groups is None:
             groups = [g for o in leaf_optimizers(optimizer) for g in getattr(o, "param_groups", ())]
@@ -161,8 +166,6 @@ class StandardMetrics:
             if (rate := group.get("lr")) is not None:
                 name = f"optim/lr_{index}" if index else "optim/lr"
                 self.store.record(name, rate, 1, "last")
-        self._grad_scaler = grad_scaler
-        self._section_start = perf_counter()
 
     def on_before_zero_grad(
         self, model: Any, optimizer: Any, scheduler: Any, iteration: int

@@ -74,7 +74,7 @@ class Bridge(Generic[M]):
 
     @functools.cached_property
     def _pins(self) -> Pins:
-        return Pins(self._group.run)
+        return Pins(self._group.run, self._roster, copies=self._DELETES_CHECKPOINTS)
 
     def _averagings(self, for_snapshots: bool = True) -> dict[str, Averaging]:
         return {
@@ -149,6 +149,11 @@ class Bridge(Generic[M]):
         elif session is not None:
             session.close()
 
+    def _start_training(self, iteration: int) -> None:
+        self._pins.start(iteration)
+        self._group.on_train_start(self._model, iteration)
+        self._pins.keep()
+
     def _start_epoch(self, epoch: int, iteration: int) -> None:
         if self._epoch is None:
             self._epoch = epoch
@@ -197,7 +202,7 @@ class Bridge(Generic[M]):
             iteration, elapsed, path = self._saved.popleft()
             while self._saves and self._saves[0][0] <= iteration:
                 self._saves.popleft()
-            if path and self._DELETES_CHECKPOINTS:
+            if path:
                 path = self._pins.saved(iteration, path)
             self._group.run.last_checkpoint = path or self._group.run.last_checkpoint
             self._group.on_save_checkpoint_success(iteration, elapsed)
@@ -205,7 +210,9 @@ class Bridge(Generic[M]):
     def _gather_state(self, optimizers: Sequence[Any] = ()) -> dict[str, Any]:
         extras: dict[str, Any] = {}
         self._group.on_save_checkpoint(self._model, extras)
-        state = {"version": _STATE_VERSION, "callbacks": self._group.state_dict(), "extras": extras}
+        state: dict[str, Any] = {"version": _STATE_VERSION, "extras": extras}
+        state["callbacks"] = self._group.state_dict()
+        state["run"] = self._pins.token
         if any(map(followers_of, optimizers)):  # So that an export can name the masters.
             model = _modules.plain_state(self._model)
             state["optimized"] = [optimized_names(optimizer, model) for optimizer in optimizers]
@@ -222,6 +229,7 @@ class Bridge(Generic[M]):
         self._group.on_load_checkpoint_end(
             self._model, iteration, None if path is None else str(path)
         )
+        self._pins.restore(state, iteration, path)
 
 
 def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) -> None:

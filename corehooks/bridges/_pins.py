@@ -1,26 +1,66 @@
-"""Keeps pinned checkpoints out of reach of a trainer's own rotation."""
+"""Keeps pinned checkpoints out of reach of a trainer's own rotation, and remembers the best."""
 
 from __future__ import annotations
 
+import json
 import os
+import secrets
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from corehooks import _checks, _ranks
+from corehooks._files import replacing
+from corehooks.callbacks.best_checkpoint import BestCheckpointCallback
+from corehooks.core._roster import Roster
 from corehooks.core.run import Run
+
+_FOLDER, _RECORD, _VERSION = "pinned", "best.json", 1
 
 
 class Pins:
-    """A pinned checkpoint goes into a folder `pinned` too: a folder by hard links, where it can."""
+    """A pinned checkpoint also goes into `pinned/<token>`: a folder by hard links, where it can.
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    Most trainers save before they validate, so a checkpoint may not know that it is the best.
+    A record in that folder does.
+    """
+
+    def __init__(self, run: Run, roster: Roster, *, copies: bool) -> None:
+        self._run, self._roster, self._copies = run, roster, copies
+        self.token: str | None = None
+        """Tells runs apart that share a folder. It lasts through resumes."""
+        self.spare: dict[int, Path] = {}
+        """Checkpoints that were saved only to be pinned, and that no rotation knows of."""
         self._seen: set[int] = set()
         self._last: tuple[int, Path] | None = None
         self._fresh: Path | None = None  # Kept since the last step.
 
-    @staticmethod
-    def place_for(folder: Path, iteration: int, suffix: str = "") -> Path:
-        return folder / "pinned" / f"step-{iteration}{suffix}"
+    def start(self, iteration: int) -> None:
+        """A collective."""
+        if iteration == 0:  # Another fit, whose predecessor's files are not its own.
+            self.token, self.spare, self._seen, self._last = None, {}, set(), None
+        self.token = _ranks.gather(self._run, self.token or secrets.token_hex(4))[0]
+
+    def restore(self, state: Mapping[str, Any], iteration: int, path: object) -> None:
+        """After the callbacks have loaded what the checkpoint knew."""
+        self.token, self._last = state.get("run"), None
+        if self.token is None or path is None or "://" in str(path):
+            return
+        record = self._home(_beside(Path(str(path)))) / _RECORD
+        known: dict[str, Any] = {"version": _VERSION, "iteration": -1, "callbacks": {}}
+        if record.exists():
+            known = json.loads(record.read_text(encoding="utf-8"))
+        _checks.state_version(str(record), known, _VERSION)
+        for name, best in self._bests().items():
+            # The job may have ended between a save and its record.
+            if any(at > known["iteration"] for _, at, _ in best.state_dict()["best"]):
+                self._last = iteration, Path(str(path))
+            elif name in known["callbacks"]:
+                best.load_state_dict(known["callbacks"][name])
+
+    def place_for(self, folder: Path, iteration: int, suffix: str = "") -> Path:
+        return self._home(folder) / f"step-{iteration}{suffix}"
 
     def saved(self, iteration: int, path: str) -> str:
         """Returns the name under which that checkpoint will last."""
@@ -37,21 +77,48 @@ class Pins:
         if self._last is None or self._last[0] not in self._run.pinned:
             return None
         (iteration, path), self._last = self._last, None
-        folder = path.parent.parent if path.parent.name == "pinned" else path.parent
-        kept = self.place_for(folder, iteration, path.suffix)
+        folder = _beside(path)
+        kept = self.place_for(folder, iteration, path.suffix) if self._copies else path
+        states = {name: _moved(best, iteration, kept) for name, best in self._bests().items()}
         if self._run.rank == 0:
+            self._home(folder).mkdir(parents=True, exist_ok=True)
             if kept not in (path, self._fresh):
                 _replace(kept, path)
             self._fresh = kept
+            with replacing(self._home(folder) / _RECORD) as partial:
+                record = {"version": _VERSION, "iteration": iteration, "callbacks": states}
+                partial.write_text(json.dumps(record), encoding="utf-8")
             # Only now that a better one is safe.
             for beaten in self._seen - self._run.pinned:
                 _remove(self.place_for(folder, beaten, path.suffix))
+                if beaten in self.spare:
+                    _remove(self.spare.pop(beaten))
         return str(kept)
+
+    def _home(self, folder: Path) -> Path:
+        return folder / _FOLDER / str(self.token)
+
+    def _bests(self) -> dict[str, BestCheckpointCallback]:
+        members = self._roster.members.items()
+        return {name: each for name, each in members if isinstance(each, BestCheckpointCallback)}
+
+
+def _beside(checkpoint: Path) -> Path:
+    """The trainer's own folder of checkpoints."""
+    above = checkpoint.parent.parent
+    return above.parent if above.name == _FOLDER else checkpoint.parent
+
+
+def _moved(best: BestCheckpointCallback, iteration: int, path: Path) -> dict[str, Any]:
+    """Tells it the lasting path. Returns its state, without what is still being saved."""
+    state = best.state_dict()
+    state["best"] = [[v, at, str(path) if at == iteration else old] for v, at, old in state["best"]]
+    best.load_state_dict(state)
+    return {**state, "best": [entry for entry in state["best"] if entry[2]]}
 
 
 def _replace(target: Path, source: Path) -> None:
     partial = target.with_name(f".{target.name}.partial")
-    target.parent.mkdir(exist_ok=True)
     _remove(partial)
     if source.is_dir():
         shutil.copytree(source, partial, copy_function=_link)

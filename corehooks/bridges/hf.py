@@ -35,9 +35,10 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
     _resume_from: str | None = None
     _saving_to: Path | None = None
     _micro_batch: tuple[Any, Any, Any] = (None, None, None)  # The batch, output and loss.
-    _in_step = _in_backward = _validating = False
+    _in_step = _in_backward = _validating = _save_is_due = False
 
     def attach(self, trainer: Trainer) -> Self:
+        """For a trainer that was built without this bridge."""
         if trainer is self._trainer:
             return self
         if self._trainer is not None:
@@ -92,10 +93,11 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
             folder = Path(self._resume_from, _FOLDER)
             saved = _storage.read_folder(folder, self._model, self._group.run, iteration)
             self._restore(saved, iteration, self._resume_from)
-        self._group.on_train_start(self._model, iteration)
+        self._start_training(iteration)
         self._follow_requests()
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._save_if_due()  # After eval_on_start.
         self._start_epoch(int(state.epoch or 0), state.global_step)
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -126,6 +128,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         self._follow_requests()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._save_is_due = False
         self._group.on_save_checkpoint_end(self._model, state.global_step)
         if state.global_step in self._group.run.pinned:
             _ranks.gather(self._group.run, None)  # Each rank has a file of its own to finish.
@@ -163,6 +166,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         self._resume_from = (
             get_last_checkpoint(trainer.args.output_dir) if resume is True else resume or None
         )
+        self._save_is_due = False
         if trainer.model_init is not None:  # Each call trains a new model, as in a search.
             self._roster.start_afresh()
         wrappers = [
@@ -175,10 +179,24 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         with self._running() as session:
             # The first thing that a save does. Its callback comes after old checkpoints are gone.
             wrap(session, trainer, "save_model", self._save_model)
+            wrap(session, trainer, "_maybe_log_save_evaluate", self._end_step)
             for hooks, owner, name, around in wrappers:
                 if self._wants(*hooks):
                     wrap(session, owner, name, around)
             return train(*args, **kwargs)
+
+    def _end_step(self, end: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        end(*args, **kwargs)
+        self._save_if_due()
+
+    def _save_if_due(self) -> None:
+        """The Trainer drops a request before the first step, and with save_strategy="best"."""
+        if self._save_is_due:
+            trainer = self._trainer
+            trainer._save_checkpoint(trainer.model_wrapped, trainer._trial)  # noqa: SLF001
+            trainer.control = trainer.callback_handler.on_save(
+                trainer.args, trainer.state, trainer.control
+            )
 
     def _create_optimizer(self, create: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._group.on_optimizer_init_start()
@@ -312,3 +330,4 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         self._pins.note()
         control.should_training_stop |= requests.stop
         control.should_save |= requests.checkpoint
+        self._save_is_due |= requests.checkpoint

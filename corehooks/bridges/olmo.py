@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from olmo_core.train.callbacks import Callback, CheckpointerCallback, EvaluatorCallback
@@ -35,9 +36,11 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
     _HOST = "OLMo-core"
     _loaded: dict[str, Any] | None = None
     _iteration = 0  # Its own counter is raised before the step.
-    _saved_step = -1
+    _saved_step, _saved_path = -1, ""
     _micro_batch: tuple[Any, Any, Any] = (None, None, None)  # The batch, output and loss.
-    _fetching = _in_step = _in_backward = _checkpoint_is_due = False
+    _fetching = _in_step = _in_backward = _checkpoint_is_due = _only_pinned = _saved_ephemeral = (
+        False
+    )
     __eq__, __hash__ = object.__eq__, object.__hash__  # Its base is a dataclass with no fields.
 
     @property
@@ -81,7 +84,7 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
         for callback in trainer.callbacks.values():
             if isinstance(callback, EvaluatorCallback):
                 wrap(session, callback, "perform_eval", partial(self._evaluate, callback))
-        self._group.on_train_start(self._model, self.step)
+        self._start_training(self.step)
         self._follow_requests()
 
     def pre_epoch(self) -> None:
@@ -106,6 +109,7 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
 
     def post_train_batch(self) -> None:
         group, self._in_step = self._group, False
+        self._roster.metrics.record_rates(self.trainer.train_module.optim)  # Set within the step.
         self._after_step(self._iteration)
         group.on_training_step_batch_end(self._model, *self._micro_batch, self._iteration)
         group.on_training_step_end(self._model, *self._micro_batch, self.step)
@@ -128,8 +132,7 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
     def post_train(self) -> None:
         self._end_fetch(self.step)
         self._roster.metrics.log(self.step)
-        savers = [c for c in self.trainer.callbacks.values() if isinstance(c, CheckpointerCallback)]
-        if self.trainer.no_checkpoints or not any(saver.enabled for saver in savers):
+        if self.trainer.no_checkpoints or not any(saver.enabled for saver in self._savers()):
             self._save_if_due()
 
     def on_error(self, exc: BaseException) -> None:
@@ -220,7 +223,8 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
         return output
 
     def _save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._checkpoint_is_due &= bool(args[0] if args else kwargs.get("ephemeral"))
+        self._saved_ephemeral = bool(args[0] if args else kwargs.get("ephemeral"))
+        self._checkpoint_is_due &= self._saved_ephemeral and not self._only_pinned
         try:
             self._report_saves()
             self._start_save(self.step)
@@ -231,19 +235,33 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
             self.on_error(error)  # OLMo-core would not, for the save after training.
             raise
         self._saved_step = self.step
+        self._saved_path = str(result[0] if isinstance(result, tuple) else result)
         return result
+
+    def _savers(self) -> list[Any]:
+        return [c for c in self.trainer.callbacks.values() if isinstance(c, CheckpointerCallback)]
 
     def _save_if_due(self) -> None:
         if self._checkpoint_is_due and self._saved_step != self.step:
-            self.trainer.save_checkpoint()
+            path = str(self.trainer.save_checkpoint())
+            if self._only_pinned and "://" not in path:
+                self._pins.spare[self.step] = Path(path)
 
     def _follow_requests(self) -> None:
-        requests = self._group.run.poll()
+        requests, saved = self._group.run.poll(), self._saved_step == self.step
         self._pins.note()
-        self._pins.keep()  # It validates after it saves.
         if requests.stop:
             self.trainer.cancel_run("a corehooks callback asked to stop", no_sync=True)
-        self._checkpoint_is_due |= requests.checkpoint
+        if requests.checkpoint and saved and self.step in self._group.run.pinned:
+            # It validates after it saves, and a resume from that save must find it pinned.
+            for saver in self._savers():
+                saver._await_last_checkpoint()  # noqa: SLF001
+            self._pins.saved(self.step, self._saved_path)
+        served = saved and (requests.only_pinned or not self._saved_ephemeral)
+        if requests.checkpoint and not served:
+            wanted_for_good = self._checkpoint_is_due and not self._only_pinned
+            self._only_pinned = requests.only_pinned and not wanted_for_good
+            self._checkpoint_is_due = True
         if requests.ephemeral_blocked:
             self.block_ephemeral_checkpoints()
         else:

@@ -38,6 +38,11 @@ class Averaging:
     raw: RawWeights | None = None
     """While the average stands in their place for good."""
     scored: bool = False
+    previews: bool = False
+    """Whether a validation before any training scores `start_from`."""
+    restarts: bool = False
+    """Whether new models keep coming, as in a search, and each starts from `start_from`."""
+    _previewing: bool = False
     _swap: Block | None = None
     _exchange: bool = True
     _resting: list[Any] = field(default_factory=list)
@@ -57,7 +62,9 @@ class Averaging:
             )
         elif optimizer is None:  # Other callbacks may be yet to load or initialise the weights.
             averager_of(ema).keep_to_the_weights()
-        self.ema, self.loaded, self.start_from = ema, None, None
+        self.ema, self.loaded = ema, None
+        if not (self.restarts or self._previewing):
+            self.start_from = None
 
     def start_if_loaded(self, model: nn.Module) -> None:
         if self.loaded is not None:
@@ -67,11 +74,15 @@ class Averaging:
         """For weights that the average does not belong to."""
         self.swap_out()
         self.ema = self.loaded = self.raw = None
+        self.previews = False
         self.cadence.reset()
 
     def swap_in(self, model: nn.Module) -> None:
         self.start_if_loaded(model)
         self.swap_out()
+        if self.previews and self.ema is None and self.start_from is not None:
+            self._previewing = True
+            self.start(model)
         # Until its first update, the average is an old copy that the live weights have overtaken.
         if (
             (averager := self.averager)
@@ -92,6 +103,8 @@ class Averaging:
             self.scored = True
 
     def swap_out(self) -> None:
+        if self._previewing:  # A resume may yet come, and win.
+            self.ema, self._previewing = None, False
         if self._swap is None:
             return
         written = self._swap.was_written()

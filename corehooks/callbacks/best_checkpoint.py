@@ -107,5 +107,6 @@ class BestCheckpointCallback(Attached):
         self._paths = {iteration: path for _, iteration, path in entries if path}
 
     def __corehooks_reset__(self) -> None:
+        self._run.pinned.difference_update(kept for _, kept in self._ranking)
         self._ranking, self._paths, self._known = [], {}, set()
         self._validated_at, self._training = math.inf, False

@@ -17,7 +17,7 @@ from corehooks.callbacks._cadence import Cadence
 from corehooks.callbacks._console import say
 from corehooks.callbacks._raw_weights import RawWeights
 from corehooks.core.run import Run, ledger_of
-from corehooks.weights import _ema_state
+from corehooks.weights import _ema_state, _loading
 from corehooks.weights._inventory import check_patterns
 from corehooks.weights.decay import DEFAULT_DECAY, Decay, as_decays
 from corehooks.weights.ema import EMA
@@ -71,7 +71,7 @@ class EMACallback(Attached):
             )
         options = {
             "buffers": buffers,
-            "exclude": [exclude] if isinstance(exclude, str) else list(exclude),
+            "exclude": [exclude] if isinstance(exclude, str) else list(exclude or ()),
             "device": None if device is None else torch.device(device),
             "skip_nonfinite": _checks.flag("skip_nonfinite", skip_nonfinite),
         }
@@ -85,6 +85,7 @@ class EMACallback(Attached):
             _checks.flag("side_stream", side_stream),
             _checks.flag("apply_at_end", apply_at_end),
             None if start_from is None else (start_from, start_steps),
+            previews=True,
         )
         self.priority: dict[str, float] = {
             "on_load_checkpoint_end": _priorities.EMA_UPDATE,
@@ -130,11 +131,13 @@ class EMACallback(Attached):
             raise ValueError("Only one average can end up in the model. Set apply_at_end on one.")
         averaging.check_model(model)
         averaging.start_if_loaded(model)
-        averaging.scored = False
+        averaging.scored = averaging.previews = False
         if averaging.ema is None and iteration >= self._start_iter:
             averaging.start(model, iteration=iteration)
         elif averaging.ema is None:
             check_patterns(model, averaging.options["exclude"])  # Now, rather than hours later.
+            if averaging.start_from is not None:
+                _loading.check_source(model, averaging.start_from[0], averaging.options["exclude"])
         raw, averager = averaging.raw, averaging.averager
         if raw and averager and not (raw.is_back or raw.put_back(averager)):
             averaging.raw = None
@@ -216,6 +219,7 @@ class EMACallback(Attached):
 
     def __corehooks_reset__(self) -> None:
         self._averaging.forget()
+        self._averaging.restarts = True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_averaging" not in state:  # The first release's.

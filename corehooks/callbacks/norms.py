@@ -28,13 +28,19 @@ class NormMonitorCallback(Attached):
     def __init__(self, depth: int | None = None) -> None:
         super().__init__()
         self._depth = _checks.optional_count("depth", depth)
+        self._last: int | None = None
+        self._stride = 1
         self.priority: dict[str, float] = {"on_before_optimizer_step": _priorities.CLIP + 1}
 
     @torch.no_grad()
     def on_before_optimizer_step(
         self, model: nn.Module, optimizer: Any, scheduler: Any, grad_scaler: Any, iteration: int = 0
     ) -> None:
-        if (iteration + 1) % self._run.logging_iter:
+        # Lightning counts a step for each optimizer, so a GAN's iteration rises by two.
+        if self._last is not None and iteration > self._last:
+            self._stride = iteration - self._last
+        self._last, every = iteration, self._run.logging_iter
+        if (iteration + self._stride) // every == iteration // every:
             return
         scale = scale_of(grad_scaler)
         stepped = [optimizer, *leaf_optimizers(optimizer)]

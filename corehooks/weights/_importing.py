@@ -60,7 +60,15 @@ def find(source: Any, slots: Sequence[Slot]) -> Found:
 
 def _under(prefix: str, state: Mapping[str, Any], names: set[str]) -> dict[str, Any]:
     inside = {str(k)[len(prefix) :]: v for k, v in state.items() if str(k).startswith(prefix)}
-    return {k if k in names else k.replace("_orig_mod.", ""): v for k, v in inside.items()}
+    return {_unwrapped(key, names): value for key, value in inside.items()}
+
+
+def _unwrapped(key: str, names: set[str]) -> str:
+    """The other library may have been given a compiled model, or one inside DDP."""
+    plain = _modules.without_wrappers(key)
+    return next(
+        (name for name in (key, plain, plain.removeprefix("module.")) if name in names), plain
+    )
 
 
 def _by_position(tensors: Sequence[Tensor], slots: Sequence[Slot]) -> dict[str, Tensor]:

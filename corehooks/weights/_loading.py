@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from corehooks import _checks
+from corehooks import _checks, _modules
 from corehooks._tensors import local, shard_for
 from corehooks.weights import _ema_state, _importing
 from corehooks.weights._averager import Averager, Counts
-from corehooks.weights._inventory import Slot
+from corehooks.weights._inventory import Inventory, Slot
 from corehooks.weights.decay import decay_over
 
 
@@ -89,6 +89,14 @@ def load_average(
     for i in indices:
         loaded = matched[i % len(matched)].items()
         averager.mirrors.replace_buffers(i, {n: v for slot, v in loaded for n in slot.names})
+
+
+def check_source(model: nn.Module, source: Any, exclude: Sequence[str]) -> None:
+    """Raises what `load_average` would for a source that does not fit."""
+    inventory = Inventory(_modules.unwrap(model), exclude)
+    needed = [slot for slot in inventory.included if slot.tensor.requires_grad]
+    for average in _importing.find(source, inventory.slots).averages:
+        _importing.match(average, inventory.slots, needed)
 
 
 def _write(averager: Averager, values: Mapping[Slot, Any], counts: Counts) -> None:

@@ -289,6 +289,21 @@ class Conformance:
         assert (best.best, best.iteration) == (1, scored[1])
         assert_same(read_weights(best.path, ema=0), watcher.validated[scored[1]])
 
+    def test_a_resume_from_the_best_step_knows_that_it_is_the_best(self, tmp_path):
+        def members():
+            def score(run, iteration):
+                run.record("mine", 1 if iteration == 6 else 3, reduce="last")
+
+            scoring = FunctionCallback(on_validation_start=score)
+            return [scoring, callbacks.BestCheckpointCallback("mine")]
+
+        with pytest.raises(ZeroDivisionError):
+            self.launch(tmp_path, [*(first := members()), failing_at(6)])
+        self.launch(tmp_path, resumed := members())
+        assert (resumed[1].best, resumed[1].iteration) == (1, 6)
+        assert resumed[1].path == first[1].path or first[1].path is None  # Its save came late.
+        assert_same(read_weights(resumed[1].path), read_weights(self.checkpoint(tmp_path, 6)))
+
     def test_public_names_and_signatures_stay(self):
         assert_surface_is_as_recorded(self.module)
 

@@ -13,10 +13,10 @@ from corehooks import FunctionCallback, FusedAdamW, read_weights
 from corehooks._optimizers import master_pairs
 from corehooks.bridges.hf import HFBridge
 from corehooks.bridges.lightning import LightningBridge
-from corehooks.callbacks import EMACallback
-from tests.bridges.test_hf import arguments
+from corehooks.callbacks import BestCheckpointCallback, EMACallback
+from tests.bridges.test_hf import Model, arguments, build
 from tests.bridges.test_lightning import QUIET, Module, loader
-from tests.helpers import assert_same
+from tests.helpers import assert_same, perturb
 
 
 def lightning(folder, *ours, **settings):
@@ -53,7 +53,7 @@ def test_a_pinned_file_is_safe_from_saves_that_write_in_place(tmp_path, monkeypa
         on_validation_end=lambda run: run.iteration == 5 and run.pin_checkpoint()
     )
     lightning(tmp_path, pin).fit(Module(), loader(), loader(2))
-    assert torch.load(tmp_path / "pinned/step-5.ckpt")["global_step"] == 5
+    assert torch.load(*tmp_path.glob("pinned/*/step-5.ckpt"))["global_step"] == 5
 
 
 def test_lightnings_export_of_a_compiled_part_with_tied_masters(tmp_path):
@@ -97,3 +97,42 @@ def test_hugging_faces_export_of_tensors_that_it_ties_renames_or_splits(tmp_path
     ):
         assert expected.keys() - found.keys() == ({"lm_head.weight"} if kind == "llama" else set())
         assert_same(found, {name: expected[name] for name in found})
+
+
+def test_a_second_run_in_the_folder_leaves_the_first_ones_best_alone(tmp_path):
+    found, best = [], BestCheckpointCallback()
+    for rate in (0.05, 0.001):
+        lightning(tmp_path, best).fit(Module(partial(FusedAdamW, lr=rate)), loader(), loader(2))
+        found.append((best.path, read_weights(best.path)))
+    for path, weights in found:
+        assert_same(read_weights(path), weights)
+
+
+@pytest.mark.parametrize(
+    ("settings", "step"),
+    [
+        ({"save_strategy": "best", "metric_for_best_model": "loss"}, 6),
+        ({"eval_on_start": True}, 0),
+    ],
+)
+def test_the_best_is_saved_where_hugging_face_would_drop_the_request(tmp_path, settings, step):
+    def score(run, iteration):
+        run.record("mine", iteration != step)
+
+    best = BestCheckpointCallback("mine")
+    bridge = HFBridge([FunctionCallback(on_validation_start=score), best])
+    trainer = build(tmp_path, bridge, greater_is_better=True, **settings)  # So, step 3.
+    trainer.train()
+    assert best.iteration == step
+    assert read_weights(best.path)
+
+
+def test_start_from_is_scored_before_training_and_starts_each_trial(tmp_path):
+    perturb(source := Model())
+    averaging = EMACallback(1.0, start_from=source)
+    trainer = build(tmp_path, HFBridge([averaging]), max_steps=1)
+    assert trainer.evaluate()["eval_loss"] == build(tmp_path, model=source).evaluate()["eval_loss"]
+    trainer.model_init = lambda: Model()
+    for _ in range(2):
+        trainer.train()
+        assert_same(dict(averaging.ema.model_state_dict()), dict(source.state_dict()))

@@ -5,7 +5,7 @@ from olmo_core.data.utils import get_labels
 from olmo_core.distributed.checkpoint import load_model_and_optim_state
 from olmo_core.eval import Evaluator
 from olmo_core.nn.transformer import TransformerConfig
-from olmo_core.optim import AdamWConfig
+from olmo_core.optim import AdamWConfig, LinearWithWarmup
 from olmo_core.train import Duration, TrainerConfig
 from olmo_core.train.callbacks import (
     Callback,
@@ -18,7 +18,7 @@ from olmo_core.train.train_module import TransformerTrainModuleConfig
 
 from corehooks import FunctionCallback, read_weights
 from corehooks.bridges.olmo import OlmoBridge
-from corehooks.callbacks import EMACallback
+from corehooks.callbacks import BestCheckpointCallback, EMACallback
 from corehooks.testing import Recorder
 from tests.bridges.conformance import SAVE_EVERY, STEPS, Conformance, Watcher
 from tests.helpers import assert_same, cloned
@@ -54,16 +54,16 @@ class Silent(Evaluator):
         return {"score": torch.tensor(0.5)}
 
 
-def fit(folder, bridge, *others, saver=None, **settings):
+def fit(folder, bridge, *others, saver=None, scheduler=None, **settings):
     config = TransformerConfig.llama_like(d_model=16, vocab_size=32, n_layers=1, n_heads=2)
     # Three sequences in micro-batches of two: OLMo-core ends each window with its batch.
-    module = TransformerTrainModuleConfig(2 * LENGTH, LENGTH, AdamWConfig(lr=0.01)).build(
-        config.build(), device=torch.device("cpu")
-    )
+    module = TransformerTrainModuleConfig(
+        2 * LENGTH, LENGTH, AdamWConfig(lr=0.01), scheduler=scheduler
+    ).build(config.build(), device=torch.device("cpu"))
     evaluator = Silent(name="held out", batches=[{"input_ids": TOKENS[0]}])
     callbacks = {
         "checkpointer": CheckpointerCallback(
-            SAVE_EVERY, **{"max_checkpoints": None, **(saver or {})}
+            **{"save_interval": SAVE_EVERY, "max_checkpoints": None, **(saver or {})}
         ),
         "evaluator": EvaluatorCallback([evaluator], eval_interval=3),
         "corehooks": bridge,
@@ -176,3 +176,24 @@ def test_each_checkpoint_is_scored_with_its_own_average_or_else_its_own_weights(
         seen,
         [read_weights(*each) for each in ((paths[0], 0), (paths[1],), (paths[2], 0), (tmp_path,))],
     )
+
+
+def test_the_logged_rate_is_that_of_the_step(tmp_path):
+    recorder = Recorder("on_log_metrics")
+    fit(tmp_path, OlmoBridge([recorder]), scheduler=LinearWithWarmup(warmup=4))
+    rows = [call.arguments["metrics"] for call in recorder.calls]
+    ours, theirs = (
+        {row["iteration"]: row[name] for row in rows if name in row}
+        for name in ("optim/lr", "optim/LR (group 0)")
+    )
+    assert len(ours) > 2
+    assert ours == pytest.approx({step: theirs[step] for step in ours})
+
+
+@pytest.mark.parametrize(("every", "left"), [(3, {0, 3, 6, 7}), (100, {0, 6, 7})])
+def test_a_new_best_leaves_no_checkpoint_behind(tmp_path, every, left):
+    score = FunctionCallback(on_validation_start=lambda run: run.record("mine", -run.iteration))
+    best = BestCheckpointCallback("mine")
+    fit(tmp_path, OlmoBridge([score, best]), saver={"save_interval": every, "save_async": False})
+    assert {int(path.name[4:]) for path in tmp_path.glob("step*")} == left
+    assert list(map(str, tmp_path.glob("pinned/*/step-*"))) == [best.path]

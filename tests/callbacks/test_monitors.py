@@ -171,3 +171,13 @@ def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
 @pytest.mark.parametrize("make", [NormMonitorCallback, GarbageCollectorCallback])
 def test_they_pass_our_own_drill(make):
     exercise(make)
+
+
+def test_norms_are_logged_where_each_batch_counts_as_two_steps():
+    model, recorder = small_model(), Recorder("on_log_metrics")
+    optimizer, scaler = sgd(model), torch.amp.GradScaler(enabled=False)
+    with CallbackGroup([NormMonitorCallback(), recorder], Run(logging_iter=4)) as group:
+        for iteration in range(0, 8, 2):
+            group.on_before_optimizer_step(model, optimizer, None, scaler, iteration)
+            group.on_training_step_end(model, torch.ones(1), {}, torch.ones(()), iteration + 2)
+    assert ["weight_norm/0" in call.arguments["metrics"] for call in recorder.calls] == [True] * 2

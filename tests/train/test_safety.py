@@ -45,6 +45,8 @@ def test_the_newest_finite_checkpoint_outlasts_any_policy(tmp_path, every, async
     assert (len(caught), saved(tmp_path)) == (1, ["4", "10"])
     with pytest.warns(RuntimeWarning, match=r"00010, from which this run resumes.*step-00000004"):
         fit(tmp_path, max_iter=12, **settings)
+    with pytest.warns(RuntimeWarning, match=r"00012 holds NaN.*step-00000004"):
+        read_weights(tmp_path)
     shutil.rmtree(tmp_path / "step-00000012")
     fit(tmp_path, max_iter=8, **settings)
     assert saved(tmp_path) == ["8"]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 
 from corehooks import EMA, PowerDecay, Trainer, WarmupDecay
 from corehooks.callbacks import EMACallback
@@ -18,6 +19,7 @@ from tests.helpers import assert_same, batches, cloned, mse, perturb, sgd, small
         lambda model: torch.compile(model, backend="eager").state_dict(),
         lambda model: nn.DataParallel(model).state_dict(),
         lambda model: {"state_dict_ema": model.state_dict(), "epoch": 3},
+        lambda model: AveragedModel(nn.DataParallel(model)).state_dict(),
         lambda model: EMA(model),
         lambda model: EMA(model).state_dict(),
     ],
@@ -79,3 +81,9 @@ def test_steps_and_the_last_decay_survive_and_another_decay_gets_a_warning():
 def test_a_long_list_of_decays_gets_a_warning():
     with pytest.warns(UserWarning, match="For a schedule, pass a function"):
         EMA(small_model(), torch.linspace(0.9, 1, 100).tolist())
+
+
+def test_a_source_that_does_not_fit_is_refused_before_start_iter():
+    trainer = Trainer([EMACallback(start_iter=99, start_from=nn.Linear(1, 1))], max_iter=1)
+    with pytest.raises(ValueError, match="does not fit this model"):
+        trainer.fit(small_model(), sgd, batches(), step=mse)

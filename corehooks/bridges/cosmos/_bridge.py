@@ -141,7 +141,7 @@ class CosmosBridge(Bridge[M]):
             self._refuse_second_averager("Cosmos's own EMA (model.config.ema.enabled)")
         if (folder := self._own_folder()) is not None and self._group.run.rank == 0:
             check_writable("job.path_local", folder.parent)
-        self._group.on_train_start(self._model, iteration)
+        self._start_training(iteration)
         self._follow_requests(iteration)
 
     def on_before_dataloading(self, iteration: int = 0) -> None:
@@ -286,6 +286,7 @@ class CosmosBridge(Bridge[M]):
 
     def _follow_requests(self, iteration: int) -> None:
         requests = self._group.run.poll()
+        self._pins.keep()  # It validates after it saves.
         # A stop brings a save of its own.
         if (
             requests.checkpoint

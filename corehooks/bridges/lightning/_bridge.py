@@ -21,7 +21,6 @@ from corehooks import _modules
 from corehooks._checkpoint import embedded
 from corehooks.bridges import _storage
 from corehooks.bridges._base import BACKWARD_HOOKS, LOADING_HOOKS, STEP_HOOKS, Bridge, Loaders, wrap
-from corehooks.bridges._pins import Pins
 from corehooks.bridges.lightning import _handover
 from corehooks.core.hooks import M
 from corehooks.weights._swap import holds_an_average
@@ -70,7 +69,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         steps = trainer.estimated_stepping_batches
         self._group.run.max_iter = int(steps) if 0 <= steps < math.inf else None
         self._group.run.grad_accum_iter = trainer.accumulate_grad_batches
-        self._group.on_train_start(self._model, trainer.global_step)
+        self._start_training(trainer.global_step)
         self._follow_requests(trainer)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -263,7 +262,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
             )
             path = os.path.join(folder, f"requested-step={trainer.global_step}.ckpt")
             if requests.only_pinned and "://" not in path:
-                path = str(Pins.place_for(Path(folder), trainer.global_step, ".ckpt"))
+                path = str(self._pins.place_for(Path(folder), trainer.global_step, ".ckpt"))
             trainer.save_checkpoint(path)
 
 
