@@ -52,6 +52,8 @@ class Pins:
         if record.exists():
             known = json.loads(record.read_text(encoding="utf-8"))
         _checks.state_version(str(record), known, _VERSION)
+        if not self._copies and known["iteration"] > iteration:
+            return  # It was written ahead of a save that may never have finished.
         for name, best in self._bests().items():
             # The job may have ended between a save and its record.
             if any(at > known["iteration"] for _, at, _ in best.state_dict()["best"]):

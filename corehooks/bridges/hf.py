@@ -179,7 +179,8 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         with self._running() as session:
             # The first thing that a save does. Its callback comes after old checkpoints are gone.
             wrap(session, trainer, "save_model", self._save_model)
-            wrap(session, trainer, "_maybe_log_save_evaluate", self._end_step)
+            if trainer.args.save_strategy == "best":
+                wrap(session, trainer, "_maybe_log_save_evaluate", self._end_step)
             for hooks, owner, name, around in wrappers:
                 if self._wants(*hooks):
                     wrap(session, owner, name, around)

@@ -286,7 +286,11 @@ class CosmosBridge(Bridge[M]):
 
     def _follow_requests(self, iteration: int) -> None:
         requests = self._group.run.poll()
-        self._pins.keep()  # It validates after it saves.
+        job = getattr(getattr(self.config, "job", None), "path_local", None)
+        if requests.checkpoint and job and self._last_step:
+            # Already, as a save that came before this validation may be reported much later.
+            name = f"iter_{iteration:09d}{'' if self._own_folder() else '.pt'}"
+            self._pins.saved(iteration, f"{job}/checkpoints/{name}")
         # A stop brings a save of its own.
         if (
             requests.checkpoint
