@@ -14,6 +14,7 @@ from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomS
 
 from corehooks._loaders import length_of
 from corehooks.train import _random
+from corehooks.train._workers import forget_workers, iterate
 
 END = object()
 _STATELESS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
@@ -44,11 +45,6 @@ def to_device(batch: Any, device: torch.device) -> Any:
             )
         return moved_fields
     return batch
-
-
-def forget_workers(loader: Any) -> None:
-    if getattr(loader, "persistent_workers", False):
-        loader._iterator = None  # noqa: SLF001
 
 
 class Stream:
@@ -143,13 +139,13 @@ class Stream:
     def _begin_again(self, start: dict[str, Any]) -> Iterator[Any]:
         _random.set_state(start["random"], self._device)
         self._set_generators(start["generators"])
-        iterator: Iterator[Any] = iter(self._loader)
+        iterator = iterate(self._loader)
         self._iterator = iterator
         return iterator
 
     def _wind_forward(self, start: dict[str, Any]) -> None:
         if self.epoch and getattr(self._loader, "persistent_workers", False):
-            iter(self._loader)  # Such a loader draws its workers' seed in its first pass alone.
+            iterate(self._loader)  # Such a loader draws its workers' seed in its first pass alone.
         found = sum(1 for _ in itertools.islice(self._begin_again(start), self._position))
         if found < self._position:
             raise ValueError(
@@ -163,7 +159,7 @@ class Stream:
                 "random": _random.get_state(self._device),
                 "generators": self._generator_states(),
             }
-            self._iterator = iter(self._loader)
+            self._iterator = iterate(self._loader)
         return next(self._iterator, END)
 
     def _parts(self) -> list[Any]:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,8 @@ from corehooks import _modules
 from corehooks._optimizers import has_modes, leaf_optimizers
 from corehooks.core.group import CallbackGroup
 from corehooks.train import _random
-from corehooks.train._data import END, Stream, forget_workers, to_device
+from corehooks.train._data import END, Stream, to_device
+from corehooks.train._workers import forget_workers, iterate
 
 _DEAD_WORKERS = (RuntimeError, OSError, EOFError)
 Step = Callable[[Any, Any], Tensor | tuple[Any, Tensor]]
@@ -97,7 +98,7 @@ class Loop:
             try:
                 if batches is None:
                     batches = self._again(loader, start, done)
-                for batch in batches:
+                for batch in iterate(batches):
                     yield batch
                     done += 1
                 return
@@ -112,10 +113,10 @@ class Loop:
         _random.set_state(start, self.device)
         try:
             forget_workers(loader)
-            deque(itertools.islice(batches := iter(loader), done), maxlen=0)
+            deque(itertools.islice(batches := iterate(loader), done), maxlen=0)
         finally:
             _random.set_state(now, self.device)
-        return cast(Iterator[Any], batches)
+        return batches
 
     def _next_batch(self) -> Any:
         if self._surviving_signal(self.stream.has_run_out):

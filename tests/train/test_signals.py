@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -17,10 +18,15 @@ pytestmark = pytest.mark.slow
 MOMENTS = range(int(os.environ.get("COREHOOKS_KILL_MOMENTS", 3)))
 
 
+@contextmanager
 def start(folder, **settings):
     command = [sys.executable, job.__file__, folder, json.dumps(settings)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen(command, env=environment(), start_new_session=True, **pipes)
+    with subprocess.Popen(command, env=environment(), start_new_session=True, **pipes) as process:
+        try:
+            yield process
+        finally:
+            process.kill()  # Or a job that hangs would hang the test too.
 
 
 @pytest.fixture(scope="module")
@@ -81,3 +87,35 @@ def test_sigterm_to_the_whole_job_in_validation_still_gives_the_score_and_a_chec
     assert output.count("on_validation_step_end") == 2 * 4
     assert os.listdir(tmp_path / "run") == ["step-00000006"]
     assert_same(job.train(tmp_path / "run", seed=1), job.train(tmp_path / "unbroken"))
+
+
+KILLED_WITH_THE_LOCK = """
+import os, signal, sys, time, torch
+from corehooks import Trainer
+from tests.helpers import batches, mse, sgd, small_model
+
+class Data(list):
+    def __getitem__(self, index):
+        if index == 2 and not os.path.exists(mark := sys.argv[1] + "/signalled"):
+            open(mark, "w").close()
+            frame = sys._getframe()
+            while "done_event" not in frame.f_locals:
+                frame = frame.f_back
+            time.sleep(0.5)  # The trainer is waiting for this batch by then.
+            with frame.f_locals["done_event"]._cond:
+                os.killpg(0, signal.SIGTERM)
+                time.sleep(60)
+        return super().__getitem__(index)
+
+loaders = [batches(), torch.utils.data.DataLoader(Data(batches()), None, num_workers=1)]
+validation, training = loaders if sys.argv[2] == "training" else loaders[::-1]
+trainer = Trainer(max_iter=9, validation_iter=3, checkpoint_dir=sys.argv[1] + "/run")
+trainer.fit(small_model(), sgd, training, step=mse, val_loader=validation)
+"""
+
+
+@pytest.mark.parametrize("loader", ["training", "validation"])
+def test_a_worker_that_dies_with_the_loaders_lock_does_not_hang_the_job(tmp_path, loader):
+    command = [sys.executable, "-c", KILLED_WITH_THE_LOCK, tmp_path, loader]
+    subprocess.run(command, env=environment(), start_new_session=True, timeout=60, check=True)
+    assert os.listdir(tmp_path / "run") == ["step-00000003"]
