@@ -244,8 +244,8 @@ class CosmosBridge(Bridge[M]):
         self._group.on_save_checkpoint_end(self._model, iteration)
 
     def on_save_checkpoint_success(self, iteration: int = 0, elapsed_time: float = 0) -> None:
-        job = getattr(getattr(self.config, "job", None), "path_local", None)
-        found = Path(job, "checkpoints").glob(f"iter_{iteration:09d}*") if job else ()
+        stem = self._checkpoint_stem(iteration)
+        found = stem.parent.glob(f"{stem.name}*") if stem else ()
         self._note_saved(iteration, min(found, default=None))
 
     def on_load_checkpoint_start(self, model: Any) -> None:
@@ -278,6 +278,11 @@ class CosmosBridge(Bridge[M]):
         self._report_saves()
         self._end()
 
+    def _checkpoint_stem(self, iteration: int) -> Path | None:
+        """The path of Cosmos's own checkpoint, without the suffix that a single file has."""
+        job = getattr(getattr(self.config, "job", None), "path_local", None)
+        return Path(job, "checkpoints", f"iter_{iteration:09d}") if job else None
+
     def _own_folder(self) -> Path | None:
         """Checkpointers other than the plain one do not give back what a callback added."""
         if getattr(getattr(self.config, "checkpoint", None), "type", None) is None:
@@ -286,11 +291,9 @@ class CosmosBridge(Bridge[M]):
 
     def _follow_requests(self, iteration: int) -> None:
         requests = self._group.run.poll()
-        job = getattr(getattr(self.config, "job", None), "path_local", None)
-        if requests.checkpoint and job and self._last_step:
+        if requests.checkpoint and self._last_step and (stem := self._checkpoint_stem(iteration)):
             # Already, as a save that came before this validation may be reported much later.
-            name = f"iter_{iteration:09d}{'' if self._own_folder() else '.pt'}"
-            self._pins.saved(iteration, f"{job}/checkpoints/{name}")
+            self._pins.saved(iteration, str(stem) if self._own_folder() else f"{stem}.pt")
         # A stop brings a save of its own.
         if (
             requests.checkpoint
