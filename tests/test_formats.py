@@ -16,7 +16,7 @@ from corehooks.callbacks import (
     EMASnapshotCallback,
 )
 from corehooks.testing import Recorder
-from tests import pickled
+from tests import pickled, pickled_2
 from tests.helpers import assert_same, batches, mse, small_model
 
 STORED = Path(__file__).parent / "formats/1"
@@ -100,3 +100,52 @@ def test_format_2_of_checkpoints_with_fused_adamw_a_teacher_and_a_pin(tmp_path, 
     expected = torch.load(STORED.with_name("2") / "expected.pt", weights_only=True)
     torch.manual_seed(99)
     assert_same(train_with_a_teacher(folder, 4), expected)
+
+
+@pytest.mark.parametrize("name", pickled_2.CASES)
+@pytest.mark.parametrize("pickled_again", [False, True])
+def test_objects_that_the_second_release_pickled_train_on(
+    tmp_path, monkeypatch, name, pickled_again
+):
+    monkeypatch.chdir(tmp_path)
+    folder = STORED.with_name("2-pickles")
+    objects = torch.load(folder / f"{name}.pt", weights_only=False)
+    if pickled_again:
+        torch.save(objects, "again.pt")
+        objects = torch.load("again.pt", weights_only=False)
+    expected = torch.load(folder / f"{name}.expected.pt", weights_only=True)
+    assert_close(pickled_2.CASES[name][1](*objects), expected)
+
+
+def assert_close(actual, expected):
+    """Nested state with text in it. AdamW's last bit depends on the maths library."""
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys()
+        actual, expected = [actual[key] for key in expected], list(expected.values())
+    if isinstance(expected, list):
+        for pair in zip(actual, expected, strict=True):
+            assert_close(*pair)
+    elif isinstance(expected, str):
+        assert actual == expected
+    else:
+        torch.testing.assert_close(actual, expected)
+
+
+def bridge_with_a_best_checkpoint():
+    bridge = CosmosBridge({"best": BestCheckpointCallback()})
+    bridge.config = SimpleNamespace(job=SimpleNamespace(path_local="."))
+    return bridge
+
+
+def test_version_1_of_best_json(tmp_path, monkeypatch):
+    """Step 2 was saved before it was validated, so only the record knows that it is the best."""
+    monkeypatch.chdir(shutil.copytree(STORED.with_name("2-best"), tmp_path / "run"))
+    path, model = "checkpoints/iter_000000002.pt", small_model()
+    bridge = bridge_with_a_best_checkpoint()
+    bridge.on_load_checkpoint(model, torch.load(path, weights_only=True))
+    bridge.on_load_checkpoint_end(model, 2, path)
+    bridge.on_train_start(model, 2)
+    best = bridge.callbacks["best"]
+    assert (best.best, best.iteration, bridge.callbacks.run.pinned) == (0.25, 2, {2})
+    assert Path(best.path).samefile(path)
+    bridge.on_app_end()
