@@ -88,8 +88,11 @@ def _adamw(cells: Cells, has_master: bool, weights: Sequence[float] = (), **give
         t = t.unsqueeze(-1)
     bias1, bias2 = (-(t * _log(given[name])).expm1() for name in ("beta1", "beta2"))
     gradient = gradient.to(weight.dtype) * _bare(given["gradient_factor"])
-    for moment, beta, value in ((mean, "beta1", gradient), (square, "beta2", gradient.square())):
-        moment.sub_(moment * (1 - given[beta])).add_(value * (1 - given[beta]))
+    blend1, blend2 = 1 - given["beta1"], 1 - given["beta2"]
+    mean.sub_(mean * blend1).add_(gradient * blend1)
+    scale = 2.0 ** (math.frexp(blend2)[1] // 2 - 1)  # See before_square in csrc/ops/adamw.h.
+    torch.where(square.isinf(), square, square - square * blend2, out=square)
+    square.add_((gradient * scale).square_().mul_(blend2 / scale**2))
     rate, denominator = _bare(given["lr"]), square.sqrt() / bias2.sqrt() + given["eps"]
     change = weight * (rate * given["weight_decay"]) + mean * (rate / bias1) / denominator
     torch.where(weight.isinf(), weight, weight - change, out=weight)

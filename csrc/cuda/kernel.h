@@ -25,14 +25,38 @@ struct PackedLanes {
   template <class T>
   using Word = std::conditional_t<Count * sizeof(T) == 16, uint4, uint2>;
 
+  // Loading is apart from widening, which would have to wait for the load before the next goes out.
+  struct Unwidened {
+    using Floats = uint4;  // A 16-bit type may fill only half of it.
+
+    template <class T>
+    static COREHOOKS_INLINE uint4 load(const T* from) {
+      static_assert(sizeof(Word<T>) == Count * sizeof(T));
+      const Word<T> word = __ldcs(reinterpret_cast<const Word<T>*>(from));
+      uint4 bits{};
+      memcpy(&bits, &word, sizeof(word));
+      return bits;
+    }
+  };
+
+  template <class... C>
+  static COREHOOKS_INLINE void widen(List<C...>, const uint4* bits, Floats* values) {
+    ((*values++ = C::kLoads ? widen<typename C::Type>(*bits) : Floats{}, ++bits), ...);
+  }
+
   template <class T>
-  static COREHOOKS_INLINE Floats load(const T* from) {
-    static_assert(sizeof(Word<T>) == Count * sizeof(T));
+  static COREHOOKS_INLINE Floats widen(uint4 bits) {
     Floats values;
-    const Word<T> word = __ldcs(reinterpret_cast<const Word<T>*>(from));
-    T narrow[Count];
-    memcpy(static_cast<void*>(narrow), &word, sizeof(word));
-    for (int i = 0; i < Count; ++i) values.at[i] = static_cast<float>(narrow[i]);
+    if constexpr (std::is_same_v<T, BFloat16>) {  // One instruction each, where a cast takes two.
+      const uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
+      for (int i = 0; i < Count; ++i) {
+        values.at[i] = float_from(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
+      }
+    } else {
+      T narrow[Count];
+      memcpy(static_cast<void*>(narrow), &bits, sizeof(narrow));
+      for (int i = 0; i < Count; ++i) values.at[i] = static_cast<float>(narrow[i]);
+    }
     return values;
   }
 
@@ -87,8 +111,10 @@ struct Table {
 // The maths on one pack of elements. Adds to `sum`, or stores.
 template <class K, class Lanes>
 __device__ __forceinline__ void finish_pack(const K& kernel, const CellsOf<K>& cells, int64_t at,
-                                            const typename Lanes::Floats* loaded, float& sum) {
+                                            const uint4* bits, float& sum) {
   constexpr int kColumns = K::Columns::kSize;
+  typename Lanes::Floats loaded[kColumns];
+  Lanes::widen(typename K::Columns{}, bits, loaded);
   [[maybe_unused]] typename Lanes::Floats results[kColumns];
 #pragma unroll
   for (int lane = 0; lane < Shape<K>::kLanes; ++lane) {
@@ -120,11 +146,11 @@ __global__ void run(const __grid_constant__ Table<K> table) {
   const int packed = cells.template aligned<kLanes>() ? length / kLanes * kLanes : 0;
 
   // The first loads go out before the scalars on the device are waited for.
-  typename Lanes::Floats loaded[kLoadsInFlight][K::Columns::kSize];
+  uint4 loaded[kLoadsInFlight][K::Columns::kSize];
   const auto load_from = [&](int at) {
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i, at += kStride) {
-      if (at < packed) cells.template load<Lanes>(span.begin + at, loaded[i]);
+      if (at < packed) cells.template load<typename Lanes::Unwidened>(span.begin + at, loaded[i]);
     }
   };
   load_from(own);

@@ -16,12 +16,28 @@ struct OneLane {
   }
   template <class C>
   static COREHOOKS_INLINE void store(typename C::Type* to, float value) {
-    *to = static_cast<typename C::Type>(value);
+    to_nearest(to, value);
   }
   template <class T>
   static COREHOOKS_INLINE float round_to(float value) {
-    return static_cast<float>(static_cast<T>(value));
+    T narrow;
+    to_nearest(&narrow, value);
+    return load(&narrow);
   }
+
+  template <class T>
+  static COREHOOKS_INLINE void to_nearest(T* to, float value) {
+    *to = static_cast<T>(value);
+  }
+#ifndef __CUDACC__
+  // torch's own cast has a branch, and keeps compilers from vectorising the loop.
+  static COREHOOKS_INLINE void to_nearest(BFloat16* to, float value) {
+    const uint32_t bits = bits_of(value);
+    // Ties go to even: add just under half a step, and one more if the result is odd.
+    to->x = (value != value ? 0x7fc00000 : bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  }
+#endif
+
   static COREHOOKS_INLINE float root(float value) { return sqrtf(value); }
   static COREHOOKS_INLINE bool differ(float left, float right) { return left != right; }
 };

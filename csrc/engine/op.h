@@ -83,6 +83,30 @@ COREHOOKS_INLINE float value_of(Scalar scalar) {
   return scalar.on_device ? *scalar.on_device : scalar.value;
 }
 
+COREHOOKS_INLINE float float_from(uint32_t bits) {
+  float value;
+  memcpy(&value, &bits, sizeof(value));
+  return value;
+}
+
+COREHOOKS_INLINE uint32_t bits_of(float value) {
+  uint32_t bits;
+  memcpy(&bits, &value, sizeof(bits));
+  return bits;
+}
+
+// For a condition that is the same for every element.
+template <class Floats>
+COREHOOKS_INLINE Floats either(bool condition, Floats if_true, Floats if_false) {
+#ifndef __CUDACC__
+  if constexpr (std::is_same_v<Floats, float>) {  // GCC vectorises no loop with a few of `?:`.
+    const uint32_t mask = -static_cast<uint32_t>(condition);
+    return float_from((bits_of(if_true) & mask) | (bits_of(if_false) & ~mask));
+  }
+#endif
+  return condition ? if_true : if_false;
+}
+
 template <class Floats>
 COREHOOKS_INLINE auto is_infinite(Floats values) {
   return (values == INFINITY) | (values == -INFINITY);

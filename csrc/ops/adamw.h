@@ -13,17 +13,23 @@ struct AdamWScalars {
   Scalar gradient_factor;  // Unscales, clips and, to maximise, negates.
   // Formed in double: in fp32, 1 - 0.999 is off by 1e-5 of itself.
   float blend1, blend2, log_beta1, log_beta2;
+  // A power of two near the root of blend2, and what is then left of blend2. Taken before the
+  // square, it rounds nothing, and lets that overflow only if the moment would.
+  float before_square, after_square;
   float eps, weight_decay;
   Averages<Count> averages;
 
   static AdamWScalars from(Arguments& arguments) {
     const double beta1 = arguments.number("beta1"), beta2 = arguments.number("beta2");
+    const int half = std::ilogb(1 - beta2) / 2 - 1;
     return {arguments.scalar("lr"),
             arguments.scalar("gradient_factor"),
             static_cast<float>(1 - beta1),
             static_cast<float>(1 - beta2),
             static_cast<float>(std::log(beta1)),
             static_cast<float>(std::log(beta2)),
+            std::ldexp(1.0f, half),
+            std::ldexp(static_cast<float>(1 - beta2), -2 * half),
             static_cast<float>(arguments.number("eps")),
             static_cast<float>(arguments.number("weight_decay")),
             Averages<Count>::from(arguments)};
@@ -58,7 +64,10 @@ struct AdamW {
     if constexpr (kHasMaster) weight = refreshed<L, Parameter>(weight, x[kParameter]);
     const auto gradient = x[kGradient] * gradient_factor;
     x[kMean] = (x[kMean] - given.blend1 * x[kMean]) + given.blend1 * gradient;
-    x[kSquare] = (x[kSquare] - given.blend2 * x[kSquare]) + given.blend2 * (gradient * gradient);
+    const auto scaled = gradient * given.before_square;
+    // One that has overflowed stays infinite, as torch's does, and does not turn into NaN.
+    const auto kept = x[kSquare] == INFINITY ? x[kSquare] : x[kSquare] - given.blend2 * x[kSquare];
+    x[kSquare] = kept + given.after_square * (scaled * scaled);
     const auto denominator = L::root(x[kSquare]) * inverse_root_bias2 + given.eps;
     const auto change = decay * weight + step_size * x[kMean] / denominator;
     x[kWeight] = is_infinite(weight) ? weight : weight - change;

@@ -26,7 +26,7 @@ struct Averages {
       // An infinite average would turn into NaN, so it takes the source, as a mask needs.
       const Floats result = is_infinite(average) ? source : mixed;
       // Decays of 0 and 1 are exact, whatever the side that they leave out holds.
-      averages[k] = weights[k] == 1.0f ? source : weights[k] == 0.0f ? average : result;
+      averages[k] = either(weights[k] == 1.0f, source, either(weights[k] == 0.0f, average, result));
     }
   }
 };

@@ -39,6 +39,20 @@ def widths(name):
     return op, loads + averages, stores + averages
 
 
+def waits_between_loads(kernel, count):
+    """The instructions that use the result of a packed load before all `count` have gone out."""
+    in_flight, waits = set(), []
+    for opcode, operands in re.findall(r"\*/\s+(?:@!?U?P\d+ )?([A-Z][\w.]+) ([^;]*);", kernel):
+        target, _, sources = operands.partition(",")
+        if in_flight & {int(number) for number in re.findall(r"\bR(\d+)", sources)}:
+            waits.append(f"{opcode} {operands}")
+        if bits := re.match(r"LDG\.E\.EF\.(64|128)", opcode):
+            if not (count := count - 1):
+                return waits
+            in_flight |= {int(target[1:]) + word for word in range(int(bits[1]) // 32)}
+    raise AssertionError("It has too few loads.")
+
+
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
 def test_every_kernel(checkout, architecture):
     kernels = cuobjdump(checkout, "-sass", "-arch", architecture).split("Function : ")[1:]
@@ -55,6 +69,7 @@ def test_every_kernel(checkout, architecture):
         found = (re.match(r"(LDG|STG)\.E\.EF\.(64|128)", each) for each in instructions)
         packed = [(each[1], int(each[2])) for each in found if each]
         twice = [("LDG", bits) for bits in loads * 2], [("STG", bits) for bits in stores * 2]
+        assert waits_between_loads(kernel, 2 * len(loads)) == [], name
         if op == "Squares":  # Its loop may be unrolled.
             assert set(packed) == set(twice[0]) and len(packed) % 2 == 0, name
         else:  # Every load comes before any store.

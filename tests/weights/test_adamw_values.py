@@ -155,6 +155,25 @@ def test_weights_that_were_changed_take_effect_and_others_keep_their_low_bits(dt
     assert_same([weight_of(optimizer, parameter) for parameter in parameters], expected)
 
 
+@pytest.mark.parametrize("kind", [(FP32, FP32), (BF16, BF16)])
+@pytest.mark.parametrize("huge", [3e19, -1e30, 3e38])
+@pytest.mark.parametrize("max_norm", [None, 1])
+def test_one_huge_gradient_leaves_the_weights_as_torch_does(kind, huge, max_norm):
+    parameter = parameter_of((11, 0), kind)
+    twin = nn.Parameter(parameter.detach().float().clone())
+    ours = FusedAdamW([parameter], max_grad_norm=max_norm)
+    theirs = torch.optim.AdamW([twin], foreach=False)
+    for value in (1.0, huge, 1.0, 1.0):
+        parameter.grad = torch.full_like(parameter, value)
+        twin.grad = parameter.grad.float().clone()
+        ours.step()
+        if max_norm:
+            nn.utils.clip_grad_norm_([twin], max_norm)
+        theirs.step()
+    assert twin.isfinite().all()
+    torch.testing.assert_close(weight_of(ours, parameter), twin.detach())
+
+
 def test_a_mask_keeps_its_infinities():
     parameter = nn.Parameter(torch.tensor([-math.inf, 0] * 9))
     parameter.grad = torch.zeros(18)
