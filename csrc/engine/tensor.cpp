@@ -1,14 +1,18 @@
-// Two things here are not torch's stable C interface. They hold for each supported torch
-// (tests/cuda_build checks its headers); with any other, the import fails and plain torch takes
-// over. The stable ways, Tensor[] arguments and DLPack, cost more than updating a small model.
+// There are two ways to a tensor. The quick one leans on what torch does not promise, and is taken
+// only on the versions whose headers tests/cuda_build checks. Any later one gets the stable way.
 #include "tensor.h"
 
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <algorithm>
+#include <cstdio>
 #include <vector>
 
-// The first: three functions for which the stable interface has no equal.
+#if __has_include(<dlfcn.h>)
+#include <dlfcn.h>
+#endif
+
+// For the quick way: three functions for which the stable interface has no equal.
 namespace at {
 class Tensor;
 }
@@ -23,10 +27,14 @@ AOTI_TORCH_EXPORT void bump_version(const at::Tensor& tensor);
 namespace corehooks {
 namespace {
 
-// Set on import, and never released.
-PyObject *tensor_type, *parameter_type, *plain_dispatch;
+constexpr std::pair<int, int> kNewestCheckedTorch{2, 16};
 
-// The second: a Python tensor begins with its at::Tensor, which is what a handle points to.
+// Set on import, and never released.
+PyObject *tensor_type, *parameter_type, *plain_dispatch, *increment_version;
+// torch_tensor_from_pyobject, which came with torch 2.14. Null where the quick way is taken.
+AOTITorchError (*new_stable_handle)(void* tensor, AtenTensorHandle* handle);
+
+// The quick way: a Python tensor begins with its at::Tensor, which is what a handle points to.
 AtenTensorHandle handle_of(PyObject* tensor) {
   return reinterpret_cast<AtenTensorHandle>(tensor + 1);
 }
@@ -62,31 +70,44 @@ PyObject* attribute(PyObject* owner, const char* name) {
   return owner ? PyObject_GetAttrString(owner, name) : nullptr;
 }
 
-}  // namespace
+bool refuse(const char* reason) {
+  PyErr_SetString(PyExc_ImportError, reason);
+  return false;
+}
 
-bool prepare_to_read_tensors() {
-  PyObject* torch = PyImport_ImportModule("torch");
-  if (!(tensor_type = attribute(torch, "Tensor")) ||
-      !(parameter_type = attribute(attribute(torch, "nn"), "Parameter")) ||
-      !(plain_dispatch = attribute(tensor_type, "__torch_dispatch__"))) {
-    return false;
-  }
+bool is_checked_version(PyObject* torch) {
+  PyObject* version = attribute(torch, "__version__");
+  const char* text = version ? PyUnicode_AsUTF8AndSize(version, nullptr) : nullptr;
+  std::pair<int, int> number;
+  const bool parsed = text && std::sscanf(text, "%d.%d", &number.first, &number.second) == 2;
+  Py_XDECREF(version);
+  return parsed && number <= kNewestCheckedTorch;
+}
+
+bool prepare_the_stable_way(PyObject* torch) {
+#if __has_include(<dlfcn.h>)
+  new_stable_handle = reinterpret_cast<decltype(new_stable_handle)>(
+      dlsym(RTLD_DEFAULT, "torch_tensor_from_pyobject"));
+#endif
+  increment_version =
+      attribute(attribute(attribute(torch, "autograd"), "graph"), "increment_version");
+  return (new_stable_handle && increment_version) ||
+         refuse("this torch is newer than this corehooks knows how to read tensors from");
+}
+
+bool prepare_the_quick_way() {
   PyObject* sample = PyObject_CallNoArgs(tensor_type);
   PyObject* address = attribute(sample, "_cdata");
   const bool as_expected =
       address && PyLong_AsVoidPtr(address) == *reinterpret_cast<void**>(handle_of(sample));
   Py_XDECREF(address);
   Py_XDECREF(sample);
-  if (!as_expected) {
-    PyErr_SetString(PyExc_ImportError, "this torch lays out its tensors in a new way");
-  }
-  return as_expected;
+  return as_expected || refuse("this torch lays out its tensors in a new way");
 }
 
-bool read_tensor(PyObject* object, TensorView& view) {
+// All of the view but `negated`. What it points to belongs to the tensor, and not to the handle.
+bool read_handle(AtenTensorHandle tensor, TensorView& view) {
   static const int32_t strided = aoti_torch_layout_strided(), meta = aoti_torch_device_type_meta();
-  if (!is_plain_tensor(object)) return false;
-  const AtenTensorHandle tensor = handle_of(object);
   int32_t layout;
   int64_t *shape, *strides, offset, stored_bytes;
   void* data;
@@ -112,14 +133,45 @@ bool read_tensor(PyObject* object, TensorView& view) {
   const int64_t item = aoti_torch_dtype_element_size(view.dtype);
   view.extent = view.size ? (last + 1) * item : 0;
   view.dense = view.contiguous || has_no_gaps(view);
-  view.negated = at::native::is_neg(*reinterpret_cast<const at::Tensor*>(tensor));
   view.freed = view.size && stored_bytes < offset * item + view.extent;
   // The wrappers of torch.func claim a storage, but it has no address.
   return !view.size || view.freed || reinterpret_cast<intptr_t>(data) != offset * item;
 }
 
+bool read_the_stable_way(PyObject* object, TensorView& view) {
+  PyObject* negated = PyObject_CallMethod(object, "is_neg", nullptr);
+  view.negated = negated != Py_False;
+  Py_XDECREF(negated);
+  PyErr_Clear();
+  AtenTensorHandle handle;
+  if (new_stable_handle(object, &handle)) return false;
+  const bool readable = read_handle(handle, view);
+  aoti_torch_delete_tensor_object(handle);
+  return readable;
+}
+
+}  // namespace
+
+bool prepare_to_read_tensors() {
+  PyObject* torch = PyImport_ImportModule("torch");
+  if (!(tensor_type = attribute(torch, "Tensor")) ||
+      !(parameter_type = attribute(attribute(torch, "nn"), "Parameter")) ||
+      !(plain_dispatch = attribute(tensor_type, "__torch_dispatch__"))) {
+    return false;
+  }
+  return is_checked_version(torch) ? prepare_the_quick_way() : prepare_the_stable_way(torch);
+}
+
+bool read_tensor(PyObject* object, TensorView& view) {
+  if (!is_plain_tensor(object)) return false;
+  if (new_stable_handle) return read_the_stable_way(object, view);
+  view.negated = at::native::is_neg(*reinterpret_cast<const at::Tensor*>(handle_of(object)));
+  return read_handle(handle_of(object), view);
+}
+
 // Each link of the chain from the list to the storage is asked for two rows before the next.
 void prefetch_tensors(PyObject* list, Py_ssize_t index, Py_ssize_t size) {
+  if (new_stable_handle) return;
   const auto implementation = [&](Py_ssize_t ahead) -> void* const* {
     if (index + ahead >= size) return nullptr;
     PyObject* object = PyList_GetItem(list, index + ahead);
@@ -136,6 +188,10 @@ void prefetch_tensors(PyObject* list, Py_ssize_t index, Py_ssize_t size) {
 }
 
 void note_write(PyObject* object) {
+  if (new_stable_handle) {
+    Py_XDECREF(PyObject_CallFunctionObjArgs(increment_version, object, nullptr));
+    return;
+  }
   const auto& tensor = *reinterpret_cast<const at::Tensor*>(handle_of(object));
   if (!at::native::is_inference(tensor)) torch::autograd::impl::bump_version(tensor);
 }

@@ -20,7 +20,7 @@ struct TensorView {
   bool freed;    // Its storage has been shrunk under it, as offloading does.
 };
 
-// Returns false, with ImportError set, if this torch is not laid out as tensor.cpp expects.
+// Returns false, with ImportError set, if it has no way to read this torch's tensors.
 bool prepare_to_read_tensors();
 
 // Returns false for what is no strided tensor with memory of its own.

@@ -52,6 +52,9 @@ def complaints(source, headers):
 
 
 def test_no_version_is_left_out():
+    newest = VERSIONS[-1].split(".")
+    reader = (ROOT / "csrc/engine/tensor.cpp").read_text()
+    assert f"kNewestCheckedTorch{{{newest[0]}, {newest[1]}}}" in reader
     minors = [int(version.split(".")[1]) for version in VERSIONS]
     assert minors == list(range(10, int(torch.__version__.split(".")[1]) + 1))
 

@@ -22,6 +22,24 @@ def test_the_kernels_pass_their_tests_on_this_torch(checkout):
     python("-m", "pytest", "-q", "-k", others, *files, cwd=checkout)
 
 
+newest_only = pytest.mark.skipif(torch.__version__ < "2.14", reason="for the newest torch")
+
+
+@newest_only
+def test_the_stable_way_to_read_tensors_passes_them_too(checkout):
+    """A torch later than the checked ones takes it, so this one pretends to be such a torch."""
+    program = "import pytest, torch; torch.__version__ = '2.99.0'; exit(pytest.main())"
+    files = ["tests/ops/test_reading.py", "tests/weights/test_adamw_values.py"]
+    files += ["tests/ops/test_arguments.py", "tests/weights/test_swap_and_state.py"]
+    python("-c", program, "-q", "-k", "native or test_reading", *files, cwd=checkout)
+
+
+@newest_only
+def test_real_ranks_on_this_torch(checkout):
+    chosen = ["tests/train/test_ranks.py", "-k", "test_a_case or resume_exactly"]
+    python("-m", "pytest", "-q", *chosen, cwd=checkout, timeout=900)
+
+
 @pytest.fixture
 def rebuild(checkout, without_nvcc):
     """Builds again in place, which spares the CPU library, and then puts back what that changed."""
