@@ -35,12 +35,27 @@ def side_group(group: dist.ProcessGroup | None, purpose: str = "loop") -> dist.P
     groups = _side_groups.setdefault(group, {})
     if purpose not in groups:
         members = dist.get_process_group_ranks(group)
-        some = len(members) < dist.get_world_size()  # Then the others do not come here.
-        groups[purpose] = dist.new_group(
-            members, _timeout_of(group), "gloo", use_local_synchronization=some
-        )
+        if len(members) == dist.get_world_size():
+            groups[purpose] = dist.new_group(members, _timeout_of(group), "gloo")
+        else:
+            groups[purpose] = _new_group_without_the_others(group, members, purpose)
     side: dist.ProcessGroup = groups[purpose]
     return side
+
+
+def _new_group_without_the_others(
+    group: dist.ProcessGroup, members: list[int], purpose: str
+) -> Any:
+    """Makes a group that only its members hear of, under a name of our own.
+
+    torch would name it by a count of groups, which members need not agree on. From 2.14 it would
+    also raise that count on these ranks alone, and the next group of all ranks would hang.
+    """
+    from unittest import mock  # Slow to import.
+
+    name = f"corehooks-{purpose}-{group.group_name}"
+    with mock.patch.object(dist.distributed_c10d, "_process_group_name", return_value=name):
+        return dist.new_group(members, _timeout_of(group), "gloo", use_local_synchronization=True)
 
 
 def _timeout_of(group: Any) -> Any:
@@ -56,6 +71,18 @@ def gather(run: Ranks, value: T) -> list[T]:
     if len(values) > 1:
         dist.all_gather_object(values, value, group=side_group(run.process_group))
     return values
+
+
+def first_to_report(subject: str, value: str) -> tuple[int, str]:
+    """The rank that first reported on this subject, and its value. It waits for no other rank."""
+    assert dist.group.WORLD is not None
+    own = f"{dist.get_rank()} {value}"
+    try:
+        first = dist.group.WORLD.get_group_store().compare_set(f"corehooks {subject}", "", own)
+    except RuntimeError:  # The store's process has ended, or it is a fake one.
+        return dist.get_rank(), value
+    rank, _, value = first.decode().partition(" ")
+    return int(rank), value
 
 
 def agree(run: Ranks, what: str, value: object, cure: str) -> None:

@@ -56,6 +56,16 @@ def allocations():
     sizes += [e.nbytes() for e in events if e.name() == "[memory]" and e.nbytes() > 0]
 
 
+@contextmanager
+def no_waiting():
+    """Makes it an error for the host to wait for a card."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def small_model(dtype=torch.float32):
     return nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)).to(dtype)
 

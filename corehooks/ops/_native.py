@@ -14,18 +14,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from corehooks import _checks
+from corehooks import _checks, _ranks
 from corehooks._tensors import is_tracing
 from corehooks.ops import _self_check
 
 _FOLDER = Path(__file__).parent
 _REBUILD = {
-    "cpu": "Install a C++ compiler and Python's headers (python3-dev), and then corehooks with "
-    "'pip install --no-build-isolation'.",
-    "cuda": "Reinstall corehooks with 'COREHOOKS_CUDA=1 pip install --no-build-isolation', with "
-    "TORCH_CUDA_ARCH_LIST unset or naming this card.",
+    "cpu": "Install a C++ compiler and Python's headers (python3-dev), and then the newest "
+    "corehooks with 'pip install --no-build-isolation'.",
+    "cuda": "Reinstall corehooks with 'COREHOOKS_CUDA=1 pip install --no-build-isolation'.",
 }
 _warned: set[str] = set()
+_compared_with_other_ranks: set[str] = set()
 _backends: dict[tuple[str, torch.device], Backend] = {}
 
 
@@ -85,20 +85,44 @@ def engine() -> ModuleType | None:
 
 
 def backend_for(device: torch.device) -> Backend:
+    """What runs on a device. The first call checks the kernels there."""
+    if is_tracing():
+        return Backend()
+    backend = _choose(device)
+    if device.type not in _compared_with_other_ranks and _ranks.initialized():
+        _compared_with_other_ranks.add(device.type)
+        _warn_if_another_rank_differs(device.type, backend)
+    return backend
+
+
+def _choose(device: torch.device) -> Backend:
     forced = forced_backend()
-    if forced in ("reference", "foreach") or is_tracing():
+    if forced in ("reference", "foreach"):
         return Backend()
     if device.type == "cuda" and device.index is None and torch.cuda.is_available():
         device = torch.device("cuda", torch.cuda.current_device())
     if (forced, device) not in _backends:
         backend = _offered(device, portable=bool(forced))
-        if backend.launcher and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return backend  # The self-check reads results back, which a capture forbids.
-        if backend.launcher and (fault := _self_check.fault(engine(), backend.launcher, device)):
-            problem = f"the {backend.name} kernels failed their self-check on {device}: {fault}."
-            backend = Backend(problem=f"{problem} {_REBUILD[device.type]}")
+        try:
+            fault = backend.launcher and _self_check.fault(engine(), backend.launcher, device)
+        except _self_check.NotNowError:  # That is no fault of the kernels. The next call checks.
+            return backend
+        if fault:
+            backend = Backend(problem=f"the {backend.name} kernels failed on {device}: {fault}")
         _backends[forced, device] = backend
     return _backends[forced, device]
+
+
+def _warn_if_another_rank_differs(kind: str, backend: Backend) -> None:
+    first_rank, first = _ranks.first_to_report(f"backend on {kind}", backend.name)
+    if first != backend.name:
+        warnings.warn(
+            f"This rank runs corehooks on the {backend.name} backend, but rank {first_rank} on "
+            f"{first}. All ranks wait for the slowest, and replicas may drift apart in the last "
+            "bit. Compare 'corehooks info' and COREHOOKS_BACKEND on their machines.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def _offered(device: torch.device, *, portable: bool) -> Backend:

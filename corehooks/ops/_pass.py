@@ -62,14 +62,14 @@ class Pass:
             self._checked = not self._rest or bool(self._rest.check())
         return self
 
-    def run(self, skip: Tensor | None = None, **scalars: Any) -> list[Tensor]:
+    def run(self, skip: Tensor | None = None, *, warn: bool = True, **scalars: Any) -> list[Tensor]:
         """Writes nothing if `skip` is not 0, which only the device finds out.
 
         A scalar is a number, or a float32 tensor where the op allows. Returns the parts of a sum.
         """
         self.check()
         rows = [row for index in self.others if (row := self._row(index))[0].numel()]
-        for reason in _validate.obstacles(rows) if rows else ():
+        for reason in _validate.obstacles(rows) if rows and warn else ():
             _native.warn_fallback(reason)
         if self._written_wholes:  # Autograd watches a DTensor, not its shard.
             increment_version(self._written_wholes)

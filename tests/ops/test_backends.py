@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from corehooks import EMA, ops
 from corehooks.ops import FallbackWarning, _native, _validate
 from corehooks.ops._reference import OPS
-from tests.helpers import ROOT, allocations, assert_same, python
+from tests.helpers import ROOT, allocations, assert_same, no_waiting, python
 
 USE = """
 import torch, corehooks.ops as ops
@@ -55,18 +56,75 @@ def test_a_clone_that_hides_the_installed_package_says_so(tmp_path):
     assert "run from another folder" in use_a_copy(tmp_path, ["*.so", "_build.json"]).stderr
 
 
-@pytest.mark.parametrize("fault", ["wrong", "no kernel image"])
-def test_a_kernel_that_fails_its_self_check_is_not_used(monkeypatch, fault):
-    def broken(*arguments, **keywords):
+@pytest.mark.parametrize(
+    ("fault", "fix"), [("wrong", "Report it"), ("no kernel image", "TORCH_CUDA_ARCH_LIST")]
+)
+def test_a_kernel_that_fails_its_self_check_is_not_used(monkeypatch, fault, fix):
+    def broken(launcher, batch, keywords):
+        keywords["partials"].zero_()
         if fault != "wrong":
             raise RuntimeError("no kernel image is available for execution on the device")
 
     monkeypatch.setattr(_native, "_backends", {})
     monkeypatch.setattr(_native.engine(), "launch", broken)
     average = torch.zeros(3)
-    with pytest.warns(FallbackWarning, match=f"self-check.*{fault}"):
+    with pytest.warns(FallbackWarning, match=f"{fault}.*{fix}") as caught:
         ops.ema_update_([average], [torch.ones(3)], 0.5)
     assert (ops.backend("cpu"), average.tolist()) == ("reference", [0.5] * 3)
+    assert "C++ compiler" not in str(caught[0].message)
+
+
+@pytest.mark.parametrize("error", [MemoryError(), RuntimeError("CUDA error: out of memory")])
+def test_a_self_check_that_runs_out_of_memory_is_made_later(monkeypatch, error):
+    monkeypatch.setattr(_native, "_backends", {})
+    with monkeypatch.context() as patch:
+        patch.setattr(_native.engine(), "launch", Mock(side_effect=error))
+        assert ops.backend("cpu").startswith("cpu-")
+    monkeypatch.setattr(_native.engine(), "launch", launch := Mock(wraps=_native.engine().launch))
+    assert ops.backend("cpu").startswith("cpu-")
+    assert launch.call_count == len(OPS)
+
+
+def test_an_error_of_torchs_in_the_self_check_is_raised_and_costs_no_kernel(monkeypatch):
+    monkeypatch.setattr(_native, "_backends", {})
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="earlier assert"):
+        patch.setattr(torch, "allclose", Mock(side_effect=RuntimeError("an earlier assert")))
+        ops.backend("cpu")
+    assert ops.backend("cpu").startswith("cpu-")
+
+
+@pytest.mark.slow
+def test_500_new_processes_all_keep_their_kernels():
+    program = """
+import os, torch
+from corehooks import ops
+lost = 0
+for _ in range(500):
+    if not (child := os.fork()):
+        torch.set_num_threads(2)
+        os._exit(ops.backend("cpu") == "reference")
+    lost += os.waitpid(child, 0)[1] != 0
+print(lost)
+"""
+    assert python("-c", program, OMP_NUM_THREADS="2").stdout == "0\n"
+
+
+@pytest.mark.gpu
+def test_a_first_use_while_waiting_is_forbidden_keeps_the_kernels(monkeypatch):
+    monkeypatch.setattr(_native, "_backends", {})
+    average, source = torch.zeros(3, device="cuda"), torch.ones(3, device="cuda")
+    with no_waiting():
+        ops.ema_update_([average], [source], 0.5)
+        assert torch.cuda.get_sync_debug_mode() == 2
+    assert (ops.backend("cuda"), average.tolist()) == ("cuda", [0.5] * 3)
+
+
+def test_a_torch_that_is_too_new_takes_the_stable_way_or_falls_back():
+    result = python("-c", f"import torch; torch.__version__ = '2.99.0'\n{USE}")
+    has_stable_way = torch.__version__ >= "2.14"
+    backend = ops.backend("cpu") if has_stable_way else "reference"
+    assert result.stdout == f"{backend} [0.5, 0.5, 0.5]\n"
+    assert has_stable_way or "this torch is newer" in result.stderr
 
 
 @pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
@@ -223,11 +281,8 @@ def test_the_ops_never_synchronise_and_can_be_captured():
     averages = [torch.zeros(300, device="cuda") for _ in range(400)]
     sources = [torch.ones(300, device="cuda") for _ in averages]
     ops.backend("cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_waiting():
         ops.ema_update_(averages, sources, 0.5)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         ops.ema_update_(averages, sources, 0.5)

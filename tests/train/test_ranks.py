@@ -1,5 +1,6 @@
 """Real torchrun processes over gloo on loopback. The cases are in programs/on_ranks.py."""
 
+import functools
 import json
 import re
 from pathlib import Path
@@ -40,11 +41,13 @@ def test_two_ranks_resume_exactly_and_their_checkpoints_open_anywhere(tmp_path):
     assert (same["model/head.weight"], same["callbacks/callbacks/PerRank/0"]) == (True, False)
 
 
-def test_the_loop_metrics_and_callbacks_on_two_ranks(tmp_path):
-    cases = [
+CASES = {
+    2: [
+        "ranks_on_different_backends_get_a_warning",  # It must be the first use of a kernel.
         "syncs_once_a_window_and_tells_the_sampler",
         "metrics_equal_one_process_in_float64",
         "clipping_and_masters_on_dtensors",
+        "the_norm_of_offloaded_shards_is_reduced_on_the_meshs_device",
         "fused_adamw_on_meshes",
         "fused_adamw_through_torchs_helpers",
         "snapshots_from_shards",
@@ -56,12 +59,39 @@ def test_the_loop_metrics_and_callbacks_on_two_ranks(tmp_path):
         "a_nan_or_damage_on_one_rank_reaches_all",
         "the_monitors",
         "our_collectives_obey_the_users_timeout",
-    ]
-    run(2, tmp_path, *cases)
+    ],
+    4: [
+        "ema_on_shards",
+        "fused_adamw_on_meshes",
+        "a_run_on_some_ranks_leaves_later_groups_working",
+    ],
+}
 
 
-def test_a_two_dimensional_mesh(tmp_path):
-    run(4, tmp_path, "ema_on_shards", "fused_adamw_on_meshes")
+@pytest.fixture(scope="module")
+def result_on(tmp_path_factory):
+    """Starting ranks is slow, so all cases for a number of ranks share one start."""
+
+    @functools.cache
+    def start(ranks):
+        folder = tmp_path_factory.mktemp("ranks")
+        return torchrun(ranks, PROGRAM, folder, *CASES[ranks], check=False)
+
+    return start
+
+
+@pytest.mark.parametrize(
+    ("ranks", "case"),
+    [
+        pytest.param(ranks, case, marks=pytest.mark.xdist_group(f"{ranks} ranks"))
+        for ranks, cases in CASES.items()
+        for case in cases
+    ],
+)
+def test_a_case(result_on, ranks, case):
+    result = result_on(ranks)
+    assert f"passed {case}\n" in result.stdout, result.stderr[-6000:]
+    assert case != CASES[ranks][-1] or result.returncode == 0, result.stderr[-6000:]
 
 
 def test_the_job_ends_when_one_rank_raises(tmp_path):

@@ -3,6 +3,7 @@
 import datetime
 import gc
 import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,7 @@ from corehooks import (
     Run,
     Trainer,
     callbacks,
+    ops,
     read_weights,
     reconstruct_ema,
 )
@@ -244,6 +246,28 @@ def our_collectives_obey_the_users_timeout():
     if RANK == 0:
         with pytest.raises(RuntimeError, match="3000ms"):
             run.poll()
+
+
+def a_run_on_some_ranks_leaves_later_groups_working():
+    limit = datetime.timedelta(seconds=20)
+    pairs = [dist.new_group(ranks, limit) for ranks in ([0, 1], [1, 2])]
+    for index, pair in enumerate(pairs):
+        if RANK in (index, index + 1):  # Rank 1 makes more side groups than the others.
+            folder = FOLDER / f"pair-{index}"
+            trainer = Trainer(max_iter=1, process_group=pair, checkpoint_dir=folder)
+            trainer.fit(small_model(), sgd, batches(), step=mse)
+    dist.barrier(dist.new_group(timeout=limit))
+
+
+def ranks_on_different_backends_get_a_warning():
+    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+        patch.setenv("COREHOOKS_BACKEND", "reference" if RANK else "")
+        for turn in range(2):
+            if turn == RANK:
+                ops.ema_update_([torch.zeros(1)], [torch.ones(1)], 0.5)
+            dist.barrier()
+    expected = "on the reference backend, but rank 0 on cpu-"
+    assert [expected in str(each.message) for each in caught] == [True] * RANK
 
 
 def one_rank_raises():

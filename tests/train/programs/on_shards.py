@@ -173,6 +173,25 @@ def clipping_and_masters_on_dtensors():
     torch.testing.assert_close(*results, rtol=2**-7, atol=0)  # One step of bf16.
 
 
+def the_norm_of_offloaded_shards_is_reduced_on_the_meshs_device():
+    """As NCCL demands. The mesh only claims to be of meta devices, so nothing is reduced."""
+    mesh = init_device_mesh("cpu", (2,))
+    parameter = nn.Parameter(distribute_tensor(torch.ones(4), mesh, [Shard(0)]))
+    parameter.grad, model, devices = parameter.detach().clone(), nn.ParameterList([parameter]), []
+
+    def all_reduce(tensor, *arguments):
+        devices.append(tensor.device.type)
+        raise InterruptedError
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(type(mesh), "device_type", "meta", raising=False)
+        patch.setattr(dist, "all_reduce", all_reduce)
+        for callback in (callbacks.GradClipCallback(1), callbacks.NormMonitorCallback()):
+            with pytest.raises(InterruptedError):
+                callback.on_before_optimizer_step(model, FusedAdamW([parameter]), None, None, 9)
+    assert devices == ["meta", "meta"]
+
+
 def snapshots_from_shards():
     snapshots = callbacks.EMASnapshotCallback(FOLDER / "snapshots", 4)
     job.train(None, snapshots, parallel="fsdp")
