@@ -89,6 +89,16 @@ def optimized_names(optimizer: Any, model: Mapping[str, Any]) -> list[list[str]]
     ]
 
 
+def keep_settings_on_their_devices(saved: dict[str, Any], live: Mapping[str, Any]) -> None:
+    """Moves the tensors of a saved group, such as `lr`, to where the live group has them.
+
+    A checkpoint is read into CPU memory, and a rate that was left there would make each step wait.
+    """
+    for name, value in saved.items():
+        if isinstance(value, Tensor) and isinstance(live.get(name), Tensor):
+            saved[name] = value.to(live[name].device)
+
+
 def has_modes(optimizer: Any) -> bool:
     """Schedule-free optimizers keep other weights in the model for evaluation than for training."""
     return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))

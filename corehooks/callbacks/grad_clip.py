@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,10 +10,11 @@ from torch import Tensor
 
 from corehooks import _checks
 from corehooks._optimizers import is_deepspeeds, leaf_optimizers
-from corehooks._tensors import local, placement, whole
+from corehooks._tensors import placed_like
 from corehooks.callbacks import _priorities
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._scaling import is_unscaled, scale_of
+from corehooks.weights._norm import clip_factor, scale_gradients, total_norm
 
 
 class GradClipCallback(Attached):
@@ -44,52 +44,34 @@ class GradClipCallback(Attached):
                 "Remove it, and set gradient_clipping in DeepSpeed's config."
             )
         scale = scale_of(grad_scaler)
-        # A foreach op takes one device, and either plain tensors or DTensors of one mesh.
-        alike: dict[tuple[bool, object, object], list[Tensor]] = {}
+        parameters: list[Tensor] = []
+        norms = []
         # The scaler steps a container whole if that has groups, and otherwise each of its parts.
         for stepped in (
             [optimizer] if hasattr(optimizer, "param_groups") else leaf_optimizers(optimizer)
         ):
-            scaled = scale is not None and not _unscale(grad_scaler, stepped)
-            for gradient in _gradients(stepped):
-                alike.setdefault((scaled, gradient.device, placement(gradient)), []).append(
-                    gradient
-                )
-        if not alike:
+            is_scaled = scale is not None and not _unscale(grad_scaler, stepped)
+            unscale = scale.reciprocal() if scale is not None and is_scaled else 1.0
+            if own := _parameters(stepped):
+                parameters += own
+                gradients = [placed_like(p.grad, p) for p in own if p.grad is not None]
+                norms.append(total_norm(gradients, own, unscale, self._norm_type))
+        if not norms:
             return
-        norms = [
-            self._norm(gradients, scale if key[0] else None) for key, gradients in alike.items()
-        ]
         stacked = torch.stack([norm.to(norms[0].device) for norm in norms])
         total = torch.linalg.vector_norm(stacked, self._norm_type)
-        factor = (self._max_norm / (total + 1e-6)).clamp(max=1.0)
-        for gradients in alike.values():
-            torch._foreach_mul_(list(map(local, gradients)), factor.to(gradients[0].device))
+        scale_gradients(parameters, clip_factor(total, self._max_norm))
+        if all(parameter.grad is None for parameter in parameters):
+            return
         if scale is not None:  # An overflow only skips the step, and must not swamp the mean.
             self._run.record("optim/grad_norm", total.nan_to_num(0, 0), total.isfinite())
         else:
             self._run.record("optim/grad_norm", total)
 
-    def _norm(self, gradients: list[Tensor], scale: Tensor | None) -> Tensor:
-        if scale is None:
-            return whole(torch.nn.utils.get_total_norm(gradients, self._norm_type)).float()
-        # In fp16 the norm of scaled gradients would overflow.
-        norms = [
-            torch.linalg.vector_norm(g, self._norm_type, dtype=torch.float32) for g in gradients
-        ]
-        total = whole(torch.linalg.vector_norm(torch.stack(norms), self._norm_type))
-        return total / scale.to(total.device).reshape(())
 
-
-def _gradients(optimizer: Any) -> Iterator[Tensor]:
-    for leaf in leaf_optimizers(optimizer):
-        for group in leaf.param_groups:
-            for tensor in group["params"]:
-                if tensor.grad is not None and tensor.grad.is_sparse:
-                    tensor.grad = tensor.grad.coalesce()
-                    yield tensor.grad.values()
-                elif tensor.grad is not None:
-                    yield tensor.grad
+def _parameters(optimizer: Any) -> list[Tensor]:
+    groups = (group for leaf in leaf_optimizers(optimizer) for group in leaf.param_groups)
+    return [parameter for group in groups for parameter in group["params"]]
 
 
 def _unscale(scaler: Any, optimizer: Any) -> bool:
@@ -99,7 +81,7 @@ def _unscale(scaler: Any, optimizer: Any) -> bool:
     # One that is handed the scaler would unscale again, and the scaler refuses fp16 gradients.
     if getattr(optimizer, "_step_supports_amp_scaling", False) and (
         "grad_scaler" in inspect.signature(optimizer.step).parameters
-        or any(gradient.dtype == torch.float16 for gradient in _gradients(optimizer))
+        or any(getattr(p.grad, "dtype", None) == torch.float16 for p in _parameters(optimizer))
     ):
         return False
     scaler.unscale_(optimizer)

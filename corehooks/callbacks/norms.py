@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from corehooks import _checks, _modules
 from corehooks._optimizers import leaf_optimizers
-from corehooks._tensors import is_dtensor, local, placed_like, placement
+from corehooks._tensors import placed_like
 from corehooks.callbacks import _priorities
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._scaling import is_unscaled, scale_of
+from corehooks.weights._norm import norms_of
 
 
 class NormMonitorCallback(Attached):
@@ -46,39 +46,23 @@ class NormMonitorCallback(Attached):
         stepped = [optimizer, *leaf_optimizers(optimizer)]
         if scale is not None and any(is_unscaled(grad_scaler, each) for each in stepped):
             scale = None
-        alike: dict[object, list[tuple[str, Tensor]]] = {}
+        weights: dict[str, list[Tensor]] = {}
         for name, weight in model.named_parameters():
             if weight.requires_grad:
                 *path, own = _modules.plain_name(model, name).split(".")
-                layer = ".".join(path[: self._depth]) or own
-                entries = alike.setdefault((weight.device, placement(weight)), [])
-                entries.append((f"weight_norm/{layer}", weight))
-                if weight.grad is not None:
-                    entries.append((f"grad_norm/{layer}", placed_like(weight.grad, weight)))
-        squares: dict[str, Tensor] = {}
-        for entries in alike.values():
-            for (name, _), square in zip(entries, _squares([t for _, t in entries]), strict=True):
-                squares[name] = (
-                    squares[name] + square.to(squares[name]) if name in squares else square
-                )
-        for name, square in squares.items():
-            norm = square.sqrt()
-            if scale is not None and name.startswith("grad_norm/"):
-                norm = norm / scale.to(norm.device)
-            self._run.record(name, norm, reduce="last")
-
-
-def _squares(tensors: list[Tensor]) -> Tensor:
-    """They are sharded alike, so one collective for each dimension of the mesh serves them all."""
-    shards = [local(t).coalesce().values() if t.is_sparse else local(t) for t in tensors]
-    wide = (torch.promote_types(shard.dtype, torch.float32) for shard in shards)
-    norms = [
-        torch.linalg.vector_norm(s, dtype=d).float() for s, d in zip(shards, wide, strict=True)
-    ]
-    squares = torch.stack(norms).square()
-    if is_dtensor(first := tensors[0]):
-        squares = squares.to(first.device_mesh.device_type)
-        for dimension, how in enumerate(first.placements):
-            if not how.is_replicate():
-                dist.all_reduce(squares, group=first.device_mesh.get_group(dimension))
-    return squares
+                weights.setdefault(".".join(path[: self._depth]) or own, []).append(weight)
+        gradients = {
+            layer: [placed_like(w.grad, w) for w in each if w.grad is not None]
+            for layer, each in weights.items()
+        }
+        trained = [weight for each in weights.values() for weight in each]
+        if not trained:
+            return
+        for kind, layers, factor in (
+            ("weight_norm", weights, 1.0),
+            ("grad_norm", gradients, 1.0 if scale is None else scale.reciprocal()),
+        ):
+            found = norms_of(list(layers.values()), trained, factor)
+            for (layer, tensors), norm in zip(layers.items(), found, strict=True):
+                if tensors:
+                    self._run.record(f"{kind}/{layer}", norm, reduce="last")

@@ -14,7 +14,13 @@ from corehooks._checkpoint import folders
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.store import Snapshot
 from corehooks._checkpoint.stored import Stored
-from corehooks._optimizers import WITH_MASTERS, followers_of, kind_of, optimized_names
+from corehooks._optimizers import (
+    WITH_MASTERS,
+    followers_of,
+    keep_settings_on_their_devices,
+    kind_of,
+    optimized_names,
+)
 from corehooks._tensors import is_finite, local, shard_for, sharded_like
 from corehooks.train import _random
 from corehooks.train._loop import Loop
@@ -171,6 +177,8 @@ def _load_optimizer(loop: Loop, state: dict[str, Any], same_dtypes: bool) -> Non
         entry.update(
             {n: _laid_out_like(value, tensor) for n, value in entry.items() if n != "step"}
         )
+    for group, live_group in zip(state["param_groups"], loop.optimizer.param_groups, strict=True):
+        keep_settings_on_their_devices(group, live_group)
     loop.optimizer.load_state_dict(state)
     # torch casts all state to its parameter's dtype, which would round fp32 moments and integers.
     ours = followers_of(loop.optimizer)

@@ -24,8 +24,11 @@ def state_for(parameter: Tensor, old: Mapping[str, Any], *, reuse: bool = True) 
     """`old`, completed and laid out as the parameter is now. With `reuse`, what fits is kept."""
     names = (*MOMENTS, MASTER) if parameter.dtype in LOW_PRECISION else MOMENTS
     state = {name: value for name, value in old.items() if name != MASTER}
-    step = torch.as_tensor(old.get("step", 0.0), device=local(parameter).device)
-    state["step"] = step.to(torch.float32, copy=not reuse)
+    step, device = old.get("step", 0.0), local(parameter).device
+    if isinstance(step, Tensor):
+        state["step"] = step.to(device, torch.float32, copy=not reuse)
+    else:  # A copy from the host would wait for the GPU.
+        state["step"] = torch.full((), step, dtype=torch.float32, device=device)
     for name in names:
         if name in old and old[name].shape != parameter.shape:
             raise RuntimeError(

@@ -1,48 +1,95 @@
-"""The norm of gradients over all groups, devices and meshes. It repeats bit for bit."""
+"""Norms over tensors on any devices and meshes, and clipping by one. They repeat bit for bit."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from corehooks._tensors import any_dtensor, is_dtensor, local_shards, placement
+from corehooks._tensors import any_dtensor, is_dtensor, local, local_shards, placement
 from corehooks.ops._pass import Pass
 from corehooks.ops._reference import SQUARES
 
 
-def global_norm(
-    gradients: list[Tensor], parameters: Sequence[Tensor], factor: Tensor | float
+def total_norm(
+    gradients: list[Tensor],
+    parameters: Sequence[Tensor],
+    factor: Tensor | float = 1.0,
+    order: float = 2.0,
 ) -> Tensor:
-    """That of the gradients times `factor`. This waits for no GPU.
+    """The norm of all gradients times `factor`. See `norms_of`."""
+    return norms_of([gradients], parameters, factor, order)[0]
 
-    A plain tensor counts as the same on every rank. The parameters give the collectives, so that
-    ranks with other gradients make the same ones.
+
+def norms_of(
+    lists: Sequence[list[Tensor]],
+    parameters: Sequence[Tensor],
+    factor: Tensor | float = 1.0,
+    order: float = 2.0,
+) -> Tensor:
+    """One norm for each list of tensors times `factor`, beside the first parameter.
+
+    This waits for no GPU. A plain tensor counts as the same on every rank. The parameters decide
+    the collectives, so that ranks with other gradients make the same ones.
     """
     device = parameters[0].device
-    if not any_dtensor(parameters):
-        return _sum_of_squares(gradients, factor, device).sqrt().float()
-    sharded = [each for each in parameters if is_dtensor(each)]
-    alike: dict[object, list[Tensor]] = {placement(each): [] for each in sharded}
-    for gradient in gradients:
-        alike.setdefault(placement(gradient), []).append(gradient)
-    total = _sum_of_squares(alike.pop(None, []), factor, device)
+
+    def powers(sharded_as: object, on: torch.device) -> Tensor:
+        alike = ([t for t in tensors if placement(t) == sharded_as] for tensors in lists)
+        return torch.stack([_sum_of_powers(local_shards(t), factor, order, on) for t in alike])
+
+    totals = powers(None, device)
+    sharded = filter(is_dtensor, parameters) if any_dtensor(parameters) else ()
     for example in {placement(each): each for each in sharded}.values():
-        mesh, shards = example.device_mesh, local_shards(alike[placement(example)])
-        part = _sum_of_squares(shards, factor, torch.device(mesh.device_type))
+        mesh = example.device_mesh
+        # On the mesh's device, as NCCL refuses the shards that FSDP2 has offloaded to the CPU.
+        part = powers(placement(example), torch.device(mesh.device_type))
         for dimension, how in enumerate(example.placements):
             if not how.is_replicate():
-                dist.all_reduce(part, group=mesh.get_group(dimension))
-        total = total + part.to(device)
-    return total.sqrt().float()
+                reduction = dist.ReduceOp.MAX if order == math.inf else dist.ReduceOp.SUM
+                dist.all_reduce(part, reduction, mesh.get_group(dimension))
+        part = part.to(device)
+        totals = torch.maximum(totals, part) if order == math.inf else totals + part
+    return (totals if order == math.inf else totals ** (1 / order)).float()
 
 
-def _sum_of_squares(tensors: list[Tensor], factor: Tensor | float, device: torch.device) -> Tensor:
+def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
+    """What gradients are multiplied by, as in torch's `clip_grad_norm_`."""
+    return (max_norm / (norm + 1e-6)).clamp(max=1.0)
+
+
+@torch.no_grad()
+def scale_gradients(parameters: Iterable[Tensor], factor: Tensor) -> None:
+    """Multiplies the gradients in place, with one foreach op for each device and dtype."""
+    alike: dict[tuple[torch.device, torch.dtype, torch.layout], list[Tensor]] = {}
+    for gradient in (local(each.grad) for each in parameters if each.grad is not None):
+        alike.setdefault((gradient.device, gradient.dtype, gradient.layout), []).append(gradient)
+    for (device, _, _), gradients in alike.items():
+        torch._foreach_mul_(gradients, factor.to(device))
+
+
+def _sum_of_powers(
+    tensors: list[Tensor], factor: Tensor | float, order: float, device: torch.device
+) -> Tensor:
+    """For an infinite order, the largest magnitude."""
     dtype = torch.float32 if device.type == "mps" else torch.float64
-    parts = Pass(SQUARES, [tensors]).run(factor=factor)
-    sums = [part.sum(dtype=dtype).to(device) for part in parts]
-    if len(sums) == 1:
-        return sums[0]
-    return torch.stack(sums).sum() if sums else torch.zeros((), dtype=dtype, device=device)
+    tensors = [each.coalesce().values() if each.is_sparse else each for each in tensors]
+    if order == 2:
+        parts = Pass(SQUARES, [tensors]).run(warn=False, factor=factor)
+        sums = [part.sum(dtype=dtype).to(device) for part in parts]
+    else:
+        factor = factor.to(device).reshape(()) if isinstance(factor, Tensor) else factor
+        sums = [_norm(each, order).to(device, dtype) * factor for each in tensors if each.numel()]
+        sums = sums if order == math.inf else [each**order for each in sums]
+    if not sums:
+        return torch.zeros((), dtype=dtype, device=device)
+    return torch.stack(sums).max() if order == math.inf else torch.stack(sums).sum()
+
+
+def _norm(tensor: Tensor, order: float) -> Tensor:
+    wide = torch.promote_types(tensor.dtype, torch.float32)  # In fp16 it could overflow.
+    norm: Tensor = torch.linalg.vector_norm(tensor, order, dtype=wide)
+    return norm

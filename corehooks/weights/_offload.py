@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
@@ -17,6 +18,7 @@ from corehooks.ops._reference import AVERAGE
 from corehooks.ops._validate import check_not_freed
 from corehooks.weights._rows import Rows
 
+_ALIGNMENT = 64
 _on_side_streams: WeakSet[Offload] = WeakSet()
 
 
@@ -51,13 +53,13 @@ class Offload:
             check_not_freed(source, shadow.name)
         if not self._staging:
             likes = self._averaged.averages[0] + self._copied.averages[0]
-            self._staging = list(map(_staging_for, sources, likes))
+            self._staging = _staging_for(sources, likes)
         # A forward pass may write buffers, so only parameters can go on a side stream.
         aside = sum(not shadow.slot.is_buffer for shadow in shadows) if self.side_stream else 0
         if aside:
             _on_side_streams.add(self)
         flag = [] if skip is None else [skip]
-        staged_flag = [_staging_for(each, each) for each in flag]
+        staged_flag = _staging_for(flag, flag)
         self._in_flight = [
             *_copy_out(self._staging[:aside], sources[:aside], side_stream=True),
             *_copy_out(self._staging[aside:] + staged_flag, sources[aside:] + flag),
@@ -88,9 +90,34 @@ class Offload:
                 copy.copy_(staged)
 
 
-def _staging_for(source: Tensor, like: Tensor) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.empty_like(like, dtype=source.dtype, device="cpu", pin_memory=source.is_cuda)
+@torch.inference_mode(False)
+def _staging_for(sources: list[Tensor], likes: list[Tensor]) -> list[Tensor]:
+    """CPU tensors with the sources' dtypes and the others' strides, pinned if that helps.
+
+    torch rounds each pinned allocation up to a power of two, so they share blocks of such sizes.
+    """
+    sizes = [-(-source.nbytes // _ALIGNMENT) * _ALIGNMENT for source in sources]
+    pinned, left = any(source.is_cuda for source in sources), sum(sizes)
+    free: list[Tensor] = []  # The unused end of each block.
+    staging = {}
+    for row in sorted(range(len(sources)), key=sizes.__getitem__, reverse=True):
+        size, source, like = sizes[row], sources[row], likes[row]
+        block = next((index for index, end in enumerate(free) if len(end) >= size), len(free))
+        if block == len(free):
+            # The largest that the remaining tensors can fill, or else the smallest for this one.
+            exponent = max(left.bit_length() - 1, (size - 1).bit_length())
+            free.append(
+                torch.empty(2**exponent, dtype=torch.uint8, device="cpu", pin_memory=pinned)
+            )
+        memory, free[block], left = free[block][:size], free[block][size:], left - size
+        staging[row] = memory.view(source.dtype).as_strided(like.shape, like.stride())
+    return [staging[row] for row in range(len(sources))]
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for good. torch hands its streams out in turn, so asking often meets NCCL's."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 def _copy_out(
@@ -101,7 +128,7 @@ def _copy_out(
     for device in {source.device for source in sources}:
         stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         if stream is not None and side_stream:
-            current, stream = stream, torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+            current, stream = stream, _side_stream(device)
             stream.wait_stream(current)
         with nullcontext() if stream is None else torch.cuda.stream(stream):
             for target, source in zip(targets, sources, strict=True):

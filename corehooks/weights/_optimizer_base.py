@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from corehooks import _checks
+from corehooks._optimizers import keep_settings_on_their_devices
 from corehooks.weights import _swap
 
 LOW_PRECISION = (torch.bfloat16, torch.float16)
@@ -38,6 +39,8 @@ class OptimizerWithMasters(Optimizer):
                 f"The state has groups of {saved} parameters, but this optimizer has {ours}. "
                 "Build it as the one that was saved."
             )
+        for group, live in zip(groups, self.param_groups, strict=True):
+            keep_settings_on_their_devices(group, live)
         keys = [key for group in groups for key in group["params"]]
         entries = {key: dict(state_dict["state"].get(key, {})) for key in keys}
         self._load(entries, groups)

@@ -23,7 +23,7 @@ from corehooks.ops._pass import Pass
 from corehooks.ops._reference import COUNT, REFRESH
 from corehooks.weights._adamw_state import MOMENTS, Columns, state_for
 from corehooks.weights._followers import Followers, Step
-from corehooks.weights._norm import global_norm
+from corehooks.weights._norm import clip_factor, total_norm
 from corehooks.weights._optimizer_base import (
     FORMAT,
     FORMAT_KEY,
@@ -172,12 +172,13 @@ class FusedAdamW(OptimizerWithMasters):
         found = [_with_gradients(group["params"]) for group in self.param_groups]
         gradients = list(chain.from_iterable(each for _, each in found))
         # torch's get_state_dict makes state with a step of zero gradients, which must not count.
-        probing = not self.state and not any(group["lr"] for group in self.param_groups)
+        rates = (group["lr"] for group in self.param_groups)
+        probing = not self.state and all(getattr(r, "is_cpu", True) and not r for r in rates)
         probing = probing and any(map(Tensor.numel, gradients))
         scale, norm = getattr(self, "grad_scale", None), None
         unscale = 1.0 if scale is None else scale.float().reciprocal()
         if probing or self.skip_nonfinite or self.max_grad_norm is not None:
-            norm = global_norm(gradients, parameters, unscale)
+            norm = total_norm(gradients, parameters, unscale)
         factor, skip = self._factor_and_skip(unscale, norm, probing)
 
         if len(gradients) < len(self.state):
@@ -202,7 +203,8 @@ class FusedAdamW(OptimizerWithMasters):
         skip = found_inf if isinstance(found_inf, Tensor) else None
         if norm is not None:
             if self.max_grad_norm is not None and self.max_grad_norm < float("inf"):
-                factor = (self.max_grad_norm / (norm + 1e-6)).clamp(max=1.0) * factor
+                factor = factor.to(norm.device) if isinstance(factor, Tensor) else factor
+                factor = clip_factor(norm, self.max_grad_norm) * factor
             if self.skip_nonfinite or self.max_grad_norm is not None:
                 self.grad_norm = norm
             for bad in [~norm.isfinite()] * self.skip_nonfinite + [norm == 0] * probing:

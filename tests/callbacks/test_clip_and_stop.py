@@ -32,6 +32,18 @@ def test_clipping_unscales_once_and_records_the_norm(dtype, unscaled_before):
     assert norm == pytest.approx(3 if unscaled_before else 5)
 
 
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("order", [1, 2, 3.5, math.inf])
+def test_clipping_agrees_with_torch_for_each_order_and_dtype(order):
+    dtypes = (torch.float32, torch.bfloat16, torch.float64)
+    model = torch.nn.ParameterList(torch.zeros(size, dtype=d) for d in dtypes for size in (0, 99))
+    for parameter in model:
+        parameter.grad = torch.randn_like(parameter)
+    exact = torch.cat([parameter.grad.double() for parameter in model])
+    GradClipCallback(0.5, order).on_before_optimizer_step(model, sgd(model), None, None)
+    torch.testing.assert_close(model[1].grad, (exact * 0.5 / exact.norm(order))[:99].float())
+
+
 def test_small_and_sparse_gradients():
     table = torch.nn.Embedding(3, 1, sparse=True)
     table(torch.tensor([1, 1])).sum().backward()

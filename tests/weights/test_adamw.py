@@ -289,6 +289,8 @@ def test_a_scale_whose_square_overflows_changes_no_step():
     for scale in (1.0, 2.0**100):
         torch.manual_seed(0)
         model, optimizer = pair(max_grad_norm=0.1)
+        for parameter in model.parameters():
+            parameter.grad_dtype = torch.float32  # On CUDA, the scaler cannot check bf16 ones.
         backward(model, 0, scaler := GradScaler(model[0].weight.device.type, scale))
         scaler.step(optimizer)
         results.append([optimizer.grad_norm, optimizer.state_dict()["state"]])
