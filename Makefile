@@ -8,7 +8,7 @@ dev = $(call inside,dev)
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: build demo test lint format test-cuda test-hosts test-kill test-wheel test-install
-.PHONY: test-slow docs bench gpu-check
+.PHONY: test-slow test-simulated test-arm docs bench gpu-check
 
 build:
 	@$(dev) python setup.py --quiet build_ext --inplace
@@ -20,7 +20,7 @@ test: build
 	$(dev) python -m pytest -n 2 -m "not slow" $(ARGS)
 
 test-slow: build
-	$(dev) python -m pytest -n 2 -m slow $(ARGS)
+	$(dev) python -m pytest -n 2 --dist loadgroup -m slow $(ARGS)
 
 lint:
 	$(dev) ruff check .
@@ -43,6 +43,15 @@ test-cuda:
 	$(call inside,newest) python -m pytest tests/cuda_build
 	$(call inside,oldest) CUDA_HOME="$$env/conda" TORCH_CUDA_ARCH_LIST=8.0 \
 		python -m pytest tests/cuda_build/test_library.py
+
+# The GPU tests on two simulated cards, which run what nvcc makes of the kernels.
+test-simulated: build
+	export NVCC_ENV=$$(scripts/env.sh nvcc) && $(dev) python -m tests.simulator pytest \
+		-p tests.simulator.plugin -m gpu $(or $(ARGS),tests tests/simulator/test_card.py)
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-arm:
+	$(dev) python -m pytest tests/arm
 
 test-hosts: build
 	$(call inside,hosts) python -m pytest -n 2 tests/bridges --ignore tests/bridges/test_olmo.py

@@ -29,6 +29,7 @@ OTHER_TESTS = [
     "tests/core/test_metrics.py",
     "tests/callbacks/test_monitors.py",
     "tests/train/test_trainer.py",
+    "tests/train/test_on_cards.py",
 ]
 LIMIT_SECONDS = 8 * 60 - 20
 
