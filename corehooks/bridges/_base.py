@@ -16,10 +16,8 @@ from corehooks._loaders import length_of
 from corehooks._optimizers import followers_of, optimized_names
 from corehooks._stand_ins import ConstantSchedule, disabled_scaler
 from corehooks.bridges._pins import Pins
-from corehooks.callbacks._averaging import Averaging
-from corehooks.callbacks.ema import EMACallback, averaging_of
+from corehooks.bridges._protocols import OwnsWeights
 from corehooks.callbacks.function import FunctionCallback
-from corehooks.callbacks.snapshots import EMASnapshotCallback
 from corehooks.core._roster import METRIC_HOOKS, Roster
 from corehooks.core.group import CallbackGroup, Callbacks, roster_of
 from corehooks.core.hooks import M
@@ -76,17 +74,16 @@ class Bridge(Generic[M]):
     def _pins(self) -> Pins:
         return Pins(self._group.run, self._roster, copies=self._DELETES_CHECKPOINTS)
 
-    def _averagings(self, for_snapshots: bool = True) -> dict[str, Averaging]:
+    def _averagings(self, for_snapshots: bool = True) -> dict[str, OwnsWeights]:
         return {
-            name: averaging_of(member)
+            name: member
             for name, member in self._roster.members.items()
-            if isinstance(member, EMACallback)
-            and (for_snapshots or not isinstance(member, EMASnapshotCallback))
+            if isinstance(member, OwnsWeights) and (for_snapshots or member._goes_with_weights())
         }
 
     def _refuse_second_averager(self, theirs: str) -> None:
         for name, averaging in self._averagings().items():
-            if averaging.validate_with is not None:
+            if averaging._validates_with_average():
                 raise ValueError(
                     f"{theirs} and callback {name!r} would both put their average into the model "
                     "to validate. Switch one off, or pass EMACallback(validate_with=None)."
@@ -98,14 +95,12 @@ class Bridge(Generic[M]):
         for name, averaging in self._averagings(for_snapshots=False).items():
             if name in saved:
                 self._group[name].load_state_dict(saved[name])
-                averaging.start_if_loaded(self._model)
-                continue
-            if averaging.apply_at_end or averaging.ema is not None:
+                averaging._bind_loaded_state(self._model)
+            elif averaging._drop_average():
                 warnings.warn(
                     f"{where} has no average for {name!r}, so its raw weights are used.",
                     stacklevel=2,
                 )
-            averaging.forget()
 
     def _configure(self, logging_iter: Any, config: Any, **settings: Any) -> None:
         run = self._group.run

@@ -194,7 +194,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         """The Trainer drops a request before the first step, and with save_strategy="best"."""
         if self._save_is_due:
             trainer = self._trainer
-            trainer._save_checkpoint(trainer.model_wrapped, trainer._trial)  # noqa: SLF001
+            trainer._save_checkpoint(trainer.model_wrapped, trainer._trial)
             trainer.control = trainer.callback_handler.on_save(
                 trainer.args, trainer.state, trainer.control
             )
@@ -283,8 +283,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         self._rest_optimizer()
         with ExitStack() as swaps:
             for averaging in self._averagings().values():
-                swaps.callback(averaging.swap_out)
-                averaging.swap_in(_modules.unwrap(self._trainer.model))
+                swaps.enter_context(averaging._scoring(_modules.unwrap(self._trainer.model)))
             return predict(*args, **kwargs)
 
     def _rest_optimizer(self) -> None:

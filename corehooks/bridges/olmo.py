@@ -210,8 +210,8 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
         self._group.on_validation_end(self._model, self.step)
         if any(isinstance(each, BestCheckpointCallback) for each in self._group):
             # It must hear the score while these weights are still there to be saved.
-            self.trainer._log_metrics()  # noqa: SLF001
-            self.trainer._join_bookkeeping_ops()  # noqa: SLF001
+            self.trainer._log_metrics()
+            self.trainer._join_bookkeeping_ops()
         self._follow_requests()
 
     def _evaluate_batch(self, evaluate: Callable[..., Any], batch: Any, labels: Any) -> Any:
@@ -255,7 +255,7 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
         if requests.checkpoint and saved and self.step in self._group.run.pinned:
             # It validates after it saves, and a resume from that save must find it pinned.
             for saver in self._savers():
-                saver._await_last_checkpoint()  # noqa: SLF001
+                saver._await_last_checkpoint()
             self._pins.saved(self.step, self._saved_path)
         served = saved and (requests.only_pinned or not self._saved_ephemeral)
         if requests.checkpoint and not served:

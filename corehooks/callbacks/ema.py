@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
@@ -217,6 +219,50 @@ class EMACallback(Attached):
         averaging.raw = RawWeights(dict(state["raw"])) if "raw" in state else None
         averaging.cadence.reset(int(state["pending_steps"]))
 
+    # What a bridge may ask of a callback that has weights of its own.
+
+    def _validates_with_average(self) -> bool:
+        """Whether validation swaps an average into the model."""
+        return self._averaging.validate_with is not None
+
+    def _goes_with_weights(self) -> bool:
+        """Whether a load of the model's weights alone should load this average too."""
+        return True
+
+    @contextmanager
+    def _scoring(self, model: nn.Module) -> Iterator[None]:
+        """Swaps in what validation would, for a prediction that fires no validation hooks."""
+        try:
+            self._averaging.swap_in(model)
+            yield
+        finally:
+            self._averaging.swap_out()
+
+    def _bind_loaded_state(self, model: nn.Module) -> None:
+        """Builds the average from state that was loaded before the model was known."""
+        self._averaging.start_if_loaded(model)
+
+    def _drop_average(self) -> bool:
+        """Forgets the average, for weights that came without one. True if it will be missed."""
+        missed = self._averaging.apply_at_end or self._averaging.ema is not None
+        self._averaging.forget()
+        return missed
+
+    def _start_from_foreign(self, source: Any) -> None:
+        """Starts from the average that the trainer's own averaging left in a checkpoint."""
+        self._averaging.start_from = source, None
+
+    def _apply_if_asked(self, model: nn.Module, *, again: bool = True) -> None:
+        """Does what `apply_at_end` asks. Without `again`, not if the raw weights are still kept."""
+        if self._averaging.apply_at_end and (again or self._averaging.raw is None):
+            self._averaging.apply(model)
+
+    def _unshare(self) -> None:
+        """Makes each spawned rank build an average of its own, outside of shared memory."""
+        averaging = self._averaging
+        if averaging.ema is not None:
+            averaging.loaded, averaging.ema = copy.deepcopy(averaging.ema.state_dict()), None
+
     def __corehooks_reset__(self) -> None:
         self._averaging.forget()
         self._averaging.restarts = True
@@ -232,7 +278,7 @@ class EMACallback(Attached):
 
 
 def averaging_of(callback: EMACallback) -> Averaging:
-    return callback._averaging  # noqa: SLF001
+    return callback._averaging
 
 
 def averagings_in(run: Run) -> list[Averaging]:

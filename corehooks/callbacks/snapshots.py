@@ -99,6 +99,9 @@ class EMASnapshotCallback(EMACallback):
         self._previous, self._previous_steps = own["previous"], own["steps"]
         self._frozen = own["frozen"][0], own["frozen"][1]
 
+    def _goes_with_weights(self) -> bool:
+        return False
+
     def __corehooks_reset__(self) -> None:
         super().__corehooks_reset__()
         self._previous, self._previous_steps, self._frozen = None, 0, (None, None)

@@ -280,7 +280,7 @@ def _keeps_time(member: object) -> bool:
 
 
 def roster_of(group: CallbackGroup) -> Roster:
-    return group._roster  # noqa: SLF001
+    return group._roster
 
 
 def hand_metrics_to(
@@ -288,7 +288,7 @@ def hand_metrics_to(
 ) -> None:
     """For a trainer that takes the metrics, and later fires the logging hooks itself."""
     roster_of(group).metrics.host_logger = logger
-    group._forget_compiled()  # noqa: SLF001
+    group._forget_compiled()
 
 
 def _forwarder(name: str) -> Callable[..., None]:

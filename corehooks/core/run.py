@@ -158,9 +158,9 @@ class Run:
 
 
 def ledger_of(run: Run) -> Ledger:
-    return run._ledger  # noqa: SLF001
+    return run._ledger
 
 
 def drop_requests(run: Run) -> None:
     """One that came after a loop's last poll must not reach the next loop."""
-    run._requested.clear()  # noqa: SLF001
+    run._requested.clear()

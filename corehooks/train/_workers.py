@@ -22,7 +22,7 @@ class _DoneEvent:
     def set(self) -> None:
         if not self._is_set:
             self._is_set = True
-            self._event._flag.release()  # noqa: SLF001
+            self._event._flag.release()
 
 
 def iterate(loader: Iterable[Any]) -> Iterator[Any]:
@@ -34,4 +34,4 @@ def iterate(loader: Iterable[Any]) -> Iterator[Any]:
 
 def forget_workers(loader: Any) -> None:
     if getattr(loader, "persistent_workers", False):
-        loader._iterator = None  # noqa: SLF001
+        loader._iterator = None

@@ -68,7 +68,7 @@ def conformed(
 
 def versions_of(shadows: Sequence[Shadow]) -> dict[int, int]:
     averages = (local(shadow.values[0]) for shadow in shadows if shadow.parameter is not None)
-    return {address(average): average._version for average in averages}  # noqa: SLF001
+    return {address(average): average._version for average in averages}
 
 
 def is_copy_of_its_weights(shadow: Shadow) -> bool:

@@ -201,4 +201,4 @@ class EMA:
 
 def averager_of(ema: EMA) -> Averager:
     """The interface that the rest of the package has to an EMA."""
-    return ema._averager  # noqa: SLF001
+    return ema._averager

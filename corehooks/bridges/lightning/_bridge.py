@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import inspect
 import math
@@ -158,8 +157,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         """A resume with nothing left to train has no on_train_end."""
         self._apply_loaded(trainer)
         for averaging in self._averagings().values():
-            if averaging.apply_at_end and averaging.raw is None:
-                averaging.apply(self._model)
+            averaging._apply_if_asked(self._model, again=False)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._end(exception)
@@ -173,7 +171,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
     def __corehooks_receive__(self, state: dict[str, Any], model: Any) -> None:
         self._group.load_state_dict(state)
         for averaging in self._averagings().values():
-            averaging.start_if_loaded(model)
+            averaging._bind_loaded_state(model)
 
     def _end(self, error: BaseException | None = None) -> None:
         guard, self._guard = self._guard, None
@@ -206,7 +204,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         load(checkpoint, *args, **kwargs)
         if state is None and theirs is not None:
             for averaging in self._averagings(for_snapshots=False).values():
-                averaging.start_from = theirs, None
+                averaging._start_from_foreign(theirs)
         if self._session is not None:
             self._loaded = state, checkpoint.get("global_step", 0)
         else:
@@ -214,8 +212,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         if not fitting:  # A fit waits for the optimizer, and for the model to reach its device.
             self._apply_loaded(trainer)
             for averaging in self._averagings().values():
-                if averaging.apply_at_end:
-                    averaging.apply(self._model)
+                averaging._apply_if_asked(self._model)
 
     def _apply_loaded(self, trainer: Any) -> None:
         loaded, self._loaded = self._loaded, None
@@ -225,8 +222,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
     def _unshare_averages(self) -> None:
         """Spawned ranks get the parent's tensors in shared memory, and each would update them."""
         for averaging in self._averagings().values():
-            if averaging.ema is not None:
-                averaging.loaded, averaging.ema = copy.deepcopy(averaging.ema.state_dict()), None
+            averaging._unshare()
 
     def _place(self, trainer: Any) -> str:
         bridges = [each for each in trainer.callbacks if isinstance(each, LightningBridge)]
@@ -275,7 +271,7 @@ def _only_accumulates(trainer: Any) -> bool:
         return False
     if boundary := getattr(trainer.strategy.model, "is_gradient_accumulation_boundary", None):
         return not boundary()  # DeepSpeed counts on across the end of an epoch.
-    return bool(trainer.fit_loop._should_accumulate())  # noqa: SLF001
+    return bool(trainer.fit_loop._should_accumulate())
 
 
 def _scaler(trainer: Any) -> Any:
