@@ -28,6 +28,8 @@ class Op(NamedTuple):
     per_row: int | None = None
     exact: bool = True
     """Whether every backend gives the same bits."""
+    most_averages: int = 4
+    """How many averages its kernels take. Any others need a pass of their own."""
 
 
 def _average(cells: Cells, weights: Sequence[float] = ()) -> None:
