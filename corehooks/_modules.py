@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 # The children under which torch.compile and activation checkpointing keep what they wrap.
 _WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -85,11 +86,33 @@ def reshard(model: nn.Module) -> None:
         module.reshard()  # type: ignore[operator]
 
 
-def plain_state(model: nn.Module) -> dict[str, Any]:
-    """The model's own tensors, sharded if it is, under the names that it has without wrappers."""
+def live_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters and buffers, sharded if they are, by their names without wrappers.
+
+    It does not call `state_dict`, which a model may have rename, gather or copy its tensors.
+    """
     reshard(model)
-    state = model.state_dict(keep_vars=True)
-    return {plain_name(model, key): value for key, value in state.items()}
+    return {
+        prefix + name: tensor
+        for prefix, module in named_modules(model)
+        for name, tensor in (*module._parameters.items(), *module._buffers.items())
+        if tensor is not None
+    }
+
+
+def own_state(model: nn.Module) -> dict[str, Any]:
+    """The model's state dict, with the tensors themselves if its `state_dict` can give those."""
+    try:
+        inspect.signature(model.state_dict).bind(keep_vars=True)
+    except TypeError:  # Such as cosmos-predict2's, which takes no argument.
+        return model.state_dict()
+    return model.state_dict(keep_vars=True)
+
+
+def plain_state(model: nn.Module) -> dict[str, Any]:
+    """What the model stores, under the names that it has without wrappers."""
+    reshard(model)
+    return {plain_name(model, key): value for key, value in own_state(model).items()}
 
 
 def first_names(state: Mapping[str, Any]) -> dict[str, str]:

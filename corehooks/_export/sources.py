@@ -7,6 +7,7 @@ import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,8 +18,10 @@ from corehooks._checkpoint import embedded, folders, foreign
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.manifest import MANIFEST
 from corehooks._checkpoint.stored import Stored
+from corehooks._export import names
 
 _NUMBERED = re.compile(r"(?:step-?|checkpoint-|iter_)(\d+)(?:\.pt)?")
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
 @dataclass
@@ -30,13 +33,12 @@ class Source:
     """The state of each bridge, or of the Trainer."""
     optimizers: Callable[[], list[Any]] = list
     stored: Stored | None = None
-    other_averages: list[dict[str, Any]] = field(default_factory=list)
+    other_averages: list[Callable[[], dict[str, Any]]] = field(default_factory=list)
+    """Each reads an average that the trainer itself kept, as a whole state dict."""
+    stored_name: names.StoredName = str
 
     def __post_init__(self) -> None:
-        self.weights, *self.other_averages = (
-            {_modules.without_wrappers(name): value for name, value in each.items()}
-            for each in (self.weights, *self.other_averages)
-        )
+        self.weights = _without_wrappers(self.weights)
 
     @property
     def model_names(self) -> dict[str, str]:
@@ -47,21 +49,32 @@ class Source:
         return part if self.stored is None else self.stored.read(part, model={})
 
 
+def _without_wrappers(state: dict[str, Any]) -> dict[str, Any]:
+    return {_modules.without_wrappers(name): value for name, value in state.items()}
+
+
 def sources_at(path: Path) -> list[Source]:
     """One checkpoint, or the newest in a folder of them."""
     if path.is_file():
         return [_from_one_file(path)]
     if (path / MANIFEST).exists() or path in folders.checkpoints_in(path.parent):
         return _ours(path)
-    if (path / "trainer_state.json").exists() or (
-        (path / embedded.KEY).is_dir() and _hf_files(path)
-    ):
+    if _is_hugging_faces(path):
         return [_hugging_face(path)]
+    if (path / _ADAPTER_CONFIG).exists() and _is_hugging_faces(path.parent):
+        return [_hugging_face(path.parent, path)]
+    if any((path / "checkpoint").glob("*_model_states.pt")):
+        return [_lightning_deepspeed(path)]
+    if (path / "meta.pt").exists() and (path / ".metadata").exists():
+        weights = foreign.load_distributed(path, "state_dict.")
+        return [_lightning({**foreign.load_file(path / "meta.pt"), "state_dict": weights}, path)]
     if (path / "model_and_optim").is_dir():
         return [_olmo_core(path)]
     if (path / "model" / ".metadata").exists():
         weights = foreign.load_distributed(path / "model")
-        return [_beside(weights, _cosmos_state(path))]
+        return [_as_cosmos(_beside(weights, _cosmos_state(path.parent, path.name)))]
+    if any((path / "model").glob("iter_*.pt")):  # The checkpoints of cosmos-predict2.
+        return sources_at(path / "model")
     entries = path.iterdir() if path.is_dir() else ()
     numbered = {
         int(found[1]): each for each in entries if (found := _NUMBERED.fullmatch(each.name))
@@ -105,23 +118,72 @@ def _beside(weights: dict[str, Any], folder: Path | None) -> Source:
     return Source(weights, [stored.skeleton], stored=stored)
 
 
-def _cosmos_state(checkpoint: Path) -> Path | None:
-    found = _NUMBERED.fullmatch(checkpoint.name)
-    return folders.folder_for(checkpoint.parent / embedded.KEY, int(found[1])) if found else None
+def _cosmos_state(checkpoints: Path, name: str) -> Path | None:
+    found = _NUMBERED.fullmatch(name)
+    return folders.folder_for(checkpoints / embedded.KEY, int(found[1])) if found else None
+
+
+def _as_cosmos(source: Source) -> Source:
+    """Adds what is known of Cosmos's names, and its own average."""
+    source.stored_name = names.in_cosmos(source.weights)
+    if average := names.cosmos_average(source.weights):
+        source.other_averages.append(lambda: source.weights | average)
+    return source
 
 
 def _from_one_file(path: Path) -> Source:
     saved = foreign.load_file(path)
+    if isinstance(saved, dict) and path.parent.name == "model" and path.match("iter_*.pt"):
+        # cosmos-predict2 has a folder for each part of a checkpoint.
+        return _as_cosmos(_beside(saved, _cosmos_state(path.parent.parent, path.name)))
     if not isinstance(saved, dict) or not {"state_dict", "model"} & saved.keys():
-        raise CheckpointError(f"{path} is neither Lightning's checkpoint nor Cosmos's.")
-    if "state_dict" not in saved:
-        if embedded.KEY not in saved:
-            return _beside(saved["model"], _cosmos_state(path))
-        return Source(saved["model"], _verified([saved[embedded.KEY]], path))
+        raise CheckpointError(
+            f"{path} is not a checkpoint of Lightning, Cosmos or timm. Of cosmos-predict2's files, "
+            "name checkpoints/model/iter_N.pt."
+        )
+    if "state_dict" in saved:
+        source = _lightning(saved, path)
+    elif embedded.KEY in saved:
+        source = _as_cosmos(Source(saved["model"], _verified([saved[embedded.KEY]], path)))
+    else:
+        source = _as_cosmos(_beside(saved["model"], _cosmos_state(path.parent, path.name)))
+    for key in ("state_dict_ema", "model_ema"):  # timm's, and torchvision's.
+        if saved.get(key):
+            source.other_averages.append(partial(_averaged_module, saved[key], source.weights))
+    return source
+
+
+def _averaged_module(state: dict[str, Any], raw: dict[str, Any]) -> dict[str, Any]:
+    """The state of a copy of the model, which may lie in a wrapper as its `module`."""
+    state = _without_wrappers(state)
+    return {
+        name if name in raw else name.removeprefix("module."): value
+        for name, value in state.items()
+        if name in raw or name != "n_averaged"
+    }
+
+
+def _lightning(saved: dict[str, Any], path: Path) -> Source:
     groups = _verified(list(saved.get(embedded.KEY, {}).values()), path)
     raw = saved.get("current_model_state") or saved["state_dict"]  # As WeightAveraging leaves it.
-    others = [saved["state_dict"]] if "current_model_state" in saved else []
-    return Source(raw, groups, lambda: saved.get("optimizer_states", []), other_averages=others)
+    source = Source(raw, groups, lambda: saved.get("optimizer_states", []))
+    nemos = path.with_name(f"{path.stem}-EMA.ckpt")  # NeMo saves its average as a second file.
+    if "current_model_state" in saved or path.name.endswith("-EMA.ckpt"):
+        source.other_averages.append(lambda: _without_wrappers(saved["state_dict"]))
+    elif nemos.is_file():
+        source.other_averages.append(lambda: _from_one_file(nemos).weights)
+    return source
+
+
+def _lightning_deepspeed(folder: Path) -> Source:
+    whole = folder / "checkpoint" / "mp_rank_00_model_states.pt"
+    if not whole.exists():
+        raise CheckpointError(
+            f"{folder} has the weights in ZeRO-3's partitions. Join them with the zero_to_fp32.py "
+            "that DeepSpeed put there."
+        )
+    saved = foreign.load_file(whole)
+    return _lightning({**saved, "state_dict": saved["module"]}, folder)
 
 
 def _verified(states: list[dict[str, Any]], path: Path) -> list[dict[str, Any]]:
@@ -135,6 +197,7 @@ def _hf_files(folder: Path) -> list[Path]:
         "model.safetensors",
         "pytorch_model.bin",
         "adapter_model.safetensors",
+        "adapter_model.bin",
         "pytorch_model_fsdp.bin",
     ):
         if (index := folder / f"{name}.index.json").exists():
@@ -145,9 +208,25 @@ def _hf_files(folder: Path) -> list[Path]:
     return []
 
 
-def _hugging_face(folder: Path) -> Source:
+def _is_hugging_faces(folder: Path) -> bool:
+    if (folder / "trainer_state.json").exists():
+        return True
+    return (folder / embedded.KEY).is_dir() and bool(_hf_files(folder) or _adapters_in(folder))
+
+
+def _adapters_in(folder: Path) -> list[Path]:
+    """peft gives each adapter a folder, but for the one named "default"."""
+    return sorted(each.parent for each in folder.glob(f"*/{_ADAPTER_CONFIG}"))
+
+
+def _hugging_face(folder: Path, adapter: Path | None = None) -> Source:
+    if adapter is None and not _hf_files(folder) and (adapters := _adapters_in(folder)):
+        if len(adapters) > 1:
+            raise CheckpointError(f"{folder} has several adapters. Name one, as in {adapters[0]}.")
+        adapter = adapters[0]
     weights: dict[str, Any] = {}
-    for path in _hf_files(folder):
+    files = _hf_files(adapter or folder)
+    for path in files:
         if path.suffix == ".bin":
             weights |= foreign.load_file(path)
         elif find_spec("safetensors") is None:
@@ -159,7 +238,22 @@ def _hugging_face(folder: Path) -> Source:
     source = _beside(weights, next(iter(folders.checkpoints_in(folder / embedded.KEY)), None))
     if (optimizer := folder / "optimizer.pt").exists():
         source.optimizers = lambda: [foreign.load_file(optimizer)]
+    if files and files[0].name.startswith("adapter_"):
+        name = "default" if adapter is None else adapter.name
+        source.stored_name = names.in_adapter(name, source.weights)
+    else:
+        source.weights = _with_tied(source.weights, source.model_names)
     return source
+
+
+def _with_tied(weights: dict[str, Any], first_names: dict[str, str]) -> dict[str, Any]:
+    """Gives a tied tensor all of its names. A safetensors file has only one, and any one."""
+    by_first = {first_names[name]: value for name, value in weights.items() if name in first_names}
+    return weights | {
+        name: by_first[first]
+        for name, first in first_names.items()
+        if first in by_first and name not in weights
+    }
 
 
 def _olmo_core(folder: Path) -> Source:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -21,7 +20,6 @@ from corehooks._files import local_path
 from corehooks.weights import _ema_state
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
-_ADAPTER = re.compile(r"\.(modules_to_save\.)?default(?=\.|$)")  # peft leaves it out of its files.
 
 
 def read_weights(
@@ -33,11 +31,12 @@ def read_weights(
 ) -> dict[str, Any]:
     """A state dict on the CPU, read without the model's code or its ranks.
 
-    The checkpoint may be `Trainer`'s, Lightning's, Hugging Face's, OLMo-core's or Cosmos's.
+    The checkpoint may be `Trainer`'s, Lightning's, Hugging Face's, OLMo-core's, Cosmos's or timm's.
 
     Args:
         path: One checkpoint, or a folder of numbered ones for its newest.
-        ema: The number of an average, counted through all callbacks. By default, the raw weights.
+        ema: The number of an average, counted through all callbacks and then the trainer's own.
+            By default, the raw weights.
         masters: The fp32 master weights, in place of the raw weights that are rounded from them.
         dtype: What to cast the floating-point tensors to. By default, as they were saved.
     """
@@ -112,7 +111,7 @@ def _average(source: Source, index: int) -> dict[str, Any]:
     if index >= count:
         raise CheckpointError(f"there is no average {index}: choose from 0 to {count - 1}.")
     if index >= len(ours):
-        return source.other_averages[index - len(ours)]
+        return source.other_averages[index - len(ours)]()
     if not ours[index][0]:
         raise CheckpointError(f"average {index} had not started yet. Choose another.")
     if not ours[index][0]["num_updates"]:
@@ -123,14 +122,22 @@ def _average(source: Source, index: int) -> dict[str, Any]:
 
 
 def _overlaid(source: Source, others: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The source's weights with `others`, which go by the model's names, in their places."""
     weights, own = source.weights, source.model_names
-    renamed = {name if name in weights else _ADAPTER.sub("", name): t for name, t in others.items()}
-    # Some files hold a tied weight under only one of its names, and an adapter's has no buffer.
-    placed = {id(tensor) for name, tensor in renamed.items() if name in weights}
-    adapter = renamed.keys() != others.keys()
-    strays = [
-        n for n, t in others.items() if id(t) not in placed and (_ADAPTER.search(n) or not adapter)
-    ]
+    keys = {name: name if name in weights else source.stored_name(name) for name in others}
+    renamed = {
+        key: others[name]
+        for name, key in keys.items()
+        if key in weights and (key == name or weights[key].shape == others[name].shape)
+    }
+    # Some files hold a tied weight under only one of its names.
+    placed = set(map(id, renamed.values()))
+    strays = [name for name, key in keys.items() if key and id(others[name]) not in placed]
+    if others and not (renamed or strays):
+        raise CheckpointError(
+            f"these weights have none of the tensors that trained, such as {next(iter(others))}. "
+            "If the checkpoint has several adapters, name the folder of the one that trained."
+        )
     # Hugging Face renames or splits some models' tensors in its files. Use the model's own names.
     if strays and others.keys() <= own.keys() <= others.keys() | weights.keys():
         return {name: others[name] if name in others else weights[name] for name in own}

@@ -209,9 +209,9 @@ class Bridge(Generic[M]):
         state["callbacks"] = self._group.state_dict()
         state["run"] = self._pins.token
         if any(map(followers_of, optimizers)):  # So that an export can name the masters.
-            model = _modules.plain_state(self._model)
-            state["optimized"] = [optimized_names(optimizer, model) for optimizer in optimizers]
-            state["names"] = _modules.first_names(model)
+            tensors = _modules.live_tensors(self._model)
+            state["optimized"] = [optimized_names(optimizer, tensors) for optimizer in optimizers]
+            state["names"] = _modules.first_names(_modules.plain_state(self._model))
         return state
 
     def _restore(self, state: Mapping[str, Any] | None, iteration: int, path: object) -> None:

@@ -308,8 +308,8 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
             self._saving_to = folder
             self._start_save(iteration)
             state = self._gather_state([self._optimizer])
-            # Its files may have other names, which an export must know.
-            if self._averagings() and "names" not in state:
+            # Its files may have other names, and lack tied ones, which an export must know.
+            if "names" not in state:
                 state["names"] = _modules.first_names(_modules.plain_state(self._model))
             if not self._trainer.args.save_only_model:
                 _storage.write_folder(

@@ -14,6 +14,7 @@ from corehooks._optimizers import master_pairs
 from corehooks.bridges.hf import HFBridge
 from corehooks.bridges.lightning import LightningBridge
 from corehooks.callbacks import BestCheckpointCallback, EMACallback
+from corehooks.cli import main
 from tests.bridges.test_hf import Model, arguments, build
 from tests.bridges.test_lightning import QUIET, Module, loader
 from tests.helpers import assert_same, perturb
@@ -95,8 +96,22 @@ def test_hugging_faces_export_of_tensors_that_it_ties_renames_or_splits(tmp_path
         (read_weights(tmp_path, 0), averaging.ema.model_state_dict()),
         (read_weights(tmp_path, masters=True), masters_of(model, trainer.optimizer)),
     ):
-        assert expected.keys() - found.keys() == ({"lm_head.weight"} if kind == "llama" else set())
-        assert_same(found, {name: expected[name] for name in found})
+        assert_same(found, dict(expected))
+        AutoModelForCausalLM.from_config(config).load_state_dict(found)
+
+
+def test_gpt2s_tied_head_is_exported_and_stays_tied(tmp_path):
+    config = AutoConfig.for_model("gpt2", vocab_size=32, n_embd=16, n_layer=1, n_head=2)
+    model, averaging = AutoModelForCausalLM.from_config(config), EMACallback(0.9)
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(32, (16, 8))]
+    args = arguments(tmp_path, max_steps=2, eval_strategy="no")
+    Trainer(model, args, train_dataset=data, callbacks=[HFBridge([averaging])]).train()
+    assert_same(read_weights(tmp_path), dict(model.state_dict()))
+    config.save_pretrained(out := tmp_path / "averaged")
+    assert main(["export", str(tmp_path), str(out / "model.safetensors"), "--ema"]) == 0
+    loaded = AutoModelForCausalLM.from_pretrained(out)
+    assert loaded.lm_head.weight is loaded.transformer.wte.weight
+    assert_same(dict(loaded.state_dict()), dict(averaging.ema.model_state_dict()))
 
 
 def test_a_second_run_in_the_folder_leaves_the_first_ones_best_alone(tmp_path):

@@ -109,10 +109,12 @@ def lightning_deepspeed(folder):
             (folder / "step=6.ckpt").rename(folder / "away") if RANK == 0 else None
             torch.distributed.barrier()
         settings = {"strategy": strategy, "devices": 2, "use_distributed_sampler": False}
-        test_lightning.fit(folder, LightningBridge(callbacks), batches=6, **settings)
+        trainer = test_lightning.fit(folder, LightningBridge(callbacks), batches=6, **settings)
+        trainer.save_checkpoint(folder / "last.ckpt")
 
     without_compiling()
-    check(train)
+    average = check(train)
+    assert_same(read_weights(folder / "last.ckpt", 0), average)
 
 
 def hf_fsdp2(folder):

@@ -1,5 +1,6 @@
 import itertools
 import sys
+from argparse import Namespace
 
 import pytest
 import torch
@@ -117,3 +118,23 @@ def test_masters_and_another_dtype(tmp_path, masters):
     assert_same(exported["body.0.weight"], state["optimizer"][1]["master_weight"])
     assert exported["second.weight"].data_ptr() == exported["first.weight"].data_ptr()
     assert_same(read_weights(tmp_path, masters=True, dtype="BF16"), state["model"])
+
+
+def test_the_averages_that_other_trainers_leave_in_their_files(tmp_path):
+    raw, average = ({"net.weight": torch.full([2], value)} for value in (1.0, 2.0))
+    value, model = average["net.weight"], tmp_path / "checkpoints/model"
+    wrapped = {"n_averaged": torch.tensor(3), "module.net.weight": value}
+    files = {
+        "torchvision.pth": {"model": raw, "model_ema": wrapped},
+        "timm.pth.tar": {"state_dict": raw, "state_dict_ema": average, "args": Namespace(lr=1)},
+        "nemo.ckpt": {"state_dict": raw},
+        "nemo-EMA.ckpt": {"state_dict": average},
+        "iter_000000001.pt": {"model": raw | {"ema.net-weight": value}},
+        "checkpoints/model/iter_000000001.pt": raw | {"net_ema.weight": value},
+    }
+    model.mkdir(parents=True)
+    for name, content in files.items():
+        torch.save(content, tmp_path / name)
+    for name in (*files, "checkpoints"):
+        assert_same(read_weights(tmp_path / name, 0)["net.weight"], value)
+    assert_same(read_weights(tmp_path / "nemo.ckpt"), raw)
