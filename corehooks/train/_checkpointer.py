@@ -11,7 +11,7 @@ from typing import Any
 
 from typing_extensions import Self
 
-from corehooks import _checks, _ranks
+from corehooks import _checks, _random, _ranks
 from corehooks._checkpoint import folders
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.manifest import MANIFEST
@@ -20,7 +20,7 @@ from corehooks._files import local_path
 from corehooks.core._dispatch import note_failure
 from corehooks.core.group import roster_of
 from corehooks.core.run import Requests
-from corehooks.train import _random, _state
+from corehooks.train import _state
 from corehooks.train._loop import Loop
 
 
@@ -48,7 +48,7 @@ class SavePolicy:
 class Checkpointer:
     """Leaving its block waits for a save that is still being written."""
 
-    def __init__(self, loop: Loop, policy: SavePolicy) -> None:
+    def __init__(self, loop: Loop, policy: SavePolicy, claim: object = None) -> None:
         self._loop, self._policy = loop, policy
         self._group, self._run = loop.group, loop.group.run
         self._directory = policy.folder()

@@ -15,10 +15,9 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from corehooks import _modules
+from corehooks import _modules, _random
 from corehooks._optimizers import has_modes, leaf_optimizers
 from corehooks.core.group import CallbackGroup
-from corehooks.train import _random
 from corehooks.train._data import END, Stream, to_device
 from corehooks.train._workers import forget_workers, iterate
 

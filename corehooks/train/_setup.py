@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -15,13 +14,6 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from corehooks._stand_ins import ConstantSchedule
 from corehooks._tensors import is_dtensor
-
-
-def device_of(model: nn.Module) -> torch.device:
-    first = next(itertools.chain(model.parameters(), model.buffers()), None)
-    if is_dtensor(first):  # FSDP2 may keep the shards on the CPU, and compute on the GPU.
-        return torch.empty(0, device=first.device_mesh.device_type).device
-    return torch.device("cpu") if first is None else first.device
 
 
 def build_optimizer(given: Optimizer | Callable[..., Optimizer], model: nn.Module) -> Optimizer:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from corehooks import _checks, _modules, _ranks
+from corehooks import _checks, _modules, _random, _ranks
 from corehooks._checkpoint import folders
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.store import Snapshot
@@ -22,7 +22,6 @@ from corehooks._optimizers import (
     optimized_names,
 )
 from corehooks._tensors import is_finite, local, shard_for, sharded_like
-from corehooks.train import _random
 from corehooks.train._loop import Loop
 
 _TELLING = {"betas", "momentum", "alpha", "rho", "lr_decay"}

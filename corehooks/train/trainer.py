@@ -16,7 +16,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from corehooks import _checks, _modules, _ranks
+from corehooks import _checks, _modules, _random, _ranks
 from corehooks._checkpoint.lock import claimed
 from corehooks._metrics.standard import first_dimension
 from corehooks.core.group import CallbackGroup, Callbacks
@@ -119,7 +119,7 @@ class Trainer(Generic[M]):
         if self._validation_iter and val_loader is None:
             raise ValueError("validation_iter is set, but fit() got no val_loader.")
         _setup.warn_of_lossy_accumulation(model, self.run.grad_accum_iter)
-        device = _setup.device_of(model)
+        device = _random.device_of(model)
         stream = Stream(train_loader, device)
         scaler = grad_scaler or GradScaler(device.type, enabled=self._autocast == torch.float16)
         self.interrupted, self.run.iteration = False, 0

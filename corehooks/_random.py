@@ -2,11 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 import sys
 from typing import Any
 
 import torch
+from torch import nn
+
+from corehooks._tensors import is_dtensor
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Where the model computes, and so whose generator it draws from."""
+    first = next(itertools.chain(model.parameters(), model.buffers()), None)
+    if is_dtensor(first):  # FSDP2 may keep the shards on the CPU, and compute on the GPU.
+        return torch.empty(0, device=first.device_mesh.device_type).device
+    return torch.device("cpu") if first is None else first.device
 
 
 def get_state(device: torch.device) -> dict[str, Any]:
