@@ -18,6 +18,25 @@ def followers_of(optimizer: object) -> Any:
     return getattr(optimizer, "__dict__", {}).get("__corehooks_followers__")
 
 
+def is_ours(optimizer: object) -> bool:
+    """Whether it is one of our optimizers. Lightning's wrapper of one has its class, and is not."""
+    return followers_of(optimizer) is not None
+
+
+def scale_of(scaler: Any) -> Tensor | None:
+    """A GradScaler's scale, or None if it does not scale. `get_scale` would wait for the GPU."""
+    if scaler is None or not scaler.is_enabled():
+        return None
+    scale: Tensor | None = scaler._get_scale_async()
+    return scale
+
+
+def is_unscaled(scaler: Any, optimizer: Any) -> bool:
+    """Whether `unscale_` was called in this step. The scaler has no public way to ask."""
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return state is not None and state["stage"].name == "UNSCALED"
+
+
 def leaf_optimizers(optimizer: Any) -> Iterator[Any]:
     """The optimizer itself, or those in a container or behind a host's wrapper."""
     if followers_of(optimizer):

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corehooks._optimizers import followers_of, is_deepspeeds, leaf_optimizers
-from corehooks.callbacks._scaling import scale_of
+from corehooks._optimizers import followers_of, is_deepspeeds, leaf_optimizers, scale_of
 from corehooks.weights._averager import Averager
 from corehooks.weights._followers import Ticket
 from corehooks.weights._verdict import Verdict

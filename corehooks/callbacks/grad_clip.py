@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from corehooks import _checks
-from corehooks._optimizers import is_deepspeeds, leaf_optimizers
+from corehooks._optimizers import is_deepspeeds, is_unscaled, leaf_optimizers, scale_of
 from corehooks._tensors import placed_like
 from corehooks.callbacks import _priorities
 from corehooks.callbacks._attached import Attached
-from corehooks.callbacks._scaling import is_unscaled, scale_of
 from corehooks.weights._norm import clip_factor, scale_gradients, total_norm
 
 

@@ -8,11 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from corehooks import _checks, _modules
-from corehooks._optimizers import leaf_optimizers
+from corehooks._optimizers import is_unscaled, leaf_optimizers, scale_of
 from corehooks._tensors import placed_like
 from corehooks.callbacks import _priorities
 from corehooks.callbacks._attached import Attached
-from corehooks.callbacks._scaling import is_unscaled, scale_of
 from corehooks.weights._norm import norms_of
 
 

@@ -20,6 +20,10 @@ FORMAT_KEY, FORMAT = "master_weight_format", 1
 
 
 class OptimizerWithMasters(Optimizer):
+    @property
+    def _last_skipped(self) -> Tensor | None:
+        return vars(self)["__corehooks_followers__"].skipped  # type: ignore[no-any-return]
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Also takes the state of a plain optimizer. No parameter is written, so the model may be
         loaded before or after.

@@ -12,7 +12,7 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from corehooks import _checks
+from corehooks import _checks, _step
 from corehooks._optimizers import Pairs
 from corehooks._tensors import (
     address,
@@ -201,6 +201,7 @@ class FusedAdamW(OptimizerWithMasters):
         """What the gradients are multiplied by, and whether to skip. Both stay on the device."""
         found_inf = getattr(self, "found_inf", None)  # A plain 0 if there was no gradient.
         skip = found_inf if isinstance(found_inf, Tensor) else None
+        skip = _step.any_of([skip, _step.take_request(self)])
         if norm is not None:
             if self.max_grad_norm is not None and self.max_grad_norm < float("inf"):
                 factor = factor.to(norm.device) if isinstance(factor, Tensor) else factor

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from corehooks import _step
 from corehooks._optimizers import Pairs
 from corehooks._tensors import address, local
 from corehooks.ops._pass import Pass
@@ -128,6 +129,7 @@ class MasterWeightOptimizer(OptimizerWithMasters):
         refuse_to_step_an_average(self._parameters)
         self._refresh()
         evaluations = 0
+        skip: Tensor | None = None
 
         def evaluate() -> float:
             nonlocal evaluations
@@ -140,18 +142,27 @@ class MasterWeightOptimizer(OptimizerWithMasters):
             loss = closure()
             self._make_groups(_QuietGroup)
             self._upcast_all()
+            pass_on_request()
             return loss
 
+        def pass_on_request() -> None:
+            nonlocal skip
+            if (flag := _step.take_request(self)) is not None:
+                skip = flag
+                self._quietly(_step.request_skip, self._inner, flag)
+
         self._upcast_all()
+        pass_on_request()
         self._has_stepped = True
         try:
             loss: float | None = self._quietly(
                 self._inner.step, *[evaluate] * (closure is not None)
             )
         finally:
+            _step.forget_request(self._inner)
             _gradients.give_back(self._pairs.values(), with_values=True)
         try:
-            step = self.__corehooks_followers__.begin()
+            step = self.__corehooks_followers__.begin(skip)
             step.add(COPY, list(self._pairs), [self._masters, self._parameters])
             step.run()
         except BaseException:
