@@ -39,7 +39,7 @@ def build_callbacks(config: Mapping[Any, Any] | Sequence[Any] | None) -> dict[st
     named = isinstance(config, Mapping)
     entries = dict(config.items() if isinstance(config, Mapping) else enumerate(config))
     entries = {key: plain(entry) for key, entry in entries.items()}
-    builder, built = _Builder(entries), dict[str, Any]()
+    builder, built, numbers = _Builder(entries), dict[str, Any](), dict[str, int]()
     for key, entry in entries.items():
         where = f"Callback {key!r}"
         if entry is None or entry is False:
@@ -51,7 +51,7 @@ def build_callbacks(config: Mapping[Any, Any] | Sequence[Any] | None) -> dict[st
             hint = f" Write {_TARGET!r} in place of {close[0]!r}." if close else ""
             raise CallbackError(f"{where} has no {_TARGET}.{hint}")
         if (callback := builder.entry(key)) is not None:
-            built[str(key) if named else free_name(callback, built)] = callback
+            built[str(key) if named else free_name(callback, built, numbers)] = callback
     return built
 
 

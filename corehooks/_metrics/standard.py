@@ -60,22 +60,8 @@ def _first_dimension(batch: Any) -> int | None:
     return None
 
 
-class RankCheck:
-    """Part of every group: turns a hang at the first logging step into an error at the start."""
-
-    priority = math.inf
-
-    def __init__(self, metrics: StandardMetrics) -> None:
-        self._metrics = metrics
-
-    def on_train_start(self, model: object, iteration: int = 0) -> None:
-        run, logs = self._metrics.run, self._metrics.store.enabled
-        kind = f"one that logs every {run.logging_iter} steps" if logs else "none"
-        _ranks.agree(run, "their metric listeners", kind, _ranks.SAME_CALLBACKS)
-
-
 class StandardMetrics:
-    """The one owner of a group's metrics."""
+    """Listens to a group's hooks, records the standard metrics, and logs all metrics when due."""
 
     # Timers enclose no callback, and logging comes after all of them.
     priority: ClassVar[dict[str, float]] = {
@@ -106,33 +92,16 @@ class StandardMetrics:
         ),
     }
 
-    def __init__(self, run: Settings, group: Loggers, store: Metrics | None = None) -> None:
-        self.run, self._group, self.store = run, group, store or Metrics()
-        self._heard = self.store.enabled
+    def __init__(self, run: Settings, group: Loggers) -> None:
+        self.run, self._group, self.store = run, group, Metrics()
+        self.trainer_logger: Callable[[dict[str, float]], None] | None = None
+        """Takes the metrics in place of the group, for a trainer that logs them itself."""
         self._seconds: dict[str, float] = {}
         self._steps = 0
         self._section_start = self._pause_start = 0.0
         self._step_start: float | None = None
         self._saw_batch = False
         self._grad_scaler: Any = None
-        self._host_logger: Callable[[dict[str, float]], None] | None = None
-
-    @property
-    def heard(self) -> bool:
-        """Whether a callback listens to metrics. If nobody does, none are recorded."""
-        return self._heard
-
-    @heard.setter
-    def heard(self, heard: bool) -> None:
-        self._heard, self.store.enabled = heard, heard or self._host_logger is not None
-
-    @property
-    def host_logger(self) -> Callable[[dict[str, float]], None] | None:
-        return self._host_logger
-
-    @host_logger.setter
-    def host_logger(self, logger: Callable[[dict[str, float]], None] | None) -> None:
-        self._host_logger, self.store.enabled = logger, self._heard or logger is not None
 
     def on_train_start(self, model: Any, iteration: int) -> None:
         self._step_start = perf_counter()
@@ -233,7 +202,10 @@ class StandardMetrics:
         self.log(iteration)
 
     def log(self, iteration: int) -> set[str]:
-        """Every rank makes the same collectives, whatever it has recorded. Returns the names."""
+        """Reduces the metrics over the ranks, logs them, and returns their names.
+
+        Every rank makes the same collectives, whatever it has recorded.
+        """
         totals = self.store.take()
         if norm := totals.pop(_OPTIMIZERS_NORM, None):  # A callback's is from before its own clip.
             totals.setdefault("optim/grad_norm", norm)
@@ -251,8 +223,8 @@ class StandardMetrics:
         return names
 
     def _emit(self, metrics: dict[str, float], iteration: int) -> None:
-        if self.host_logger:
-            self.host_logger(metrics)
+        if self.trainer_logger:
+            self.trainer_logger(metrics)
         else:
             metrics = {"iteration": iteration, **metrics}
             self._group.on_before_log_metrics(metrics, iteration)

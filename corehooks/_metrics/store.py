@@ -31,19 +31,19 @@ class _Total:
     def add(self, value: float | Tensor, weight: float | Tensor = 1) -> None:
         if isinstance(value, Tensor):
             if isinstance(weight, Tensor):
-                total = self._beside(weight if value.is_cpu else value)
+                total = self._tensor_for(weight if value.is_cpu else value)
                 total.add_(torch.where(weight != 0, value.to(total.dtype) * weight, 0))
             else:
-                self._beside(value).add_(value, alpha=weight)
+                self._tensor_for(value).add_(value, alpha=weight)
         elif isinstance(weight, Tensor):
-            total = self._beside(weight)
+            total = self._tensor_for(weight)
             total.add_(torch.where(weight != 0, weight.to(total.dtype) * value, 0))
         else:
             self.number += value * weight
 
     def raise_to(self, value: float | Tensor) -> None:
         if isinstance(value, Tensor):
-            total = self._beside(value, -math.inf)
+            total = self._tensor_for(value, -math.inf)
             torch.maximum(total, value, out=total)
         else:
             self.number = _largest([self.number, value])
@@ -51,11 +51,12 @@ class _Total:
     def set(self, value: float | Tensor) -> None:
         if isinstance(value, Tensor):
             self.number = 0.0
-            self._beside(value).copy_(value)
+            self._tensor_for(value).copy_(value)
         else:
             self.number, self.tensor = value, None
 
-    def _beside(self, value: Tensor, start: float = 0.0) -> Tensor:
+    def _tensor_for(self, value: Tensor, start: float = 0.0) -> Tensor:
+        """The tensor part of the total, made on first use on the device of `value`."""
         if self.tensor is None or (self.tensor.is_cpu and not value.is_cpu):
             dtype = torch.float32 if value.is_mps else torch.float64
             start = start if self.tensor is None else self.tensor.item()
@@ -65,13 +66,12 @@ class _Total:
 
 
 class Metrics:
+    """What one rank has recorded since the metrics were last logged."""
+
     def __init__(self) -> None:
-        self.enabled = False  # Only if someone listens.
         self._series: dict[str, tuple[str, _Total, _Total]] = {}
 
     def record(self, name: str, value: Any, weight: Any = 1, reduce: str = "mean") -> None:
-        if not self.enabled:
-            return
         value, weight = _scalar(name, value), _scalar(name, weight)
         _, total, weights = self._entry(name, reduce)
         if reduce == "last":
@@ -83,7 +83,7 @@ class Metrics:
             weights.add(weight)
 
     def record_ratio(self, name: str, numerator: Any, denominator: Any) -> None:
-        """For a mean that is exact however its terms are spread over batches and ranks."""
+        """Adds terms to a mean, which is exact however they are spread over batches and ranks."""
         _, total, weights = self._entry(name, "mean")
         total.add(_scalar(name, numerator))
         weights.add(_scalar(name, denominator))
@@ -91,9 +91,19 @@ class Metrics:
     def __contains__(self, name: str) -> bool:
         return name in self._series
 
+    def add_totals(self, totals: Totals) -> None:
+        """Goes on from what `totals()` gave."""
+        for name, (reduce, total, weight) in totals.items():
+            self._series[name] = reduce, _Total(total), _Total(weight)
+
     def take(self) -> Totals:
-        """Reads and resets everything, with one transfer from each device."""
-        series, self._series = self._series, {}
+        """Reads and resets everything."""
+        totals, self._series = self.totals(), {}
+        return totals
+
+    def totals(self) -> Totals:
+        """Reads everything, with one transfer from each device."""
+        series = self._series
         by_device: dict[torch.device, list[tuple[str, _Total, Tensor]]] = {}
         for reduce, *totals in series.values():
             for total in totals:
@@ -105,7 +115,7 @@ class Metrics:
             values = torch.stack([tensor for _, _, tensor in entries]).tolist()
             for (reduce, total, _), value in zip(entries, values, strict=True):
                 both = [total.number, value]
-                total.number = _largest(both) if reduce == "max" else sum(both)
+                total.number, total.tensor = _largest(both) if reduce == "max" else sum(both), None
         return {name: (how, total.number, w.number) for name, (how, total, w) in series.items()}
 
     def _entry(self, name: str, reduce: str) -> tuple[str, _Total, _Total]:

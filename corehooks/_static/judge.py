@@ -15,7 +15,13 @@ from mypy.types import CallableType, Instance, Type, get_proper_type
 
 from corehooks import _checks
 from corehooks._static import syntax
-from corehooks.core._contract import HOOKS, STATE_METHODS, Misfit, fit, misspelling
+from corehooks.core._contract import (
+    HOOKS,
+    STATE_METHODS,
+    SignatureMismatch,
+    match_signature,
+    misspelling,
+)
 
 ANY = types.AnyType(types.TypeOfAny.special_form)
 CALLBACK = "corehooks.core.hooks.Callback"
@@ -139,9 +145,9 @@ class Judge:
             for index, (each, kind) in enumerate(zip(found.arg_names, found.arg_kinds, strict=True))
         ]
         try:
-            by_position = fit(name, names, parameters)
-        except Misfit as misfit:
-            return str(misfit)
+            by_position = match_signature(name, names, parameters)
+        except SignatureMismatch as mismatch:
+            return str(mismatch)
         for index, (parameter, passed) in enumerate(zip(names, expected.arg_types, strict=True)):
             if index < by_position:
                 formal = found.argument_by_position(index)

@@ -7,8 +7,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from corehooks import _checks
-from corehooks.core._contract import Misfit
-from corehooks.core.check import CallbackError, refuse_deferred_body
+from corehooks.core._contract import SignatureMismatch
+from corehooks.core.check import CallbackError, refuse_async_or_generator
 
 MODEL, RUN = "model", "run"
 _ALIASES = {
@@ -37,13 +37,13 @@ class Binding:
         self._function = function
         try:
             if not callable(function):
-                raise Misfit(f"is {function!r}, which cannot be called")
-            refuse_deferred_body(function)
+                raise SignatureMismatch(f"is {function!r}, which cannot be called")
+            refuse_async_or_generator(function)
             self._bind([_ALIASES.get(name, name) for name in own], elsewhere)
-        except Misfit as misfit:
+        except SignatureMismatch as mismatch:
             offered = ", ".join(dict.fromkeys([MODEL, RUN, *(_ALIASES.get(n, n) for n in own)]))
             raise CallbackError(
-                f"The function for {hook} {misfit}. It can ask for: {offered}."
+                f"The function for {hook} {mismatch}. It can ask for: {offered}."
             ) from None
 
     @property
@@ -58,7 +58,7 @@ class Binding:
         try:
             parameters = list(inspect.signature(self._function).parameters.values())
         except ValueError:
-            raise Misfit("has no signature to read. Wrap it in a lambda") from None
+            raise SignatureMismatch("has no signature to read. Wrap it in a lambda") from None
         named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         offered = {**{name: name for name in own}, **_ALIASES}
         fixed = getattr(self._function, "keywords", ())  # Those of a functools.partial.
@@ -71,7 +71,7 @@ class Binding:
         unknown = [name for name in required if name not in sources]
         for name in unknown:
             if name.lower() in elsewhere or _checks.nearest(name.lower(), own, cutoff=0.85):
-                raise Misfit(f"asks for {name!r}, which this hook does not have")
+                raise SignatureMismatch(f"asks for {name!r}, which this hook does not have")
         taken = set(sources.values())
         if len(unknown) == 1 and MODEL not in taken:
             sources[unknown[0]] = MODEL
@@ -80,7 +80,7 @@ class Binding:
         elif len(required) == 2 and unknown == required[:1] and RUN not in taken:
             sources[unknown[0]] = RUN
         elif unknown:
-            raise Misfit(f"requires {unknown[-1]!r}, and nothing is left to pass for it")
+            raise SignatureMismatch(f"requires {unknown[-1]!r}, and nothing is left to pass for it")
 
         by_position = [p for p in named if p.kind is p.POSITIONAL_ONLY]
         self._positional: list[str | inspect.Parameter] = [

@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 import math
+import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 from corehooks import _checks
 from corehooks.callbacks._attached import Attached
+from corehooks.callbacks._watching import warn_if_changed, warn_if_never_scored
 
 _STATE_VERSION = 1
+_DEEPEST = 3  # A bridge keeps a pinned checkpoint at pinned/<run>/<name>, beside the others.
+
+
+def _exists(path: str) -> bool:
+    return "://" in path or os.path.exists(path)
 
 
 class BestCheckpointCallback(Attached):
     """Has the loop save whenever `metric` is among the `keep` best so far, and pins those.
 
     They outlast `keep_last` and resumes, and are deleted once they are beaten. NaN never counts.
+    A resume with another `metric` or `mode` starts a new ranking, and says so.
     """
+
+    # From a load until training starts. Older pickles lack them.
+    _resumed_from: str | None = None
+    _also_pinned_by_user: Sequence[int] = ()
 
     def __init__(
         self, metric: str = "val/loss", keep: int = 1, *, mode: Literal["min", "max"] = "min"
@@ -44,19 +56,27 @@ class BestCheckpointCallback(Attached):
 
     @property
     def path(self) -> str | None:
-        """Where the best checkpoint is, once it is saved and if the trainer says."""
-        return self._paths.get(self._ranking[0][1]) if self._ranking else None
+        """Where the best checkpoint is. None if it is not there, or the trainer does not say."""
+        path = self._paths.get(self._ranking[0][1]) if self._ranking else None
+        return path if path and _exists(path) else None
 
     def on_load_checkpoint_end(
         self, model: Any, iteration: int = 0, checkpoint_path: str | None = None
     ) -> None:
         self._paths.setdefault(iteration, checkpoint_path)  # Its state is older than its path.
+        self._resumed_from = checkpoint_path
 
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
         if iteration == 0:  # Also another fit, as for the next fold or seed.
             self.__corehooks_reset__()
-        self._run.pinned.update(kept for _, kept in self._ranking)
-        self._training = True
+        warn_if_never_scored(self, self._run, self._metric)
+        for kept in self._ranked_iterations():
+            self._run._pinned.take_back(self, kept)
+        self._run.pinned.update(self._also_pinned_by_user)
+        self._set_ranking(self._ranking[: self._keep])
+        if self._resumed_from is not None:
+            self._find_checkpoints(os.path.dirname(self._resumed_from.rstrip("/")))
+        self._resumed_from, self._also_pinned_by_user, self._training = None, (), True
 
     def on_validation_end(self, model: Any, iteration: int = 0) -> None:
         self._validated_at = min(self._validated_at, iteration)
@@ -69,7 +89,7 @@ class BestCheckpointCallback(Attached):
                 f"{_checks.nearest(self._metric, self._known)}"
             )
         value = float(metrics.get(self._metric, math.nan))
-        if not self._training or math.isnan(value) or any(iteration == i for _, i in self._ranking):
+        if not self._training or math.isnan(value) or iteration in self._ranked_iterations():
             return
         ranking = sorted([*self._ranking, (value, iteration)], key=lambda e: self._sign * e[0])
         if (value, iteration) not in ranking[: self._keep]:
@@ -81,9 +101,8 @@ class BestCheckpointCallback(Attached):
                 stacklevel=1,
             )
             return
-        self._run.pinned.difference_update(beaten for _, beaten in ranking[self._keep :])
-        self._ranking = ranking[: self._keep]
-        self._run.pin_checkpoint()
+        self._set_ranking(ranking[: self._keep])
+        self._run._pin_checkpoint_for(self)
 
     def on_save_checkpoint_success(self, iteration: int = 0, elapsed_time: float = 0) -> None:
         paths = {**self._paths, iteration: self._run.last_checkpoint}
@@ -97,16 +116,69 @@ class BestCheckpointCallback(Attached):
         entries = [
             [value, iteration, self._paths.get(iteration)] for value, iteration in self._ranking
         ]
-        return {"version": _STATE_VERSION, "metric": self._metric, "best": entries}
+        shared = self._run._pinned.shared.union(self._also_pinned_by_user)
+        return {
+            "version": _STATE_VERSION,
+            **self._settings(),
+            "best": entries,
+            "also_pinned_by_user": sorted(shared.intersection(self._ranked_iterations())),
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The state of another metric is passed over, and its checkpoints stay."""
+        """Goes on with the saved ranking, unless it is of another metric or mode."""
         _checks.state_version("a BestCheckpointCallback's state", state, _STATE_VERSION)
-        entries = state["best"] if state["metric"] == self._metric else []
-        self._ranking = [(value, iteration) for value, iteration, _ in entries]
+        entries, saved = state["best"], dict(state)
+        if entries and (best := entries[0][0]) != (worst := entries[-1][0]):
+            saved.setdefault("mode", "min" if best < worst else "max")  # Older states do not say.
+        consequence = "it starts a new ranking, and leaves the earlier best checkpoints alone"
+        if entries and warn_if_changed(self, saved, self._settings(), consequence):
+            entries = []
+        self._set_ranking([(value, iteration) for value, iteration, _ in entries])
         self._paths = {iteration: path for _, iteration, path in entries if path}
+        self._also_pinned_by_user = state.get("also_pinned_by_user", ()) if entries else ()
 
     def __corehooks_reset__(self) -> None:
-        self._run.pinned.difference_update(kept for _, kept in self._ranking)
-        self._ranking, self._paths, self._known = [], {}, set()
+        self._set_ranking([])
+        self._paths, self._known, self._also_pinned_by_user = {}, set(), ()
         self._validated_at, self._training = math.inf, False
+
+    # What a bridge may ask of a callback that ranks checkpoints.
+
+    def _ranked_iterations(self) -> list[int]:
+        return [iteration for _, iteration in self._ranking]
+
+    def _checkpoint_moved(self, iteration: int, path: str) -> None:
+        """Takes the lasting path of that iteration's checkpoint."""
+        if iteration in self._ranked_iterations():
+            self._paths[iteration] = path
+
+    def _saved_ranking(self) -> dict[str, Any]:
+        """`state_dict()` without the checkpoints that are still being saved."""
+        state = self.state_dict()
+        return {**state, "best": [entry for entry in state["best"] if entry[2]]}
+
+    def _settings(self) -> dict[str, str]:
+        return {"metric": self._metric, "mode": "min" if self._sign == 1 else "max"}
+
+    def _set_ranking(self, ranking: list[tuple[float, int]]) -> None:
+        """Replaces the ranking, and unpins what is no longer in it."""
+        for beaten in set(self._ranked_iterations()) - {iteration for _, iteration in ranking}:
+            self._run._pinned.unpin_for(self, beaten)
+        self._ranking = ranking
+
+    def _find_checkpoints(self, folder: str) -> None:
+        """Points the paths into the folder that the run resumed from, which may have moved."""
+        for iteration in self._ranked_iterations():
+            if not (saved := self._paths.get(iteration)):
+                continue
+            parts = saved.rstrip("/").split("/")
+            moved = [os.path.join(folder, *parts[-depth:]) for depth in range(_DEEPEST, 0, -1)]
+            found = next(filter(_exists, [*moved, saved]), None)
+            self._paths[iteration] = found or saved
+            if found is None and self._run.rank == 0:
+                warnings.warn(
+                    f"The checkpoint of iteration {iteration}, which was kept for its "
+                    f"{self._metric}, is neither at {saved} nor in {folder}. Its score still "
+                    "counts. Copy it there and resume again to get it back.",
+                    stacklevel=1,
+                )

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from corehooks import _checks
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._console import say
+from corehooks.callbacks._watching import warn_if_changed, warn_if_never_scored
 
 _STATE_VERSION = 1
 
@@ -18,7 +19,13 @@ class EarlyStoppingCallback(Attached):
 
     A change counts if it is above `min_delta`; NaN never does. The metric must have been logged
     by the end of the first validation, or else of the run.
+
+    On a resume, the settings that you pass hold. Another `metric` or `mode` forgets the best value,
+    and another `min_delta` starts the count again. Both give a warning.
     """
+
+    # The settings under which `best` and the count came about. Older states do not say.
+    _counted_with: Mapping[str, Any] | None = None
 
     def __init__(
         self,
@@ -45,6 +52,7 @@ class EarlyStoppingCallback(Attached):
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
         if self._has_run and iteration == 0:  # Another fit, as for the next fold or seed.
             self.__corehooks_reset__()
+        warn_if_never_scored(self, self._run, self._metric)
         self._completed, self._has_run = False, True
         if self._waited >= self._patience:  # Resumed from the checkpoint of its own stop.
             self._stop(iteration)
@@ -55,10 +63,11 @@ class EarlyStoppingCallback(Attached):
     def on_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None:
         self._known.update(metrics)
         if self._metric not in metrics:
-            if iteration >= self._validated_at:  # A host may log earlier steps late.
+            if iteration >= self._validated_at:  # A trainer may log earlier steps late.
                 self._require_metric()
             return
         value = float(metrics[self._metric])
+        self._counted_with = {**self._watched(), "min_delta": self._min_delta}
         best = self._sign * math.inf if self.best is None else self.best
         if self._sign * (best - value) > self._min_delta:
             self.best, self._waited = value, 0
@@ -76,17 +85,29 @@ class EarlyStoppingCallback(Attached):
             self._require_metric()
 
     def state_dict(self) -> dict[str, Any]:
-        """The best value, and how many have come since."""
-        return {"version": _STATE_VERSION, "best": self.best, "waited": self._waited}
+        """The best value, how many have come since, and the settings that they were judged by."""
+        state = {"version": _STATE_VERSION, "best": self.best, "waited": self._waited}
+        return {**state, **(self._counted_with or {})}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Goes on counting from the saved state."""
+        """Goes on counting from the saved state, as far as that fits the settings."""
         _checks.state_version("an EarlyStoppingCallback's state", state, _STATE_VERSION)
         self.best, self._waited = state["best"], state["waited"]
+        self._counted_with = {n: state[n] for n in ("metric", "mode", "min_delta") if n in state}
         self._has_run = False
+        if warn_if_changed(self, state, self._watched(), f"it forgets the best value, {self.best}"):
+            self.__corehooks_reset__()
+        elif self._waited and warn_if_changed(
+            self, state, {"min_delta": self._min_delta}, "its patience starts again"
+        ):
+            self._waited = 0
 
     def __corehooks_reset__(self) -> None:
         self.best, self._waited, self._validated_at = None, 0, math.inf
+        self._counted_with = None
+
+    def _watched(self) -> dict[str, str]:
+        return {"metric": self._metric, "mode": "min" if self._sign == 1 else "max"}
 
     def _require_metric(self) -> None:
         if self.best is None and not self._waited:
@@ -97,6 +118,6 @@ class EarlyStoppingCallback(Attached):
             )
 
     def _stop(self, iteration: int) -> None:
-        self._run.request_stop()
+        self._run.request_stop(f"early stopping: {self._metric} no longer improves")
         if self._run.rank == 0:
             say(f"Iteration {iteration}: stopping, as {self._metric} no longer improves.")

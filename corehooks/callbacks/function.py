@@ -13,6 +13,7 @@ from corehooks.core._contract import CONTRACT_NAMES, HOOKS
 from corehooks.core.check import CallbackError
 from corehooks.core.hooks import Callback
 
+_PICKLE_VERSION = 1
 _BEFORE_THE_MODEL = ("on_attach", "on_optimizer_init_start", "on_optimizer_init_end")
 _FIRST_WITH_THE_MODEL = ("on_load_checkpoint_start", "on_train_start", "on_validation_start")
 
@@ -34,6 +35,28 @@ class FunctionCallback(Callback[Any]):
         **functions: Callable[..., object] | None,
     ) -> None:
         self.priority = priority
+        self._bind(functions)
+
+    def __getstate__(self) -> dict[str, Any]:
+        own = {"_bindings", "_known", "_compiler", *HOOKS}
+        return {
+            "version": _PICKLE_VERSION,
+            "attributes": {name: value for name, value in vars(self).items() if name not in own},
+            "functions": {hook: binding._function for hook, binding in self._bindings.items()},
+            **self._known,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "attributes" not in state:  # The first two releases pickled the attributes as they are.
+            vars(self).update(state)
+            return
+        _checks.state_version("a pickled FunctionCallback", state, _PICKLE_VERSION)
+        vars(self).update(state["attributes"])
+        self._bind(state["functions"])
+        self._known.update({MODEL: state[MODEL], RUN: state[RUN]})
+
+    def _bind(self, functions: Mapping[str, Callable[..., object] | None]) -> None:
+        """Checks the functions, and gives this object a method for each hook that it needs."""
         self._bindings: dict[str, Binding] = {}
         self._known: dict[str, Any] = {MODEL: None, RUN: None}
         self._compiler = Compiler()

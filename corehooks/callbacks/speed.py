@@ -50,7 +50,7 @@ class SpeedMonitorCallback(Attached):
         self._counts: dict[str, Any] = {}
         self._steps, self._start = 0, perf_counter()
         self._paused: float | None = None
-        self.__corehooks_seconds__: dict[str, float] = {}  # The group times callbacks into this.
+        self._seconds: dict[str, float] = {}  # What each callback has taken.
         last = (
             "on_train_start",
             "on_training_step_end",
@@ -64,7 +64,7 @@ class SpeedMonitorCallback(Attached):
 
     def on_train_start(self, model: nn.Module, iteration: int = 0) -> None:
         self._counts, self._steps, self._start = {}, 0, perf_counter()
-        self.__corehooks_seconds__.clear()
+        self._seconds.clear()
 
     def on_training_step_batch_end(
         self, model: nn.Module, data_batch: Any, output_batch: Any, loss: Any, iteration: int = 0
@@ -87,11 +87,24 @@ class SpeedMonitorCallback(Attached):
             record(f"speed/{name}s_per_second", count / seconds, reduce="sum")
             if name in self._shares:
                 record("speed/mfu", count * self._shares[name] / seconds)
-        for name, spent in list(self.__corehooks_seconds__.items()):
+        for name, spent in list(self._seconds.items()):
             record(f"timer/callbacks/{name}", spent / self._steps)
         if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
             record("speed/peak_memory_bytes", torch.cuda.max_memory_allocated(), reduce="max")
         self.on_train_start(model)
+
+    def __corehooks_wrap__(self, owner: str, method: Callable[..., object]) -> Callable[..., None]:
+        """Returns a callback's method with a timer around it. The group calls this."""
+
+        def timed(*args: Any, **kwargs: Any) -> None:
+            start = perf_counter()
+            method(*args, **kwargs)
+            self._seconds[owner] = self._seconds.get(owner, 0.0) + perf_counter() - start
+
+        return timed
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_seconds": {}, **state})  # Older pickles lack it.
 
     def _pause(self, *arguments: Any, **keywords: Any) -> None:
         self._paused = self._paused or perf_counter()

@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
         callbacks = [each for target in arguments.targets for each in _callbacks(target, hooks)]
     failed = 0
     for name, candidate in callbacks:
-        own_hooks = check.known_hooks(getattr(candidate, check.MARK, None)) | hooks
+        own_hooks = check.known_hooks(check.marked_hooks(candidate)) | hooks
         found = _examine(candidate, name, own_hooks)
         problems = found.problems + found.unknown_hooks
         failed += bool(problems)

@@ -18,9 +18,21 @@ STATE_METHODS = ("state_dict", "load_state_dict")
 
 @dataclass(frozen=True)
 class Hook:
+    """A hook's name, its parameters, and the Protocol's method that declares it."""
+
     name: str
     parameters: tuple[str, ...]
     declaration: Callable[..., Any]
+
+    @classmethod
+    def declared_as(cls, name: str, method: Callable[..., Any]) -> Hook:
+        parameters = list(inspect.signature(method).parameters.values())[1:]
+        if any(parameter.kind not in _POSITIONAL for parameter in parameters):
+            raise TypeError(
+                f"{method.__qualname__} cannot be a hook: hooks are called by position, "
+                "so they declare no *args, **kwargs or keyword-only parameters."
+            )
+        return cls(name, tuple(each.name for each in parameters), method)
 
     @property
     def defaults(self) -> tuple[Any, ...]:
@@ -28,7 +40,7 @@ class Hook:
 
     @property
     def effect(self) -> Callable[..., None] | None:
-        """What it does to the Run, if not only to keep `iteration` current."""
+        """The function that updates the Run at this hook, if setting `iteration` is not enough."""
         return getattr(self.declaration, "effect_on_run", None)
 
     @functools.cached_property
@@ -51,43 +63,40 @@ def hooks_of(protocol: type) -> Mapping[str, Hook]:
         for name, member in vars(cls).items():
             public = not name.startswith("_") and name not in STATE_METHODS
             if public and name not in hooks and inspect.isfunction(member):
-                parameters = list(inspect.signature(member).parameters.values())[1:]
-                if any(parameter.kind not in _POSITIONAL for parameter in parameters):
-                    raise TypeError(
-                        f"{cls.__name__}.{name} cannot be a hook: hooks are called by position, "
-                        "so they declare no *args, **kwargs or keyword-only parameters."
-                    )
-                hooks[name] = Hook(name, tuple(each.name for each in parameters), member)
+                hooks[name] = Hook.declared_as(name, member)
     if not hooks:
         raise TypeError(f"{protocol.__name__} declares no hooks. Give it a method for each.")
     return hooks
 
 
 HOOKS = hooks_of(Callback)
+METRIC_HOOKS = ("on_before_log_metrics", "on_log_metrics")
 CONTRACT_NAMES = {parameter for hook in HOOKS.values() for parameter in hook.parameters}
 _SYNONYMS = {"data", "data_batch"}
 _BY_LETTERS = {name.replace("_", ""): name for name in HOOKS}
 
 
-class Misfit(Exception):
+class SignatureMismatch(Exception):
     """Says why a signature cannot take a hook's arguments."""
 
 
-def fit(hook: str, passed: Sequence[str], parameters: Sequence[Parameter]) -> int:
-    """How many of the hook's arguments a method takes by position. The rest go by keyword."""
+def match_signature(hook: str, passed: Sequence[str], parameters: Sequence[Parameter]) -> int:
+    """Checks a method's parameters against a hook's, and returns how many go by position."""
     positional = [each for each in parameters if each.kind in _POSITIONAL]
     keyword_only = [each for each in parameters if each.kind is Parameter.KEYWORD_ONLY]
     keywords = {each.name for each in keyword_only}
     kinds = {each.kind for each in parameters}
     if hook in HOOKS and [each.name for each in positional[:2]] == ["trainer", "pl_module"]:
-        raise Misfit("has the parameters of a Lightning hook, and would get other things in them")
+        raise SignatureMismatch(
+            "has the parameters of a Lightning hook, and would get other things in them"
+        )
     for parameter, expected in zip(positional, passed, strict=False):
         name = parameter.name
         known = name in passed or (hook in HOOKS and name in CONTRACT_NAMES)
         if known and name != expected and {name, expected} != _SYNONYMS:
-            raise Misfit(f"has {name!r} in the place of {expected!r}")
+            raise SignatureMismatch(f"has {name!r} in the place of {expected!r}")
         if expected in keywords:
-            raise Misfit(f"takes {expected!r} twice, also as {name!r}")
+            raise SignatureMismatch(f"takes {expected!r} twice, also as {name!r}")
 
     by_position = min(len(positional), len(passed))
     if Parameter.VAR_POSITIONAL in kinds:
@@ -96,15 +105,15 @@ def fit(hook: str, passed: Sequence[str], parameters: Sequence[Parameter]) -> in
     by_keyword = passed[by_position:]
     extra = positional[by_position:] + [p for p in keyword_only if p.name not in by_keyword]
     if unfilled := [each.name for each in extra if each.default is Parameter.empty]:
-        raise Misfit(f"requires {unfilled[0]!r}, which the hook does not pass")
+        raise SignatureMismatch(f"requires {unfilled[0]!r}, which the hook does not pass")
     untaken = [name for name in by_keyword if name not in keywords]
     if untaken and Parameter.VAR_KEYWORD not in kinds:
-        raise Misfit(f"does not take {untaken[0]!r}")
+        raise SignatureMismatch(f"does not take {untaken[0]!r}")
     return by_position
 
 
 def misspelling(name: str, hooks: Collection[str]) -> str | None:
-    """The complaint about a method whose name looks like a hook's but is none."""
+    """Returns an error message if the name looks like a hook's but is none."""
     if name in hooks or name.startswith("_"):
         return None
     meant = _BY_LETTERS.get(name.replace("train_epoch", "epoch").replace("_", "").lower())

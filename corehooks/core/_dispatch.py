@@ -5,9 +5,7 @@ Only names from Protocols and fixed text reach the generated source; the rest ar
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, MutableMapping, Sequence
-from time import perf_counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from corehooks.core._contract import HOOKS, Hook
@@ -18,12 +16,14 @@ _FIRST_CALL_LINE = 4
 
 
 def compile_hook(hook: Hook, listeners: Sequence[Listener], run: Run) -> Callable[..., None]:
-    def blame(error: BaseException) -> None:
+    """Returns a function that updates the Run, and then calls each listener in order."""
+
+    def name_the_callback(error: BaseException) -> None:
         assert error.__traceback__ is not None
         owner = listeners[error.__traceback__.tb_lineno - _FIRST_CALL_LINE].owner
         add_note(error, f"Raised by callback {owner!r} in {hook.name}.")
 
-    namespace: dict[str, Any] = {"_run": run, "_blame": blame, "_effect": hook.effect}
+    namespace: dict[str, Any] = {"_run": run, "_name": name_the_callback, "_effect": hook.effect}
     parameters = ", ".join(hook.parameters)
     if hook.effect:
         first = f"_effect(_run, {parameters})"
@@ -39,7 +39,7 @@ def compile_hook(hook: Hook, listeners: Sequence[Listener], run: Run) -> Callabl
             positional = hook.parameters[: listener.by_position]
             keywords = [f"{name}={name}" for name in hook.parameters[listener.by_position :]]
             lines.append(f"        _listener_{index}({', '.join([*positional, *keywords])})")
-        lines += ["    except Exception as _error:", "        _blame(_error)", "        raise"]
+        lines += ["    except Exception as _error:", "        _name(_error)", "        raise"]
     exec(compile("\n".join(lines), f"<corehooks {hook.name}>", "exec"), namespace)
     function: Callable[..., None] = namespace[hook.name]
     function.__defaults__ = hook.defaults
@@ -69,27 +69,12 @@ def compile_for_all(hook: Hook, listeners: Sequence[Listener], run: Run) -> Call
     return dispatch
 
 
-def timed(listeners: list[Listener], seconds: MutableMapping[str, float] | None) -> list[Listener]:
-    """Has each add its time to `seconds`, under its owner. Without that, they are as they were."""
-    if seconds is None:
-        return listeners
-
-    def clocked(listener: Listener) -> Listener:
-        def call(*args: Any, **kwargs: Any) -> None:
-            start = perf_counter()
-            listener.method(*args, **kwargs)
-            seconds[listener.owner] = seconds.get(listener.owner, 0.0) + perf_counter() - start
-
-        return dataclasses.replace(listener, method=call)
-
-    return list(map(clocked, listeners))
-
-
 def add_note(error: BaseException, note: str) -> None:
     # BaseException.add_note needs Python 3.11, and fails on a frozen dataclass.
     vars(error)["__notes__"] = [*getattr(error, "__notes__", ()), note]
 
 
 def note_failure(error: BaseException, later: BaseException) -> None:
+    """Adds a note to `error` about one that was raised while it was being handled."""
     if later is not error:
         add_note(error, " ".join([f"Then came {later!r}.", *getattr(later, "__notes__", ())]))

@@ -12,7 +12,15 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
 
 from corehooks import _checks
-from corehooks.core._contract import HOOKS, STATE_METHODS, Hook, Misfit, fit, hooks_of, misspelling
+from corehooks.core._contract import (
+    HOOKS,
+    STATE_METHODS,
+    Hook,
+    SignatureMismatch,
+    hooks_of,
+    match_signature,
+    misspelling,
+)
 from corehooks.core.hooks import CosmosHooks
 
 C = TypeVar("C", bound=type)
@@ -35,6 +43,8 @@ class Listener:
 
 @dataclass
 class Findings:
+    """What `examine` found in one callback."""
+
     listeners: dict[str, Listener] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
     unknown_hooks: list[str] = field(default_factory=list)
@@ -54,7 +64,7 @@ def check_callback(obj: object, require: type | None = None, *, hooks: type | No
 
     `require` is a Protocol whose hooks must all be there; `hooks` is one with your own hooks.
     """
-    known = known_hooks(require, hooks or getattr(obj, MARK, None))
+    known = known_hooks(require, hooks, marked_hooks(obj))
     if not is_builder(obj, known):
         examine(obj, class_name(obj), known, require).raise_any(class_name(obj))
 
@@ -91,10 +101,23 @@ def class_name(obj: object) -> str:
     return obj.__name__ if isinstance(obj, type) else type(obj).__name__
 
 
-def free_name(obj: object, taken: Container[str]) -> str:
-    """Its class's name, with a number after it if that is taken."""
-    numbered = (f"{class_name(obj)}_{number}" for number in itertools.count(2))
-    return next(name for name in itertools.chain([class_name(obj)], numbered) if name not in taken)
+def free_name(obj: object, taken: Container[str], last_numbers: dict[str, int]) -> str:
+    """Returns its class's name, with a number after it if that is taken.
+
+    `last_numbers` remembers where the search ended for each class, so naming many stays linear.
+    """
+    plain = class_name(obj)
+    for number in itertools.count(last_numbers.get(plain, 0) + 1):
+        if (name := plain if number == 1 else f"{plain}_{number}") not in taken:
+            break
+    last_numbers[plain] = number
+    return name
+
+
+def marked_hooks(obj: object) -> type | None:
+    """The Protocol that its class names in `@callback(hooks=)`."""
+    marked: type | None = getattr(obj if isinstance(obj, type) else type(obj), MARK, None)
+    return marked
 
 
 def declared_by(protocol: type) -> Mapping[str, Hook]:
@@ -102,6 +125,7 @@ def declared_by(protocol: type) -> Mapping[str, Hook]:
 
 
 def known_hooks(*protocols: type | None) -> dict[str, Hook]:
+    """The standard hooks, and those that these Protocols add."""
     declared = (declared_by(protocol) for protocol in protocols if protocol is not None)
     return {name: hook for hooks in (*declared, HOOKS) for name, hook in hooks.items()}
 
@@ -109,6 +133,7 @@ def known_hooks(*protocols: type | None) -> dict[str, Hook]:
 def examine(
     obj: object, owner: str, hooks: Mapping[str, Hook], require: type | None = None
 ) -> Findings:
+    """Finds the listeners of `obj`, and collects its problems without raising."""
     found = Findings()
     if isinstance(obj, type):
         found.problems.append(f"it is a class. Pass an instance: {obj.__name__}().")
@@ -123,14 +148,14 @@ def examine(
             continue  # Left out, switched off with None, or the Protocol's own no-op.
         try:
             rank = priority.get(name, 0) if isinstance(priority, Mapping) else priority
-            found.listeners[name] = Listener(owner, method, _fit_method(hook, method), rank)
-        except Misfit as misfit:
-            found.problems.append(f"{name} {misfit}. Expected: def {hook}")
+            found.listeners[name] = Listener(owner, method, _match_method(hook, method), rank)
+        except SignatureMismatch as mismatch:
+            found.problems.append(f"{name} {mismatch}. Expected: def {hook}")
     for name in dir(obj):
         # Looked up statically, since reading a property could have effects.
         if (complaint := misspelling(name, hooks)) and _is_method(obj, name):
-            cure = "If it is a helper, rename it; if it is your own hook, declare it with hooks=."
-            found.unknown_hooks.append(f"{complaint} {cure}")
+            fix = "If it is a helper, rename it; if it is your own hook, declare it with hooks=."
+            found.unknown_hooks.append(f"{complaint} {fix}")
     if not present and not found.unknown_hooks:
         found.problems.append(f"it has no hook at all, such as def {HOOKS['on_train_start']}")
     saves, loads = (callable(getattr(obj, name, None)) for name in STATE_METHODS)
@@ -149,22 +174,22 @@ def _is_method(obj: object, name: str) -> bool:
     return callable(member) or isinstance(member, classmethod | functools.partialmethod)
 
 
-def refuse_deferred_body(function: Callable[..., object]) -> None:
+def refuse_async_or_generator(function: Callable[..., object]) -> None:
     for body in (function, inspect.unwrap(function), type(function).__call__):
         if inspect.iscoroutinefunction(body) or inspect.isasyncgenfunction(body):
-            raise Misfit("is async, so its body would never run")
+            raise SignatureMismatch("is async, so its body would never run")
         if inspect.isgeneratorfunction(body):
-            raise Misfit("is a generator, so its body would never run")
+            raise SignatureMismatch("is a generator, so its body would never run")
 
 
-def _fit_method(hook: Hook, method: Any) -> int:
+def _match_method(hook: Hook, method: Any) -> int:
     if not callable(method):
-        raise Misfit(f"is {method!r}, which cannot be called")
-    refuse_deferred_body(method)
+        raise SignatureMismatch(f"is {method!r}, which cannot be called")
+    refuse_async_or_generator(method)
     if inspect.ismethod(method) and inspect.isfunction(method.__func__):
         code = method.__func__.__code__
         if not code.co_argcount and not code.co_flags & inspect.CO_VARARGS:
-            raise Misfit("does not take 'self'")
+            raise SignatureMismatch("does not take 'self'")
     try:
         parameters = inspect.signature(method, follow_wrapped=False).parameters.values()
         if any(each.kind is each.VAR_POSITIONAL for each in parameters):
@@ -172,7 +197,7 @@ def _fit_method(hook: Hook, method: Any) -> int:
             parameters = inspect.signature(method).parameters.values()
     except ValueError:  # Some built-ins have no signature.
         return len(hook.parameters)
-    return fit(hook.name, hook.parameters, list(parameters))
+    return match_signature(hook.name, hook.parameters, list(parameters))
 
 
 def _priority_problems(priority: object, hooks: Mapping[str, Hook]) -> list[str]:

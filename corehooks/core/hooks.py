@@ -24,8 +24,8 @@ M = TypeVar("M", contravariant=True, default=Any)
 F = TypeVar("F", bound=Callable[..., None])
 
 
-def _on_the_run(effect: Callable[..., None]) -> Callable[[F], F]:
-    """Any other hook that has an `iteration` makes that the Run's."""
+def _updates_run(effect: Callable[..., None]) -> Callable[[F], F]:
+    """Declares how a hook updates the Run. By default, its `iteration` becomes the Run's."""
 
     def declare(hook: F) -> F:
         vars(hook)["effect_on_run"] = effect
@@ -34,11 +34,11 @@ def _on_the_run(effect: Callable[..., None]) -> Callable[[F], F]:
     return declare
 
 
-def _starts(run: Run, model: object, iteration: int, path: str | None = None) -> None:
+def _set_start(run: Run, model: object, iteration: int, path: str | None = None) -> None:
     run.iteration, run.last_checkpoint = iteration, path or run.last_checkpoint
 
 
-def _may_come_late(run: Run, metrics: object, iteration: int) -> None:
+def _never_go_back(run: Run, metrics: object, iteration: int) -> None:
     run.iteration = max(run.iteration, iteration)
 
 
@@ -55,7 +55,7 @@ class OnOptimizerInitEnd(Protocol):
 
 
 class OnTrainStart(Protocol[M]):
-    @_on_the_run(_starts)
+    @_updates_run(_set_start)
     def on_train_start(self, model: M, iteration: int = 0) -> None:
         """Before the first step, and after any resume."""
         return
@@ -191,7 +191,7 @@ class OnLoadCheckpoint(Protocol[M]):
 
 
 class OnLoadCheckpointEnd(Protocol[M]):
-    @_on_the_run(_starts)
+    @_updates_run(_set_start)
     def on_load_checkpoint_end(
         self, model: M, iteration: int = 0, checkpoint_path: str | None = None
     ) -> None:
@@ -218,7 +218,7 @@ class OnSaveCheckpointEnd(Protocol[M]):
 
 
 class OnSaveCheckpointSuccess(Protocol):
-    @_on_the_run(lambda run, *arguments: None)  # It may come steps after the save that it names.
+    @_updates_run(lambda run, *arguments: None)  # It may come steps after the save that it names.
     def on_save_checkpoint_success(self, iteration: int = 0, elapsed_time: float = 0) -> None:
         """The checkpoint of `iteration` is whole on disk. Never after a failed save."""
         return
@@ -249,14 +249,14 @@ class OnEpochEnd(Protocol[M]):
 
 
 class OnBeforeLogMetrics(Protocol):
-    @_on_the_run(_may_come_late)
+    @_updates_run(_never_go_back)
     def on_before_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None:
         """Gets the reduced metrics, and may add, change and remove entries."""
         return
 
 
 class OnLogMetrics(Protocol):
-    @_on_the_run(_may_come_late)
+    @_updates_run(_never_go_back)
     def on_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None:
         """Gets the final metrics, on every rank."""
         return

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -11,10 +14,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from corehooks import _checks, _ranks
-from corehooks._metrics.ledger import Ledger
 from corehooks._metrics.standard import first_dimension
+from corehooks.core import _old_pickles
+from corehooks.core._pinned import PinnedCheckpoints
 
 T = TypeVar("T")
+_PICKLE_VERSION = 1
+_NO_REASON = "a callback asked to stop"
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,10 @@ class Requests:
     ephemeral_blocked: bool = False
     only_pinned: bool = False
     """The checkpoint is wanted only for as long as it stays pinned."""
+    stop_reason: str | None = field(default=None, compare=False)
+    """With `stop`, the reason that was given for it."""
+    _out_of_time: bool = field(default=False, compare=False, repr=False, kw_only=True)
+    """The job is about to be killed, so the loop should save and do nothing else."""
 
     def __bool__(self) -> bool:
         return self.stop or self.checkpoint
@@ -47,6 +57,10 @@ class Run:
         batch_size: Gives a batch's weight in the mean loss.
     """
 
+    # What a loop that knows tells callbacks before on_train_start, so that they can warn early.
+    _validates: bool | None = None
+    _saves: bool | None = None
+
     def __init__(
         self,
         *,
@@ -66,14 +80,27 @@ class Run:
         self.grad_accum_iter: int = _checks.count("grad_accum_iter", grad_accum_iter)
         self.config = config
         self.process_group = process_group
-        self.batch_size = batch_size
+        self.batch_size: Callable[[Any], Any] = batch_size
         self.iteration: int = 0
         self.last_checkpoint: str | None = None
-        self.pinned: set[int] = set()
-        """The iterations whose checkpoints must not be deleted. Discard one to let it go."""
-        self._ledger = Ledger()
+        self._pinned = PinnedCheckpoints()
         self._requested: set[str] = set()
+        self._stops: list[tuple[str, bool]] = []  # Each reason, and whether time is running out.
         self._blockers: list[object] = []
+
+    @property
+    def pinned(self) -> set[int]:
+        """The iterations whose checkpoints must not be deleted. Discard one to let it go.
+
+        One that a `BestCheckpointCallback` has pinned as well stays until that is done with it.
+        """
+        return self._pinned
+
+    @pinned.setter
+    def pinned(self, iterations: set[int]) -> None:
+        if iterations is not self._pinned:  # `|=` assigns too.
+            self._pinned -= self._pinned.difference(iterations)
+            self._pinned |= set(iterations) - self._pinned
 
     @property
     def rank(self) -> int:
@@ -93,21 +120,25 @@ class Run:
         reduce: Literal["mean", "sum", "max", "last"] = "mean",
     ) -> None:
         """Adds to a metric, without waiting for its device. `weight` counts in a mean or a sum."""
-        for store in self._ledger.stores:
-            store.record(name, value, weight, reduce)
+        for reference in self._group_references:
+            # Each group has its own store, so none takes away what another has yet to log.
+            if (group := reference()) is not None and group._logs_metrics:
+                group._metrics.store.record(name, value, weight, reduce)
 
     def find(self, kind: type[T]) -> T:
         """The one callback of this class in the run. One of exactly that class wins over others."""
-        found = [each for each in self._ledger.callbacks() if isinstance(each, kind)]
+        found = [each for each in self._callbacks() if isinstance(each, kind)]
         found = [each for each in found if type(each) is kind] or found
         if len(found) != 1:
-            cure = "Take one by its name, as group[name]." if found else "Add one to the callbacks."
-            raise LookupError(f"This run has {len(found) or 'no'} {kind.__name__}. {cure}")
+            fix = "Take one by its name, as group[name]." if found else "Add one to the callbacks."
+            raise LookupError(f"This run has {len(found) or 'no'} {kind.__name__}. {fix}")
         return found[0]
 
-    def request_stop(self) -> None:
-        """Asks the loop to end after this step, on every rank."""
-        self._requested.add("stop")
+    def request_stop(self, reason: str | None = None) -> None:
+        """Asks the loop to end after this step, on every rank. See `Trainer.stop_reason`."""
+        if not isinstance(reason, str | None):
+            raise TypeError(f"reason must be text, not {reason!r}.")
+        self._request_stop(reason or _NO_REASON, out_of_time=False)
 
     def request_checkpoint(self) -> None:
         """Asks the loop to save after this step, on every rank."""
@@ -128,39 +159,98 @@ class Run:
         self._blockers = [blocker for blocker in self._blockers if blocker is not callback]
 
     def poll(self) -> Requests:
-        """For the loop, after each step and on every rank. It reports each request once."""
+        """Returns what was requested since the last poll. Call it after each step, on all ranks."""
         seen = set(self._requested)
         self._requested -= seen  # Only those, as a signal handler may add one at any moment.
-        flags = ["stop" in seen, "checkpoint" in seen, bool(self._blockers), "pin" in seen]
+        flags = [name in seen for name in ("stop", "checkpoint", "pin", "callback's pin")]
+        flags.append(bool(self._blockers))
         if self.world_size > 1:
             agreed = torch.tensor(flags, dtype=torch.int32, device="cpu")
             dist.all_reduce(agreed, dist.ReduceOp.MAX, group=_ranks.side_group(self.process_group))
             flags = agreed.bool().tolist()
         if not any(flags):
             return _NO_REQUESTS
-        stop, checkpoint, blocked, pin = flags
-        if pin:
+        stop, checkpoint, users_pin, callbacks_pin, blocked = flags
+        if users_pin or (callbacks_pin and self.iteration not in self.pinned):
             self.pinned.add(self.iteration)
-        return Requests(stop, checkpoint or pin, blocked, pin and not checkpoint)
+        pin = users_pin or callbacks_pin
+        reason, out_of_time = self._agree_on_stop() if stop else (None, False)
+        only_pinned = pin and not checkpoint
+        return Requests(
+            stop, checkpoint or pin, blocked, only_pinned, reason, _out_of_time=out_of_time
+        )
 
     def __repr__(self) -> str:
         return f"Run(iteration={self.iteration}, max_iter={self.max_iter}, rank={self.rank})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        own = ("_pinned", "_requested", "_stops", "_blockers", "_group_references")
+        attributes = {name: value for name, value in vars(self).items() if name not in own}
+        if self.batch_size is first_dimension:
+            del attributes["batch_size"]
+        return {
+            "version": _PICKLE_VERSION,
+            "attributes": attributes,
+            "requested": sorted(self._requested),
+            "stops": list(self._stops),
+            "blockers": list(self._blockers),
+            "pinned": sorted(self._pinned),
+            "pin_owners": dict(self._pinned.owners),
+            "shared_pins": sorted(self._pinned.shared),
+        }
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_ledger" not in state:  # The first release's.
-            asked = {name for name in ("stop", "checkpoint") if state.pop(f"_{name}")}
-            state |= {
-                "_ledger": Ledger(state.pop("_metrics")),
-                "_requested": asked,
-                "pinned": set(),
-            }
-        vars(self).update(state)
+        if "attributes" not in state:
+            state = _old_pickles.upgrade_run(state)
+        _checks.state_version("a pickled Run", state, _PICKLE_VERSION)
+        vars(self).update({"batch_size": first_dimension, **state["attributes"]})
+        self._requested, self._stops = set(state["requested"]), state["stops"]
+        self._blockers = state["blockers"]
+        self._pinned = PinnedCheckpoints(state["pinned"])
+        self._pinned.owners, self._pinned.shared = state["pin_owners"], set(state["shared_pins"])
+
+    # Made on first use, because an unpickled group may register before its Run is whole.
+    @functools.cached_property
+    def _group_references(self) -> list[weakref.ref[Any]]:
+        return []
+
+    def _register(self, group: object) -> None:
+        """Adds a CallbackGroup to those that share this Run, without keeping it alive."""
+        self._group_references = [*map(weakref.ref, self._groups()), weakref.ref(group)]
+
+    def _groups(self) -> list[Any]:
+        groups = (reference() for reference in self._group_references)
+        return [group for group in groups if group is not None]
+
+    def _callbacks(self) -> list[Any]:
+        """The callbacks of all groups that share this Run, each once."""
+        return list({id(each): each for group in self._groups() for each in group}.values())
+
+    def _pin_checkpoint_for(self, owner: object) -> None:
+        """As `pin_checkpoint`, but no one else's unpinning lifts this pin."""
+        self._pinned.pin_for(owner, self.iteration)
+        self._requested.add("callback's pin")
+
+    def _request_stop(self, reason: str, *, out_of_time: bool) -> None:
+        if out_of_time or not self._stops:
+            self._stops.append((reason, out_of_time))
+        self._requested.add("stop")
+
+    def _agree_on_stop(self) -> tuple[str, bool]:
+        """Of all ranks' reasons, picks the first that is a lack of time, or else the first."""
+        own, self._stops = self._stops, []
+        stops = [stop for of_rank in _ranks.gather(self, own) for stop in of_rank]
+        return max(stops, key=lambda stop: stop[1], default=(_NO_REASON, False))
+
+    def _drop_requests(self) -> None:
+        """Forgets requests that came after a loop's last poll, so the next loop sees none."""
+        self._requested.clear()
+        self._stops.clear()
 
 
-def ledger_of(run: Run) -> Ledger:
-    return run._ledger
+def ledger_of(run: Run) -> Any:
+    return SimpleNamespace(callbacks=run._callbacks)
 
 
 def drop_requests(run: Run) -> None:
-    """One that came after a loop's last poll must not reach the next loop."""
-    run._requested.clear()
+    run._drop_requests()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Iterable
@@ -21,12 +22,14 @@ from corehooks._checkpoint.lock import claimed
 from corehooks._metrics.standard import first_dimension
 from corehooks.core.group import CallbackGroup, Callbacks
 from corehooks.core.hooks import M
-from corehooks.core.run import Run, drop_requests
+from corehooks.core.run import Requests, Run
 from corehooks.train import _setup
 from corehooks.train._checkpointer import Checkpointer, SavePolicy
 from corehooks.train._data import Stream
 from corehooks.train._loop import Loop, Step
 from corehooks.train._signals import as_signals, on_signals
+
+_PICKLE_VERSION = 1
 
 
 class Trainer(Generic[M]):
@@ -36,6 +39,8 @@ class Trainer(Generic[M]):
         callbacks: What `CallbackGroup` takes. The group is `trainer.callbacks`.
         max_iter: The optimizer steps of the whole run.
         validation_iter: Validate every so many steps. By default, after the last one.
+        validate_last: Also validate the last step if it is off that interval. A run that a signal
+            or `ClockCallback` ends has no time for that.
         autocast: The dtype to autocast `step` to. float16 brings a GradScaler with it.
         checkpoint_dir: Where checkpoints go. The last step is always saved.
         save_iter: Save every so many steps.
@@ -45,8 +50,6 @@ class Trainer(Generic[M]):
         signals: With a `checkpoint_dir`, these finish the step, save and end `fit`.
         hooks: A Protocol with hooks of your own. The remaining arguments are those of `Run`.
     """
-
-    _signals = as_signals("SIGTERM")  # For one that the first release pickled.
 
     def __init__(
         self,
@@ -68,6 +71,7 @@ class Trainer(Generic[M]):
         batch_size: Callable[[Any], float | Tensor] = first_dimension,
         hooks: type | None = None,
         signals: int | str | Iterable[int | str] = ("SIGTERM",),
+        validate_last: bool = False,
     ) -> None:
         if autocast not in (None, torch.bfloat16, torch.float16):
             raise ValueError(
@@ -75,6 +79,7 @@ class Trainer(Generic[M]):
             )
         self._max_iter = _checks.count("max_iter", max_iter, 0)
         self._validation_iter = _checks.optional_count("validation_iter", validation_iter)
+        self._validate_last = _checks.flag("validate_last", validate_last)
         self._autocast, self._signals = autocast, as_signals(signals)
         self._policy = SavePolicy(
             checkpoint_dir, save_iter, keep_last, ephemeral_save_iter, async_save
@@ -91,6 +96,8 @@ class Trainer(Generic[M]):
         self.callbacks: CallbackGroup[M] = CallbackGroup(callbacks, self.run, hooks=hooks)
         self.interrupted: bool = False
         """Whether a signal, on any rank, ended the last `fit` early."""
+        self.stop_reason: str | None = None
+        """Why the last `fit` ended before `max_iter`, or None if it got there."""
 
     def fit(
         self,
@@ -116,17 +123,18 @@ class Trainer(Generic[M]):
         _modules.check_model(model)
         if not callable(step):
             raise TypeError(f"step must be a function of the model and a batch, not {step!r}.")
-        if self._validation_iter and val_loader is None:
-            raise ValueError("validation_iter is set, but fit() got no val_loader.")
+        self.run._validates = self._check_validation(val_loader)
+        self.run._saves = self._policy.directory is not None
         _setup.warn_of_lossy_accumulation(model, self.run.grad_accum_iter)
         device = _random.device_of(model)
         stream = Stream(train_loader, device)
         scaler = grad_scaler or GradScaler(device.type, enabled=self._autocast == torch.float16)
-        self.interrupted, self.run.iteration = False, 0
+        self.interrupted, self.stop_reason, self.run.iteration = False, None, 0
         self.run.pinned.clear()
         signalled: list[str] = []
         with ExitStack() as cleanup:
-            cleanup.callback(drop_requests, self.run)
+            cleanup.push(self._note_error)
+            cleanup.callback(self.run._drop_requests)
             if (directory := self._policy.folder()) is not None:
                 cleanup.enter_context(claimed(directory, self.run))
                 cleanup.enter_context(
@@ -173,25 +181,54 @@ class Trainer(Generic[M]):
         done = requests.stop or loop.iteration >= self._max_iter
         checkpointer.save_if_asked(requests)
         if done:
+            self._note_stop(loop, requests)
             return
         loop.set_mode(training=True)
         loop.start_epoch()
         checkpointer.restore_random_state()
         while not done:
             loop.train_step(step)
-            if (
-                val_loader is not None
-                and loop.iteration % (self._validation_iter or self._max_iter) == 0
-            ):
+            is_due = loop.iteration % (self._validation_iter or self._max_iter) == 0
+            if val_loader is not None and is_due:
                 loop.validate(val_step, val_loader)
             requests = self.run.poll()
             done = requests.stop or loop.iteration >= self._max_iter
+            # A run that is out of time and will be resumed is not at its last step.
+            is_last = done and (loop.iteration >= self._max_iter or not requests._out_of_time)
+            if val_loader is not None and self._validate_last and is_last and not is_due:
+                loop.validate(val_step, val_loader)
+                self.run.poll()  # For the pins. The last step is saved in any case.
+            self._note_stop(loop, requests)
             checkpointer.after_step(requests, last=done)
         loop.end_epoch()
 
+    def _check_validation(self, val_loader: Iterable[Any] | None) -> bool:
+        """Returns whether the run will validate, and complains if it was meant to but cannot."""
+        if val_loader is None:
+            if self._validation_iter or self._validate_last:
+                name = "validation_iter" if self._validation_iter else "validate_last"
+                raise ValueError(f"{name} is set, but fit() got no val_loader.")
+            return False
+        if self._validate_last or (self._validation_iter or 0) <= self._max_iter:
+            return True
+        if self.run.rank == 0:
+            warnings.warn(
+                f"This run will never validate: validation_iter is {self._validation_iter}, but "
+                f"max_iter is {self._max_iter}. Lower it, or pass validate_last=True.",
+                stacklevel=3,
+            )
+        return False
+
+    def _note_stop(self, loop: Loop, requests: Requests) -> None:
+        self.stop_reason = requests.stop_reason if loop.iteration < self._max_iter else None
+
+    def _note_error(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None:
+            self.stop_reason = f"error: {error!r}"
+
     def _terminate(self, signalled: list[str], name: str) -> None:
         signalled.append(name)
-        self.run.request_stop()
+        self.run._request_stop(name, out_of_time=True)
 
     def _report_signal(self, loop: Loop) -> None:
         names = [name for each in _ranks.gather(self.run, loop.signalled) for name in each]
@@ -201,3 +238,26 @@ class Trainer(Generic[M]):
                 f"{names[0]} ended training at iteration {loop.iteration}. Run again to resume.",
                 stacklevel=3,
             )
+
+    def __getstate__(self) -> dict[str, Any]:
+        attributes = dict(vars(self))
+        policy, signals = attributes.pop("_policy"), attributes.pop("_signals")
+        return {
+            "version": _PICKLE_VERSION,
+            "attributes": attributes,
+            "saving": [getattr(policy, field.name) for field in dataclasses.fields(policy)],
+            "signals": [each.name for each in signals],
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "attributes" not in state:  # The first two releases pickled the attributes as they are.
+            added = {
+                "_signals": as_signals("SIGTERM"),
+                "_validate_last": False,
+                "stop_reason": None,
+            }
+            vars(self).update(added, **state)
+            return
+        _checks.state_version("a pickled Trainer", state, _PICKLE_VERSION)
+        vars(self).update(state["attributes"])
+        self._policy, self._signals = SavePolicy(*state["saving"]), as_signals(state["signals"])

@@ -36,8 +36,7 @@ def test_speed_leaves_out_validation_and_names_the_slow_callback(monkeypatch):
         wait(1 if model.training else 100)
         return mse(model, batch)
 
-    for module in ("callbacks.speed", "core._dispatch"):
-        monkeypatch.setattr(f"corehooks.{module}.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("corehooks.callbacks.speed.perf_counter", lambda: clock[0])
     monitor = SpeedMonitorCallback(tokens=lambda batch: 30, flops_per_token=2, peak_flops=96)
     slow = FunctionCallback(on_before_zero_grad=lambda: wait(0.5))
     settings = {"grad_accum_iter": 2, "validation_iter": 1, "fit": {"val_loader": batches(1)}}
@@ -57,7 +56,7 @@ def test_without_the_monitor_nothing_is_timed(monkeypatch):
     group = CallbackGroup([monitor := SpeedMonitorCallback(), Recorder("on_before_forward")])
     group.on_before_forward()
     group.remove(monitor)
-    monkeypatch.delattr("corehooks.core._dispatch.perf_counter")
+    monkeypatch.delattr("corehooks.callbacks.speed.perf_counter")
     group.on_before_forward()
     assert len(group["Recorder"].calls) == 2
 

@@ -1,6 +1,7 @@
 import gc
 import math
 import sys
+import weakref
 from unittest import mock
 
 import pytest
@@ -85,17 +86,16 @@ def test_the_training_loss_is_a_weighted_mean(micro_batches, loss):
     assert rows[0]["train/loss"] == rows[0]["train/loss_avg"] == loss
 
 
-def series(group):
-    return group._roster.metrics.store._series
-
-
 def test_bf16_losses_are_detached_summed_wide_and_safe_from_later_changes():
     group, rows = listening(logging_iter=1000)
     for iteration in range(1, 1001):
         loss = torch.full((1,), 1.5, dtype=torch.bfloat16, requires_grad=True) * 1
+        loss.grad_fn.metadata["witness"] = witness = torch.empty(0)
+        graph = weakref.ref(witness)
         step(group, iteration, (3, {}, loss))
         loss.zero_()
-        assert iteration == 1000 or not series(group)["train/loss"][1].tensor.requires_grad
+        del loss, witness
+        assert graph() is None
     assert [row["train/loss"] for row in rows] == [1.5]
 
 
@@ -107,7 +107,9 @@ def test_nothing_is_read_back_between_logging_steps_or_kept_without_a_listener()
         step(group, iteration, (2, {}, value))
         for how in ("mean", "sum", "max", "last"):
             group.run.record(how, value, value, how)
-    assert all(total.tensor.is_meta for _, total, _ in series(group).values())
+    with pytest.raises(NotImplementedError, match="meta tensor"):
+        group.on_train_end(None, 99)
+    group, rows = listening()
 
     class Forbid(TorchDispatchMode):
         __torch_dispatch__ = mock.Mock(side_effect=AssertionError)
@@ -116,7 +118,10 @@ def test_nothing_is_read_back_between_logging_steps_or_kept_without_a_listener()
     with Forbid():
         group.run.record("unheard", value)
         group.on_training_step_end(None, value, {}, value, 100)
-    assert "unheard" not in series(group)
+    group.add(FunctionCallback(on_log_metrics=lambda metrics: rows.append(dict(metrics))))
+    group.run.record("heard", 1)
+    group.on_train_end(None, 100)
+    assert rows == [{"iteration": 100, "heard": 1}]
 
 
 def test_what_the_trainer_logs_and_when():
