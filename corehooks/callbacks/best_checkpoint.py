@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import math
-import os
 import warnings
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 from corehooks import _checks
+from corehooks._files import address_of, location
+from corehooks._urls import without_secrets
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._watching import warn_if_changed, warn_if_never_scored
 
 _STATE_VERSION = 1
 _DEEPEST = 3  # A bridge keeps a pinned checkpoint at pinned/<run>/<name>, beside the others.
-
-
-def _exists(path: str) -> bool:
-    return "://" in path or os.path.exists(path)
 
 
 class BestCheckpointCallback(Attached):
@@ -58,7 +56,9 @@ class BestCheckpointCallback(Attached):
     def path(self) -> str | None:
         """Where the best checkpoint is. None if it is not there, or the trainer does not say."""
         path = self._paths.get(self._ranking[0][1]) if self._ranking else None
-        return path if path and _exists(path) else None
+        if path and self._can_look_at(path) and not location("path", path).exists():
+            return None
+        return path
 
     def on_load_checkpoint_end(
         self, model: Any, iteration: int = 0, checkpoint_path: str | None = None
@@ -74,8 +74,8 @@ class BestCheckpointCallback(Attached):
             self._run._pinned.take_back(self, kept)
         self._run.pinned.update(self._also_pinned_by_user)
         self._set_ranking(self._ranking[: self._keep])
-        if self._resumed_from is not None:
-            self._find_checkpoints(os.path.dirname(self._resumed_from.rstrip("/")))
+        if self._resumed_from and self._can_look_at(self._resumed_from):
+            self._find_checkpoints(self._resumed_from)
         self._resumed_from, self._also_pinned_by_user, self._training = None, (), True
 
     def on_validation_end(self, model: Any, iteration: int = 0) -> None:
@@ -113,9 +113,10 @@ class BestCheckpointCallback(Attached):
 
     def state_dict(self) -> dict[str, Any]:
         """The values, iterations and paths of the best checkpoints."""
-        entries = [
-            [value, iteration, self._paths.get(iteration)] for value, iteration in self._ranking
-        ]
+        paths = {
+            iteration: without_secrets(path) for iteration, path in self._paths.items() if path
+        }
+        entries = [[value, iteration, paths.get(iteration)] for value, iteration in self._ranking]
         shared = self._run._pinned.shared.union(self._also_pinned_by_user)
         return {
             "version": _STATE_VERSION,
@@ -166,19 +167,27 @@ class BestCheckpointCallback(Attached):
             self._run._pinned.unpin_for(self, beaten)
         self._ranking = ranking
 
-    def _find_checkpoints(self, folder: str) -> None:
+    def _can_look_at(self, path: str) -> bool:
+        """Another trainer may reach its store with credentials that we do not have."""
+        return "://" not in path or bool(self._run._saves)
+
+    def _find_checkpoints(self, resumed_from: str) -> None:
         """Points the paths into the folder that the run resumed from, which may have moved."""
+        folder = location("checkpoint_path", resumed_from).parent
         for iteration in self._ranked_iterations():
-            if not (saved := self._paths.get(iteration)):
+            if not (saved := self._paths.get(iteration)) or not self._can_look_at(saved):
                 continue
-            parts = saved.rstrip("/").split("/")
-            moved = [os.path.join(folder, *parts[-depth:]) for depth in range(_DEEPEST, 0, -1)]
-            found = next(filter(_exists, [*moved, saved]), None)
-            self._paths[iteration] = found or saved
+            is_url = "://" in saved
+            parts = saved.partition("?")[0].split("/") if is_url else Path(saved).parts
+            places = [folder / "/".join(parts[-depth:]) for depth in range(1, _DEEPEST + 1)]
+            if not is_url:
+                places.append(Path(saved))
+            found = next((place for place in places if place.exists()), None)
+            self._paths[iteration] = address_of(found or places[0])
             if found is None and self._run.rank == 0:
                 warnings.warn(
                     f"The checkpoint of iteration {iteration}, which was kept for its "
-                    f"{self._metric}, is neither at {saved} nor in {folder}. Its score still "
-                    "counts. Copy it there and resume again to get it back.",
+                    f"{self._metric}, is no longer in {folder}. Its score still counts. To get it "
+                    "back, copy it there.",
                     stacklevel=1,
                 )

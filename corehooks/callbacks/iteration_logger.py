@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
+from corehooks._urls import without_secrets
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._console import say
 
@@ -18,7 +19,8 @@ class IterationLoggerCallback(Attached):
         self, model: nn.Module, iteration: int = 0, checkpoint_path: str | None = None
     ) -> None:
         if self._run.rank == 0:
-            say(f"Loaded iteration {iteration} from {checkpoint_path or 'a checkpoint'}")
+            source = without_secrets(str(checkpoint_path or "a checkpoint"))
+            say(f"Loaded iteration {iteration} from {source}")
 
     def on_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None:
         if self._run.rank != 0:

@@ -42,7 +42,8 @@ class Trainer(Generic[M]):
         validate_last: Also validate the last step if it is off that interval. A run that a signal
             or `ClockCallback` ends has no time for that.
         autocast: The dtype to autocast `step` to. float16 brings a GradScaler with it.
-        checkpoint_dir: Where checkpoints go. The last step is always saved.
+        checkpoint_dir: Where checkpoints go: a folder, or an fsspec URL such as s3://bucket/run.
+            The last step is always saved.
         save_iter: Save every so many steps.
         keep_last: Delete all but so many of those checkpoints.
         ephemeral_save_iter: Also save every so many steps, keeping only the newest of these.
@@ -251,12 +252,9 @@ class Trainer(Generic[M]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "attributes" not in state:  # The first two releases pickled the attributes as they are.
-            added = {
-                "_signals": as_signals("SIGTERM"),
-                "_validate_last": False,
-                "stop_reason": None,
-            }
-            vars(self).update(added, **state)
+            self._signals, self._validate_last = as_signals("SIGTERM"), False
+            self.stop_reason = None
+            vars(self).update(state)
             return
         _checks.state_version("a pickled Trainer", state, _PICKLE_VERSION)
         vars(self).update(state["attributes"])
