@@ -15,7 +15,7 @@ from torch import nn
 
 from bench.measure import CPU, Options, Row, peak_extra_bytes, print_table, race
 from corehooks import EMA, FunctionCallback, Trainer
-from corehooks._checkpoint.folders import verify
+from corehooks._checkpoint.reader import open_checkpoint
 from corehooks.callbacks import EMACallback
 
 
@@ -63,7 +63,7 @@ def save_seconds(async_save: bool) -> tuple[float, float, float]:
                 step=lambda m, x: m(x).sum(),
             )
         before = time.perf_counter()
-        verify(next(Path(folder).glob("step-*")))
+        open_checkpoint(next(Path(folder).glob("step-*"))).verify()
         checksums = time.perf_counter() - before
     start, end, whole = marks
     return end - start, whole, checksums

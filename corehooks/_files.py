@@ -142,7 +142,8 @@ def creating(path: Location) -> Iterator[Any]:
     with path.open("xb") as file:
         yield file
         file.flush()
-        os.fsync(file.fileno())
+        if file.tell():
+            os.fsync(file.fileno())
 
 
 def create_file(path: Location, content: bytes) -> None:
@@ -161,13 +162,6 @@ def replace_file(path: Location, content: bytes) -> None:
         return
     with replacing(path) as partial:
         partial.write_bytes(content)
-
-
-def write_durably(path: Path, content: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def delete_files(folder: Location, names: Sequence[str]) -> None:

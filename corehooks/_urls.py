@@ -81,6 +81,11 @@ class Url:
         return replace(self, path=self.path.rpartition("/")[0] or self.path)
 
     @property
+    def top(self) -> Url:
+        """Its bucket or host."""
+        return replace(self, path=self.path.partition("/")[0])
+
+    @property
     def name(self) -> str:
         return self.path.rpartition("/")[2]
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import signal
 
 import pytest
@@ -31,8 +32,7 @@ def _at_home(tmp_path, monkeypatch):
 
 
 BAD = [
-    ("memory://runs", "not the URL"),
-    ("s3://bucket/run", "not the URL"),
+    ("nosuchstore://bucket/run", "nosuchstore://bucket/run"),
     ("file/run", "file is a file"),
     ("/proc/run", "cannot be written"),  # Read-only even for root.
 ]
@@ -48,14 +48,21 @@ def test_a_bad_place_is_refused_at_the_start(writer, place, message):
 
 @pytest.mark.parametrize(("place", "message"), BAD)
 def test_so_it_is_by_the_commands(place, message, capsys):
+    message = message.replace("://", ":/+")  # A command may have made a Path of it.
     for words in (
         ["export", "run", f"{place}/out.pt"],
         ["posthoc", "run", "--out", f"{place}/out.pt", "--sigma-rel", "0.1"],
         ["demo", "--checkpoint-dir", place],
     ):
         assert main(words) == 2
-        assert message in capsys.readouterr().err
+        assert re.search(message, capsys.readouterr().err)
     assert os.listdir() == ["file"]
+
+
+@pytest.mark.parametrize("writer", ["jsonl", "tensorboard"])
+def test_a_logger_refuses_a_url(writer):
+    with pytest.raises(ValueError, match="not the URL"):
+        train(**WRITERS[writer]("memory://runs"))
 
 
 @pytest.mark.parametrize("writer", WRITERS)

@@ -1,154 +1,274 @@
-"""Checkpoint folders: their names, and verifying, making and deleting them."""
+"""Checkpoint folders: their names, and listing, committing and deleting them.
+
+Nothing is renamed or overwritten, as a store cannot do that atomically. Each attempt at a save
+writes to a subfolder of its own, and the checkpoint exists once the manifest names that subfolder.
+While files are written or deleted, a marker beside the folder says so. That tells the leftovers of
+a killed job, which are swept, from a checkpoint that has lost its manifest, which is reported.
+"""
 
 from __future__ import annotations
 
-import os
 import pickle
 import re
+import secrets
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 
-from corehooks import _ranks
+from corehooks import _files
 from corehooks._checkpoint.manifest import (
     FORMAT,
     MANIFEST,
+    BadManifest,
     Manifest,
     NewerFormat,
-    checksum_of,
     parse,
 )
-from corehooks._files import sync_folder, write_durably
+from corehooks._files import Location
+from corehooks._urls import StoreError
 
-_COMPLETE = re.compile(r"step-(\d{8,})")
-_SCRATCH = re.compile(r"\.corehooks-(partial|deleted)-step-\d{8,}")
+STEP = re.compile(r"step-(\d{8,})")
+_ATTEMPT = re.compile(r"data-[0-9a-f]{12}")
+_MARKER = re.compile(rf"\.corehooks-partial-(step-\d{{8,}})-({_ATTEMPT.pattern})?(?:all)?")
+_OUR_FILE = re.compile(r"rank-\d+\.pt|__\d+_\d+\.distcp|\.metadata")
+_FORMAT_2_SCRATCH = re.compile(r"\.corehooks-(partial|deleted)-step-\d{8,}")
 
 
 class CheckpointError(RuntimeError):
     """A checkpoint could not be saved, is damaged, or does not fit the run."""
 
 
-def folder_for(directory: Path, iteration: int) -> Path:
+def folder_for(directory: Location, iteration: int) -> Location:
     return directory / f"step-{iteration:08d}"
-
-
-def partial_for(folder: Path) -> Path:
-    return folder.with_name(f".corehooks-partial-{folder.name}")
-
-
-def checkpoints_in(directory: Path) -> list[Path]:
-    """Oldest first."""
-    entries = directory.iterdir() if directory.is_dir() else ()
-    found = [(int(match[1]), path) for path in entries if (match := _COMPLETE.fullmatch(path.name))]
-    return [path for _, path in sorted(found)]
-
-
-def damaged(folder: Path, cause: object) -> CheckpointError:
-    older = [path.name for path in checkpoints_in(folder.parent) if path.name < folder.name]
-    then = f"resume from {older[-1]}" if older else "start afresh"
-    return CheckpointError(f"The checkpoint {folder} is damaged: {cause}. Move it away to {then}.")
-
-
-def read_manifest(folder: Path) -> Manifest:
-    try:
-        return parse(folder / MANIFEST)
-    except NewerFormat as newer:
-        raise CheckpointError(
-            f"The checkpoint {folder} has {newer}, but this corehooks reads up to format {FORMAT}. "
-            f"Upgrade corehooks. If no newer one wrote it, its {MANIFEST} is damaged."
-        ) from None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise damaged(folder, f"its {MANIFEST} cannot be read ({error})") from error
-
-
-def verify(folder: Path, run: _ranks.Ranks | None = None) -> Manifest:
-    """Reads every byte. With `run` it is a collective, in which the ranks share the files."""
-    manifest = read_manifest(folder)
-    share = slice(None) if run is None else slice(run.rank, None, run.world_size)
-    faults = [_fault_in(folder, name, manifest) for name in sorted(manifest.files)[share]]
-    for found in [faults] if run is None else _ranks.gather(run, faults):
-        if fault := next(filter(None, found), None):
-            raise damaged(folder, fault)
-    return manifest
-
-
-def _fault_in(folder: Path, name: str, manifest: Manifest) -> str | None:
-    try:
-        if (found := (folder / name).stat().st_size) != manifest.files[name]:
-            return f"{name} has {found} bytes, not {manifest.files[name]}"
-        if name in manifest.checksums and checksum_of(folder / name) != manifest.checksums[name]:
-            return f"the checksum of {name} is wrong"
-    except OSError as error:
-        return f"{name} is missing or cannot be read ({error.strerror})"
-    return None
-
-
-def publish(folder: Path, manifest: Manifest) -> None:
-    """Turns the partial folder, which every rank has finished, into the checkpoint."""
-    partial = partial_for(folder)
-    if absent := [r for r in range(manifest.world_size) if rank_file(r) not in manifest.files]:
-        raise CheckpointError(
-            f"Rank 0 cannot see rank {absent[0]}'s file. Use a shared file system."
-        )
-    write_durably(partial / MANIFEST, manifest.encoded())
-    sync_folder(partial)
-    os.rename(partial, folder)
-    sync_folder(folder.parent)
-
-
-def writer_of(name: str) -> int:
-    """The rank that checksums a file, which has it in its cache if it wrote it."""
-    found = re.match(r"(?:rank-|__)(\d+)", name)
-    return int(found[1]) if found else 0
 
 
 def rank_file(rank: int) -> str:
     return f"rank-{rank}.pt"
 
 
-def clear_scratch(directory: Path) -> None:
-    """Removes what a killed save or deletion left."""
-    for path in directory.iterdir():
-        if _SCRATCH.fullmatch(path.name):
-            shutil.rmtree(path, ignore_errors=True)
+def data_of(folder: Location, attempt: str) -> Location:
+    """Where an attempt's files are. Formats 1 and 2 have none, and keep them in the folder."""
+    return folder / attempt if attempt else folder
 
 
-def manifests_in(directory: Path) -> dict[Path, Manifest]:
-    """Oldest first, without those that cannot be read."""
-    found = {}
-    for folder in checkpoints_in(directory):
-        with suppress(CheckpointError):
-            found[folder] = read_manifest(folder)
-    return found
+def _marker_for(folder: Location, attempt: str) -> Location:
+    return folder.with_name(f".corehooks-partial-{folder.name}-{attempt or 'all'}")
 
 
-def newest_finite(directory: Path) -> Path | None:
-    return next((f for f, m in reversed(manifests_in(directory).items()) if m.finite), None)
+def checkpoints_in(directory: Location, names: Collection[str] | None = None) -> list[Location]:
+    """Oldest first, with damaged ones, but without those being written or deleted.
+
+    `names` is a listing of the directory, if the caller has one.
+    """
+    names = _files.sizes_in(directory) if names is None else names
+    marked = {found[1] for name in names if (found := _MARKER.fullmatch(name))}
+    steps = sorted((int(found[1]), name) for name in names if (found := STEP.fullmatch(name)))
+    return [directory / n for _, n in steps if n not in marked or _whole_manifest(directory / n)]
 
 
-def prune(directory: Path, keep_last: int | None, pinned: Collection[int]) -> None:
-    """Deletes outdated checkpoints, but none that holds anything that we did not write."""
-    ours = manifests_in(directory)
-    lasting = [folder for folder, manifest in ours.items() if not manifest.ephemeral]
-    kept = {*lasting[-(keep_last or 0) :], *list(ours)[-1:], newest_finite(directory)}
-    for folder, manifest in ours.items():
-        if folder in kept or manifest.iteration in pinned or folder.is_symlink():
-            continue
-        if {path.name for path in folder.iterdir()} <= {*manifest.files, MANIFEST}:
-            # Renamed first, so that a kill leaves no half of a checkpoint.
-            os.rename(folder, folder.with_name(f".corehooks-deleted-{folder.name}"))
-    clear_scratch(directory)
+def newest_checkpoint(directory: Location, names: Collection[str]) -> Location | None:
+    # Some stores go on listing a folder after its last file has gone.
+    return next(filter(_has_files, reversed(checkpoints_in(directory, names))), None)
+
+
+def is_checkpoint(folder: Location) -> bool:
+    """Whether it is one, or a damaged one."""
+    if (folder / MANIFEST).exists():
+        return True
+    if not STEP.fullmatch(folder.name):
+        return False
+    return folder in checkpoints_in(folder.parent) and _has_files(folder)
+
+
+def _has_files(folder: Location) -> bool:
+    entries = _files.sizes_in(folder)
+    if any(size is not None for size in entries.values()):
+        return True
+    return any(_has_files(folder / name) for name in entries)
+
+
+def damaged(folder: Location, cause: object) -> CheckpointError:
+    older = [path.name for path in checkpoints_in(folder.parent) if path.name < folder.name]
+    then = f"resume from {older[-1]}" if older else "start afresh"
+    return CheckpointError(f"The checkpoint {folder} is damaged: {cause}. Move it away to {then}.")
+
+
+def unreachable(folder: Location, error: StoreError) -> CheckpointError:
+    return CheckpointError(
+        f"Reading {folder} failed. Check the store and your rights, and try again: {error}"
+    )
 
 
 @contextmanager
-def reading(folder: Path) -> Iterator[None]:
-    """Reports a file that cannot be parsed as damage to the checkpoint."""
+def reading(folder: Location) -> Iterator[None]:
+    """Reports a file that cannot be parsed as damage, and a store's failure as what it is."""
+    unparsable = (OSError, RuntimeError, ValueError, KeyError, EOFError, pickle.UnpicklingError)
     try:
-        yield
-    except (torch.OutOfMemoryError, CheckpointError):
+        try:
+            yield
+        except (torch.OutOfMemoryError, CheckpointError, StoreError):
+            raise
+        except unparsable as error:
+            raise damaged(folder, repr(error)) from error
+    except StoreError as error:
+        raise unreachable(folder, error) from error
+
+
+def read_manifest(folder: Location) -> Manifest:
+    try:
+        return parse((folder / MANIFEST).read_bytes())
+    except NewerFormat as newer:
+        raise CheckpointError(
+            f"The checkpoint {folder} has {newer}, but this corehooks reads up to format {FORMAT}. "
+            f"Upgrade corehooks. If no newer one wrote it, its {MANIFEST} is damaged."
+        ) from None
+    except StoreError:
         raise
-    except (OSError, RuntimeError, ValueError, KeyError, EOFError, pickle.UnpicklingError) as error:
-        raise damaged(folder, repr(error)) from error
+    except (OSError, BadManifest) as error:
+        raise damaged(folder, f"its {MANIFEST} cannot be read ({error})") from error
+
+
+def _whole_manifest(folder: Location) -> Manifest | NewerFormat | None:
+    """None if it is absent or cut short. A failure to read it is raised, as it proves neither."""
+    try:
+        return parse((folder / MANIFEST).read_bytes())
+    except NewerFormat as newer:
+        return newer
+    except (FileNotFoundError, NotADirectoryError, BadManifest):
+        return None
+
+
+def manifests_of(
+    checkpoints: list[Location], known: Mapping[Location, Manifest]
+) -> dict[Location, Manifest]:
+    """Reads those that are not `known`, and leaves out those that cannot be read."""
+    found = {}
+    for folder in checkpoints:
+        with suppress(PermissionError):
+            if isinstance(manifest := known.get(folder) or _whole_manifest(folder), Manifest):
+                found[folder] = manifest
+    return found
+
+
+def newest_finite(directory: Location) -> Location | None:
+    for folder in reversed(checkpoints_in(directory)):
+        if any(manifest.finite for manifest in manifests_of([folder], {}).values()):
+            return folder
+    return None
+
+
+def new_attempt() -> str:
+    return f"data-{secrets.token_hex(6)}"
+
+
+def mark(folder: Location, attempt: str) -> None:
+    """Says that the attempt's files are leftovers, unless the manifest names them."""
+    _files.touch(_marker_for(folder, attempt))
+    _files.sync_folder(folder.parent)
+
+
+def unmark(folder: Location, attempt: str) -> None:
+    _marker_for(folder, attempt).unlink(missing_ok=True)
+
+
+def commit(folder: Location, manifest: Manifest) -> None:
+    """Makes the attempt, which every rank has finished, the checkpoint."""
+    _files.sync_folder(data_of(folder, manifest.data))
+    try:
+        _files.create_file(folder / MANIFEST, manifest.encoded())
+    except StoreError:
+        if _whole_manifest(folder) != manifest:  # Or it was only the answer that got lost.
+            raise
+    _files.sync_folder(folder)
+    _files.sync_folder(folder.parent)
+
+
+def missing_from(folder: Location, manifest: Manifest) -> str | None:
+    """Describes the first file that is absent or has the wrong size."""
+    sizes = _files.sizes_in(data_of(folder, manifest.data))
+    for name, size in sorted(manifest.files.items()):
+        if sizes.get(name) is None:
+            return f"{name} is missing"
+        if sizes[name] != size:
+            return f"{name} has {sizes[name]} bytes, not {size}"
+    return None
+
+
+def sweep(directory: Location, names: Collection[str]) -> None:
+    """Removes what killed saves and deletions left among `names`, a listing of the directory."""
+    for name in names:
+        if found := _MARKER.fullmatch(name):
+            clear(directory / found[1], found[2] or "")
+        elif name.startswith(_files.PROBE):
+            (directory / name).unlink(missing_ok=True)
+        elif _FORMAT_2_SCRATCH.fullmatch(name) and isinstance(directory, Path):
+            shutil.rmtree(directory / name, ignore_errors=True)
+
+
+def clear(folder: Location, attempt: str) -> None:
+    """Removes a marked attempt, or just its marker if it was committed."""
+
+    def is_committed(manifest: object) -> bool:
+        return isinstance(manifest, Manifest) and manifest.data == attempt
+
+    manifest = _whole_manifest(folder)
+    if isinstance(manifest, NewerFormat):
+        return
+    if not is_committed(manifest):
+        _delete_our_files(data_of(folder, attempt))
+        manifest = _whole_manifest(folder)
+        # It was cut short, or an older job has committed those files in the meantime.
+        if (manifest is None and (folder / MANIFEST).exists()) or is_committed(manifest):
+            (folder / MANIFEST).unlink(missing_ok=True)
+        with suppress(OSError):
+            folder.rmdir()
+    unmark(folder, attempt)
+
+
+def _delete_our_files(data: Location) -> None:
+    def listed() -> list[str]:
+        return [name for name in _files.sizes_in(data) if _OUR_FILE.fullmatch(name)]
+
+    if names := listed():
+        _files.delete_files(data, names)
+        if names := listed():  # s3fs does not report the files that a bulk request was refused.
+            raise StoreError(f"{data / names[0]} could not be deleted")
+    with suppress(OSError):
+        data.rmdir()
+
+
+def delete(folder: Location, attempts: Collection[str]) -> None:
+    """The manifest goes first, so that a kill leaves no half of a checkpoint."""
+    for attempt in attempts:
+        mark(folder, attempt)
+    (folder / MANIFEST).unlink(missing_ok=True)
+    _files.sync_folder(folder)
+    for attempt in attempts:
+        clear(folder, attempt)
+
+
+def attempts_in(folder: Location) -> tuple[set[str], bool]:
+    """The attempts that have files in the folder, and whether it holds nothing else."""
+    names = _files.sizes_in(folder).keys() - {MANIFEST}
+    attempts = {name for name in names if _ATTEMPT.fullmatch(name)}
+    inside = [name for attempt in attempts for name in _files.sizes_in(folder / attempt)]
+    is_all_ours = all(map(_OUR_FILE.fullmatch, [*inside, *names - attempts]))
+    return attempts | ({""} if names - attempts else set()), is_all_ours
+
+
+def prune(
+    checkpoints: Mapping[Location, Manifest], keep_last: int | None, pinned: Collection[int]
+) -> None:
+    """Deletes outdated checkpoints, but none that holds anything that we did not write."""
+    lasting = [folder for folder, manifest in checkpoints.items() if not manifest.ephemeral]
+    finite = [folder for folder, manifest in checkpoints.items() if manifest.finite]
+    kept = {*lasting[-(keep_last or 0) :], *list(checkpoints)[-1:], *finite[-1:]}
+    for folder, manifest in checkpoints.items():
+        is_link = isinstance(folder, Path) and folder.is_symlink()
+        if folder not in kept and manifest.iteration not in pinned and not is_link:
+            attempts, is_all_ours = attempts_in(folder)
+            if is_all_ours:
+                delete(folder, attempts | {manifest.data})

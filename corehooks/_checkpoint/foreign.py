@@ -5,13 +5,14 @@ from __future__ import annotations
 import io
 import pickle
 from collections import OrderedDict
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from corehooks._checkpoint.folders import CheckpointError
+from corehooks._files import Location, local_copy
+from corehooks._urls import StoreError
 
 
 class _Inert:
@@ -28,13 +29,16 @@ class _Inert:
             vars(self).update(part if isinstance(part, dict) else {})
 
 
-def load_file(path: Path) -> Any:
+def load_file(path: Location) -> Any:
     """With `weights_only=True`. Objects such as a model's config come as empty shells."""
     try:
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        shells = [(_shell_for(name), name) for name in names]
-        with torch.serialization.safe_globals(shells):  # type: ignore[arg-type]
-            return torch.load(path, "cpu", weights_only=True, mmap=True)
+        with local_copy(path) as file:
+            names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+            shells = [(_shell_for(name), name) for name in names]
+            with torch.serialization.safe_globals(shells):  # type: ignore[arg-type]
+                return torch.load(file, "cpu", weights_only=True, mmap=True)
+    except StoreError:
+        raise
     except (OSError, RuntimeError, ValueError, EOFError, pickle.UnpicklingError) as error:
         raise CheckpointError(
             f"{path} is no checkpoint that can be read safely: {error}"
@@ -60,21 +64,22 @@ class _Metadata(pickle.Unpickler):
         )
 
 
-def load_distributed(folder: Path, prefix: str = "") -> dict[str, Any]:
+def load_distributed(folder: Location, prefix: str = "") -> dict[str, Any]:
     """The entries of a torch.distributed.checkpoint whose keys have this prefix, each whole."""
+    from corehooks._checkpoint import distcp
+
     try:
-        with (folder / ".metadata").open("rb") as file:
-            metadata = _Metadata(file).load()
+        metadata = _Metadata(io.BytesIO((folder / ".metadata").read_bytes())).load()
+        places = {
+            i: place for i, place in metadata.storage_data.items() if i.fqn.startswith(prefix)
+        }
         state: dict[str, Any] = {}
-        for index, place in metadata.storage_data.items():
-            if index.fqn.startswith(prefix):
-                with (folder / place.relative_path).open("rb") as file:
-                    file.seek(place.offset)
-                    part = torch.load(io.BytesIO(file.read(place.length)), "cpu", weights_only=True)
-                _put(state, index, part, metadata.state_dict_metadata[index.fqn])
+        for index, content in distcp.read_items(folder, places):
+            part = torch.load(io.BytesIO(content), "cpu", weights_only=True)
+            _put(state, index, part, metadata.state_dict_metadata[index.fqn])
     except (OSError, RuntimeError, AttributeError, EOFError, pickle.UnpicklingError) as error:
         raise CheckpointError(f"The checkpoint {folder} cannot be read: {error!r}") from error
-    return {name.removeprefix(prefix): value for name, value in state.items()}
+    return {index.fqn.removeprefix(prefix): state[index.fqn] for index in places}
 
 
 def _put(state: dict[str, Any], index: Any, part: Any, described: Any) -> None:

@@ -1,40 +1,131 @@
-"""One job a folder."""
+"""One job a folder.
+
+A file system's lock refuses a second job. A store has no lock, and a dead job cannot be told from a
+live one there, so the newer job takes over: each puts a numbered file into the folder, and deletes
+those of earlier jobs. A job commits and deletes checkpoints only while its file is the highest.
+"""
 
 from __future__ import annotations
 
 import errno
+import re
+import secrets
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 
-from corehooks import _ranks
+from corehooks import _files, _ranks
+from corehooks._checkpoint import folders
 from corehooks._checkpoint.folders import CheckpointError
-from corehooks._files import check_writable
+from corehooks._checkpoint.manifest import MANIFEST, Manifest
+from corehooks._files import Location
 
-_NAME = ".corehooks-lock"
+T = TypeVar("T")
+_LOCK = ".corehooks-lock"
+_JOB = re.compile(r"\.corehooks-job-(\d{8})-[0-9a-f]{12}")
+
+
+class Superseded(CheckpointError):
+    """A newer job has taken over the folder."""
+
+
+@dataclass
+class Claim:
+    """A job's right to save to a directory."""
+
+    directory: Location
+    job_file: str | None = None
+    """None where a host trainer, and not we, keeps other jobs away."""
+    manifests: dict[Location, Manifest] = field(default_factory=dict)
+    """Those read so far. They never change, so a long run reads each once."""
+
+    def listing(self) -> Collection[str]:
+        """The names in the directory. None is a newer job's, or this raises."""
+        names = _files.sizes_in(self.directory)
+        if self.job_file and max(filter(_JOB.fullmatch, names), default=None) != self.job_file:
+            raise Superseded(
+                f"Another job has taken over {self.directory}, or that folder was deleted, so this "
+                "job stops. Give each job its own checkpoint_dir."
+            )
+        return names
 
 
 @contextmanager
-def claimed(directory: Path, run: _ranks.Ranks) -> Iterator[None]:
-    """Rank 0 holds a lock of the operating system's, which ends with its process however that ends.
-
-    If it cannot have the folder, every rank raises.
-    """
+def claimed(directory: Location, run: _ranks.Ranks) -> Iterator[Claim]:
+    """Checks that every rank can use the directory, takes it, and sweeps it. A collective."""
     with ExitStack() as held:
-        failure: Exception | None = None
-        if run.rank == 0:
-            try:
-                check_writable("checkpoint_dir", directory)
-                _lock(directory / _NAME, held)
-            except (OSError, CheckpointError) as error:
-                failure = error
-        if failure := _ranks.gather(run, failure)[0]:
-            raise failure
+        job_file = on_all_ranks(run, lambda: None if run.rank else _take(directory, held))[0]
+        claim = Claim(directory, job_file)
+        if run.world_size > 1:
+            on_all_ranks(run, lambda: _check_shared(claim, run.rank))
+        yield claim
+
+
+def on_all_ranks(run: _ranks.Ranks, action: Callable[[], T]) -> list[T]:
+    """Every rank's result. If a file or checkpoint fails any rank, all raise that error."""
+    result: Any = None
+    failure: Exception | None = None
+    try:
+        result = action()
+    except (OSError, CheckpointError) as error:
+        failure = error
+    outcomes = _ranks.gather(run, (result, failure))
+    if failure := failure or next((error for _, error in outcomes if error), None):
+        raise failure
+    return [result for result, _ in outcomes]
+
+
+@contextmanager
+def _as_checkpoint_error(directory: Location) -> Iterator[None]:
+    try:
         yield
+    except OSError as error:
+        if isinstance(directory, Path):
+            raise
+        raise CheckpointError(f"The run cannot start. {error}") from error
+
+
+def _take(directory: Location, held: ExitStack) -> str:
+    with _as_checkpoint_error(directory):
+        _files.check_writable("checkpoint_dir", directory)
+        if isinstance(directory, Path):
+            _lock(directory / _LOCK, held)
+        names: Collection[str] = _files.sizes_in(directory)
+        if MANIFEST in names:
+            raise CheckpointError(f"{directory} is one checkpoint. Pass the folder above it.")
+        number = max((int(found[1]) for n in names if (found := _JOB.fullmatch(n))), default=0) + 1
+        job_file = f".corehooks-job-{number:08d}-{secrets.token_hex(6)}"
+        held.callback(_release, directory / job_file)
+        _files.create_file(directory / job_file, b"")  # As a manifest is, so that is tried too.
+        names = Claim(directory, job_file).listing()
+        for name in names:
+            if _JOB.fullmatch(name) and name != job_file:
+                (directory / name).unlink(missing_ok=True)
+        folders.sweep(directory, names)
+    return job_file
+
+
+def _release(job_file: Location) -> None:
+    with suppress(OSError):  # The next job deletes it.
+        job_file.unlink()
+
+
+def _check_shared(claim: Claim, rank: int) -> None:
+    with _as_checkpoint_error(claim.directory):
+        if rank and not (claim.directory / str(claim.job_file)).exists():
+            raise CheckpointError(
+                f"Rank {rank} does not see in {claim.directory} what rank 0 wrote. Put "
+                "checkpoint_dir on a file system that they share, or in an object store."
+            )
+        if rank:
+            _files.check_writable(f"On rank {rank}, checkpoint_dir", claim.directory)
 
 
 def _lock(path: Path, held: ExitStack) -> None:
+    """Holds a lock of the operating system's, which ends with its process however that ends."""
     from filelock import FileLock, Timeout  # Slow to import.
 
     # A soft lock is only a file, which a killed job would leave in the way of its restart.
@@ -46,11 +137,12 @@ def _lock(path: Path, held: ExitStack) -> None:
             f"Another job is using {path.parent}. Stop it, or give this one another checkpoint_dir."
         ) from None
     except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+        # A mounted bucket may refuse to open a file for both reading and writing.
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EPERM):
             raise
         warnings.warn(
             f"The file system of {path.parent} has no locks, so a second job there would not be "
-            "noticed.",
+            "refused. It would take over, and stop this one.",
             stacklevel=1,
         )
-    held.callback(path.unlink, missing_ok=True)  # While it is still ours.
+    held.callback(_release, path)  # While it is still ours.

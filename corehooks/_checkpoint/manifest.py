@@ -5,15 +5,26 @@ from __future__ import annotations
 import json
 import zlib
 from dataclasses import asdict, dataclass, field, fields
-from pathlib import Path
 from typing import Any
 
-FORMAT = 2
+from corehooks._files import Location, read_ranges
+
+_PIECE = 1 << 24
+FORMAT = 3
 MANIFEST = "corehooks.json"
+METADATA = ".metadata"
 
 
 class NewerFormat(Exception):
     pass
+
+
+class BadManifest(Exception):
+    pass
+
+
+class WrongChecksum(Exception):
+    """Its argument is the file's name."""
 
 
 @dataclass(frozen=True)
@@ -29,15 +40,23 @@ class Manifest:
     finite: bool = True
     pinned: list[int] = field(default_factory=list)
     """The iterations that were pinned when this one was saved."""
+    data: str = ""
+    """The subfolder with the files. Before format 3 they lie beside the manifest."""
 
     def encoded(self) -> bytes:
         entries = asdict(self)
         return json.dumps({**entries, "checksum": _checksum(entries)}, indent=1).encode()
 
 
-def parse(path: Path) -> Manifest:
-    """Raises NewerFormat, or whatever says what is wrong with the file."""
-    entries = json.loads(path.read_text(encoding="utf-8-sig"))
+def parse(content: bytes) -> Manifest:
+    """Raises NewerFormat or BadManifest."""
+    try:
+        return _manifest_of(json.loads(content.decode("utf-8-sig")))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise BadManifest(error) from error
+
+
+def _manifest_of(entries: dict[str, Any]) -> Manifest:
     unknown = sorted(entries.keys() - {"checksum", *(each.name for each in fields(Manifest))})
     if entries["format"] > FORMAT or (unknown and "checksum" in entries):
         raise NewerFormat(f"format {entries['format']}" + f" with {unknown}" * bool(unknown))
@@ -52,9 +71,9 @@ def _checksum(entries: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(entries, sort_keys=True).encode())
 
 
-def checksum_of(path: Path) -> int:
-    checksum, piece = 0, bytearray(1 << 20)
-    with path.open("rb", buffering=0) as file:
-        while size := file.readinto(piece):
-            checksum = zlib.crc32(memoryview(piece)[:size], checksum)
+def checksum_of(path: Location, size: int) -> int:
+    checksum = 0
+    for start in range(0, size, _PIECE):
+        (piece,) = read_ranges(path, [(start, min(start + _PIECE, size))])
+        checksum = zlib.crc32(piece, checksum)
     return checksum

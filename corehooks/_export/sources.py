@@ -7,18 +7,19 @@ import re
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from corehooks import _modules
 from corehooks._checkpoint import embedded, folders, foreign
 from corehooks._checkpoint.folders import CheckpointError
-from corehooks._checkpoint.manifest import MANIFEST
-from corehooks._checkpoint.stored import Stored
+from corehooks._checkpoint.reader import Checkpoint, RankState, open_checkpoint
 from corehooks._export import names
+from corehooks._files import Location, local_copy, sizes_in
+from corehooks._urls import Url
 
 _NUMBERED = re.compile(r"(?:step-?|checkpoint-|iter_)(\d+)(?:\.pt)?")
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -32,7 +33,7 @@ class Source:
     groups: list[dict[str, Any]]
     """The state of each bridge, or of the Trainer."""
     optimizers: Callable[[], list[Any]] = list
-    stored: Stored | None = None
+    stored: RankState | None = None
     other_averages: list[Callable[[], dict[str, Any]]] = field(default_factory=list)
     """Each reads an average that the trainer itself kept, as a whole state dict."""
     stored_name: names.StoredName = str
@@ -53,17 +54,17 @@ def _without_wrappers(state: dict[str, Any]) -> dict[str, Any]:
     return {_modules.without_wrappers(name): value for name, value in state.items()}
 
 
-def sources_at(path: Path) -> list[Source]:
+def sources_at(path: Location) -> list[Source]:
     """One checkpoint, or the newest in a folder of them."""
     if path.is_file():
         return [_from_one_file(path)]
-    if (path / MANIFEST).exists() or path in folders.checkpoints_in(path.parent):
+    if folders.is_checkpoint(path):
         return _ours(path)
     if _is_hugging_faces(path):
         return [_hugging_face(path)]
     if (path / _ADAPTER_CONFIG).exists() and _is_hugging_faces(path.parent):
         return [_hugging_face(path.parent, path)]
-    if any((path / "checkpoint").glob("*_model_states.pt")):
+    if _has(path / "checkpoint", "*_model_states.pt"):
         return [_lightning_deepspeed(path)]
     if (path / "meta.pt").exists() and (path / ".metadata").exists():
         weights = foreign.load_distributed(path, "state_dict.")
@@ -73,24 +74,42 @@ def sources_at(path: Path) -> list[Source]:
     if (path / "model" / ".metadata").exists():
         weights = foreign.load_distributed(path / "model")
         return [_as_cosmos(_beside(weights, _cosmos_state(path.parent, path.name)))]
-    if any((path / "model").glob("iter_*.pt")):  # The checkpoints of cosmos-predict2.
+    if _has(path / "model", "iter_*.pt"):  # The checkpoints of cosmos-predict2.
         return sources_at(path / "model")
-    entries = path.iterdir() if path.is_dir() else ()
-    numbered = {
-        int(found[1]): each for each in entries if (found := _NUMBERED.fullmatch(each.name))
-    }
-    if not numbered:
-        raise CheckpointError(
-            f"there is no checkpoint in {path}. Name a folder like step-00000100 or "
-            "checkpoint-100, or a .ckpt file."
-        )
-    return sources_at(numbered[max(numbered)])
+    return sources_at(_newest_in(path))
 
 
-def _ours(folder: Path) -> list[Source]:
-    manifest = folders.verify(folder)
-    with folders.reading(folder):
-        ranks = [Stored(folder, rank) for rank in range(manifest.world_size)]
+def _has(folder: Location, pattern: str) -> bool:
+    return any(fnmatchcase(name, pattern) for name in sizes_in(folder))
+
+
+def _newest_in(directory: Location) -> Location:
+    entries = sizes_in(directory)
+    numbered = [(int(found[1]), name) for name in entries if (found := _NUMBERED.fullmatch(name))]
+    for _, name in sorted(numbered, reverse=True):
+        # One of ours has its folder before it is whole.
+        if not folders.STEP.fullmatch(name) or folders.is_checkpoint(directory / name):
+            return directory / name
+    if isinstance(directory, Url) and not entries and not directory.top.exists():
+        raise CheckpointError(f"{directory} cannot be read: there is no {directory.top}.")
+    raise CheckpointError(
+        f"there is no checkpoint in {directory}. Name a folder like step-00000100 or "
+        "checkpoint-100, or a .ckpt file."
+    )
+
+
+def _open(folder: Location) -> Checkpoint:
+    checkpoint = open_checkpoint(folder)
+    # From a store, the optimizer's state is not downloaded just to be checked.
+    if checkpoint.manifest.format >= 3 and not isinstance(folder, Url):
+        checkpoint.verify()
+    return checkpoint
+
+
+def _ours(folder: Location) -> list[Source]:
+    checkpoint = _open(folder)
+    manifest = checkpoint.manifest
+    ranks = [checkpoint.state_of(rank) for rank in range(manifest.world_size)]
     if "model" not in ranks[0].skeleton:
         raise CheckpointError(
             f"{folder} holds only the callbacks' state. Name the trainer's checkpoint."
@@ -102,23 +121,21 @@ def _ours(folder: Path) -> list[Source]:
     return [_of_rank(each) for each in ranks]
 
 
-def _of_rank(stored: Stored) -> Source:
+def _of_rank(stored: RankState) -> Source:
     state = stored.skeleton
     group = {"callbacks": state["callbacks"], "optimized": [state["optimized"]]}
     return Source(state["model"], [group], lambda: [state["optimizer"]], stored)
 
 
-def _beside(weights: dict[str, Any], folder: Path | None) -> Source:
+def _beside(weights: dict[str, Any], folder: Location | None) -> Source:
     """With a bridge's own folder, if there is one."""
-    if folder is None or not folder.is_dir():
+    if folder is None or not folders.is_checkpoint(folder):
         return Source(weights, [])
-    folders.verify(folder)
-    with folders.reading(folder):
-        stored = Stored(folder, 0)
+    stored = _open(folder).state_of(0)
     return Source(weights, [stored.skeleton], stored=stored)
 
 
-def _cosmos_state(checkpoints: Path, name: str) -> Path | None:
+def _cosmos_state(checkpoints: Location, name: str) -> Location | None:
     found = _NUMBERED.fullmatch(name)
     return folders.folder_for(checkpoints / embedded.KEY, int(found[1])) if found else None
 
@@ -131,9 +148,13 @@ def _as_cosmos(source: Source) -> Source:
     return source
 
 
-def _from_one_file(path: Path) -> Source:
+def _from_one_file(path: Location) -> Source:
     saved = foreign.load_file(path)
-    if isinstance(saved, dict) and path.parent.name == "model" and path.match("iter_*.pt"):
+    if (
+        isinstance(saved, dict)
+        and path.parent.name == "model"
+        and fnmatchcase(path.name, "iter_*.pt")
+    ):
         # cosmos-predict2 has a folder for each part of a checkpoint.
         return _as_cosmos(_beside(saved, _cosmos_state(path.parent.parent, path.name)))
     if not isinstance(saved, dict) or not {"state_dict", "model"} & saved.keys():
@@ -163,11 +184,12 @@ def _averaged_module(state: dict[str, Any], raw: dict[str, Any]) -> dict[str, An
     }
 
 
-def _lightning(saved: dict[str, Any], path: Path) -> Source:
+def _lightning(saved: dict[str, Any], path: Location) -> Source:
     groups = _verified(list(saved.get(embedded.KEY, {}).values()), path)
     raw = saved.get("current_model_state") or saved["state_dict"]  # As WeightAveraging leaves it.
     source = Source(raw, groups, lambda: saved.get("optimizer_states", []))
-    nemos = path.with_name(f"{path.stem}-EMA.ckpt")  # NeMo saves its average as a second file.
+    # NeMo saves its average as a second file.
+    nemos = path.with_name(f"{path.name.removesuffix(path.suffix)}-EMA.ckpt")
     if "current_model_state" in saved or path.name.endswith("-EMA.ckpt"):
         source.other_averages.append(lambda: _without_wrappers(saved["state_dict"]))
     elif nemos.is_file():
@@ -175,7 +197,7 @@ def _lightning(saved: dict[str, Any], path: Path) -> Source:
     return source
 
 
-def _lightning_deepspeed(folder: Path) -> Source:
+def _lightning_deepspeed(folder: Location) -> Source:
     whole = folder / "checkpoint" / "mp_rank_00_model_states.pt"
     if not whole.exists():
         raise CheckpointError(
@@ -186,13 +208,13 @@ def _lightning_deepspeed(folder: Path) -> Source:
     return _lightning({**saved, "state_dict": saved["module"]}, folder)
 
 
-def _verified(states: list[dict[str, Any]], path: Path) -> list[dict[str, Any]]:
+def _verified(states: list[dict[str, Any]], path: Location) -> list[dict[str, Any]]:
     for state in states:
         embedded.verify(state, path)
     return states
 
 
-def _hf_files(folder: Path) -> list[Path]:
+def _hf_files(folder: Location) -> list[Location]:
     for name in (
         "model.safetensors",
         "pytorch_model.bin",
@@ -208,18 +230,19 @@ def _hf_files(folder: Path) -> list[Path]:
     return []
 
 
-def _is_hugging_faces(folder: Path) -> bool:
+def _is_hugging_faces(folder: Location) -> bool:
     if (folder / "trainer_state.json").exists():
         return True
     return (folder / embedded.KEY).is_dir() and bool(_hf_files(folder) or _adapters_in(folder))
 
 
-def _adapters_in(folder: Path) -> list[Path]:
+def _adapters_in(folder: Location) -> list[Location]:
     """peft gives each adapter a folder, but for the one named "default"."""
-    return sorted(each.parent for each in folder.glob(f"*/{_ADAPTER_CONFIG}"))
+    inner = sorted(name for name, size in sizes_in(folder).items() if size is None)
+    return [folder / name for name in inner if (folder / name / _ADAPTER_CONFIG).exists()]
 
 
-def _hugging_face(folder: Path, adapter: Path | None = None) -> Source:
+def _hugging_face(folder: Location, adapter: Location | None = None) -> Source:
     if adapter is None and not _hf_files(folder) and (adapters := _adapters_in(folder)):
         if len(adapters) > 1:
             raise CheckpointError(f"{folder} has several adapters. Name one, as in {adapters[0]}.")
@@ -232,7 +255,8 @@ def _hugging_face(folder: Path, adapter: Path | None = None) -> Source:
         elif find_spec("safetensors") is None:
             raise CheckpointError(f"Reading {path} needs a package. Run: pip install safetensors")
         else:
-            weights |= import_module("safetensors.torch").load_file(path)
+            with local_copy(path) as file:
+                weights |= import_module("safetensors.torch").load_file(file)
     if not weights:
         weights = foreign.load_distributed(folder / "pytorch_model_fsdp_0", "model.")
     source = _beside(weights, next(iter(folders.checkpoints_in(folder / embedded.KEY)), None))
@@ -256,7 +280,7 @@ def _with_tied(weights: dict[str, Any], first_names: dict[str, str]) -> dict[str
     }
 
 
-def _olmo_core(folder: Path) -> Source:
+def _olmo_core(folder: Location) -> Source:
     weights = foreign.load_distributed(folder / "model_and_optim", "model.")
     trainer = folder / "train" / "rank0.pt"
     states = foreign.load_file(trainer).get("callbacks", {}).values() if trainer.exists() else ()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,8 @@ from corehooks import _checks
 from corehooks._checkpoint import folders
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._export.sources import Source, sources_at
-from corehooks._files import local_path
+from corehooks._files import location
+from corehooks._urls import StoreError
 from corehooks.weights import _ema_state
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -34,7 +36,7 @@ def read_weights(
     The checkpoint may be `Trainer`'s, Lightning's, Hugging Face's, OLMo-core's, Cosmos's or timm's.
 
     Args:
-        path: One checkpoint, or a folder of numbered ones for its newest.
+        path: One checkpoint, or a folder of numbered ones for its newest. It may be an fsspec URL.
         ema: The number of an average, counted through all callbacks and then the trainer's own.
             By default, the raw weights.
         masters: The fp32 master weights, in place of the raw weights that are rounded from them.
@@ -44,18 +46,20 @@ def read_weights(
     target = None if dtype is None else _checks.dtype("dtype", dtype, DTYPES)
     if _checks.flag("masters", masters) and index is not None:
         raise ValueError("An average is in fp32 already. Ask for it or for the masters, not both.")
-    local_path("path", path)  # Refuses a URL.
-    checkpoint, weights = Path(path).expanduser(), dict[str, Any]()
-    sources = sources_at(checkpoint)
-    with folders.reading(checkpoint):
-        parts = _new_in_each(sources)
-    for source, names in zip(sources, parts, strict=True):
-        if names or source is sources[0]:
-            chosen = _raw(source, masters) if index is None else _average(source, index)
-            with folders.reading(checkpoint):
+    checkpoint = location("path", path)
+    if isinstance(checkpoint, Path) and checkpoint == Path(path).absolute():
+        checkpoint = Path(path)  # Messages then name it as it was given.
+    weights: dict[str, Any] = {}
+    try:
+        sources = sources_at(checkpoint)
+        for source, names in zip(sources, _new_in_each(sources), strict=True):
+            if names or source is sources[0]:
+                chosen = _raw(source, masters) if index is None else _average(source, index)
                 weights |= source.fetch(
                     chosen if source is sources[0] else {name: chosen[name] for name in names}
                 )
+    except StoreError as error:
+        raise folders.unreachable(checkpoint, error) from error
     if target is None:
         return weights
     cast = {id(t): t.to(target) for t in weights.values() if _is_float(t)}  # Ties stay ties.
@@ -70,19 +74,29 @@ def _new_in_each(sources: list[Source]) -> list[list[str]]:
     """Ranks may hold other layers, as pipeline stages do, but one name must mean one parameter."""
     first: dict[str, Source] = {}
     for source in sources:
+        doubtful: dict[int, list[str]] = defaultdict(list)
         for name, value in source.weights.items():
             earlier = first.setdefault(name, source)
             if earlier is source or not (source.stored and earlier.stored):
                 continue
             if source.stored.is_parameter(value) and (
                 source.stored.key_of(value) != earlier.stored.key_of(earlier.weights[name])
-                and not _same(source.fetch(value), earlier.fetch(earlier.weights[name]))
             ):
-                raise CheckpointError(
-                    f"The ranks saved different values as {name}, so there is no one model. Name "
-                    "each stage's layers as they are in the whole model."
-                )
+                doubtful[id(earlier)].append(name)
+        for names in doubtful.values():
+            _check_equal(names, first[names[0]], source)
     return [[name for name in each.weights if first[name] is each] for each in sources]
+
+
+def _check_equal(names: list[str], first: Source, second: Source) -> None:
+    """Reads them together, since small tensors lie in a pack that is read whole."""
+    values = (each.fetch([each.weights[name] for name in names]) for each in (first, second))
+    for name, one, other in zip(names, *values, strict=True):
+        if not _same(one, other):
+            raise CheckpointError(
+                f"The ranks saved different values as {name}, so there is no one model. Name "
+                "each stage's layers as they are in the whole model."
+            )
 
 
 def _same(first: Tensor, second: Tensor) -> bool:
@@ -153,20 +167,31 @@ def _raw(source: Source, masters: bool) -> dict[str, Any]:
     """After `apply_at_end` the model's entries are the average, and the raw ones lie beside it."""
     state = next((each for each in _callback_states(source) if "raw" in each), None)
     if state is None:
-        return _with_masters(source) if masters else source.weights
+        found = _masters_in(source) if masters else {}
+        if masters and not found:
+            raise CheckpointError(
+                "this checkpoint has no master weights that can be named. Those of a FusedAdamW or "
+                "MasterWeightOptimizer can, under the Trainer, Lightning or Hugging Face."
+            )
+        return _with_masters(source, found)
     raw = source.fetch(state["raw"])
     raw |= {
         alias: raw[name] for alias, name in state["ema"].get("aliases", {}).items() if name in raw
     }
     weights = source.fetch(_overlaid(source, raw))
-    return weights if masters else _in_the_dtypes_of(weights, source.weights)
+    if not masters:
+        return _in_the_dtypes_of(weights, source.weights)
+    # `raw` has the masters of what was averaged. Those of the rest are still in the optimizer.
+    others = {name: master for name, master in _masters_in(source).items() if name not in raw}
+    return _with_masters(replace(source, weights=weights), others)
 
 
 def _in_the_dtypes_of(weights: dict[str, Any], like: Mapping[str, Any]) -> dict[str, Any]:
     return {n: t.to(like.get(n, t).dtype) if _is_float(t) else t for n, t in weights.items()}
 
 
-def _with_masters(source: Source) -> dict[str, Any]:
+def _masters_in(source: Source) -> dict[str, Any]:
+    """The optimizers' masters, by the names of their parameters."""
     names: list[Any] = next(filter(None, (group.get("optimized") for group in source.groups)), [])
     found, first = {}, source.model_names
     for optimizer, named in zip(source.optimizers(), names, strict=False):
@@ -175,11 +200,13 @@ def _with_masters(source: Source) -> dict[str, Any]:
                 known = name in source.weights or name in first
                 if known and "master_weight" in optimizer["state"].get(key, {}):
                     found[name] = optimizer["state"][key]["master_weight"]
+    return found
+
+
+def _with_masters(source: Source, found: dict[str, Any]) -> dict[str, Any]:
     if not found:
-        raise CheckpointError(
-            "this checkpoint has no master weights that can be named. Those of a FusedAdamW or "
-            "MasterWeightOptimizer can, under the Trainer, Lightning or Hugging Face."
-        )
+        return source.weights
+    first = source.model_names
     weights, found = source.fetch([source.weights, found])
     tied = {first.get(name, name): master for name, master in found.items()}
     found |= {name: tied[each] for name, each in first.items() if each in tied}

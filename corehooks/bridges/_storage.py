@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,10 +10,11 @@ from torch import Tensor, nn
 
 from corehooks import _modules, _ranks
 from corehooks._checkpoint import embedded, folders
+from corehooks._checkpoint.lock import Claim, on_all_ranks
 from corehooks._checkpoint.manifest import MANIFEST
-from corehooks._checkpoint.save import Save
-from corehooks._checkpoint.store import Snapshot
-from corehooks._checkpoint.stored import Stored
+from corehooks._checkpoint.reader import open_checkpoint
+from corehooks._checkpoint.writer import Save, StagedState
+from corehooks._files import Location
 from corehooks._tensors import is_dtensor, raw_bytes, whole
 from corehooks._trees import map_leaves
 from corehooks.core.run import Run
@@ -63,7 +62,7 @@ def shared_from_rank_0(state: dict[str, Any], run: Run) -> dict[str, Any]:
 
 
 def write_folder(
-    state: dict[str, Any], directory: Path, model: nn.Module, run: Run, iteration: int
+    state: dict[str, Any], directory: Location, model: nn.Module, run: Run, iteration: int
 ) -> None:
     """Keeps each rank's own state, and shards as shards. A collective."""
     if not any(
@@ -72,29 +71,33 @@ def write_folder(
         )
     ):
         return
-    folder = folders.folder_for(directory, iteration)
-    if run.rank == 0:
-        directory.mkdir(parents=True, exist_ok=True)
-        folders.clear_scratch(directory)
-        if (folder / MANIFEST).exists():  # The host is saving this step again.
-            shutil.rmtree(folder)
-    save = Save(run, folder, iteration)
-    save.write(Snapshot(state, _modules.plain_state(model), copy=False), keep_last=None)
+    save = Save(run, Claim(directory), iteration)
+    on_all_ranks(run, lambda: None if run.rank else _make_way(save.folder))
+    save.write(StagedState(state, _modules.live_tensors(model), copy=False), keep_last=None)
     if save.error is not None:
         raise save.error
 
 
+def _make_way(folder: Location) -> None:
+    """The host may be saving this step again, or have been killed while it did."""
+    if (folder / MANIFEST).exists():
+        folders.delete(folder, folders.attempts_in(folder)[0])
+
+
 def read_folder(
-    directory: Path, model: nn.Module, run: Run, iteration: int
+    directory: Location, model: nn.Module, run: Run, iteration: int
 ) -> dict[str, Any] | None:
+    """What `write_folder` wrote at that iteration, if it did. A collective."""
     folder = folders.folder_for(directory, iteration)
-    if not folder.exists():
+
+    def is_there() -> bool:
+        with folders.reading(folder):
+            return run.rank == 0 and folders.is_checkpoint(folder)
+
+    if not on_all_ranks(run, is_there)[0]:
         return None
-    manifest, first = folders.verify(folder, run), next(model.parameters(), None)
-    with folders.reading(folder):
-        stored = Stored(
-            folder, run.rank % manifest.world_size, manifest.world_size == run.world_size
-        )
-        device = None if first is None else first.device
-        state: dict[str, Any] = stored.read(stored.skeleton, _modules.plain_state(model), device)
+    stored, first = open_checkpoint(folder, run).state_for(run), next(model.parameters(), None)
+    device, templates = None if first is None else first.device, _modules.live_tensors(model)
+    state: dict[str, Any] = {}
+    on_all_ranks(run, lambda: state.update(stored.read(stored.skeleton, templates, device)))
     return state

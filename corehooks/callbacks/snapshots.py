@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import itertools
 import os
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from corehooks import _checks, _modules, _ranks
-from corehooks._files import check_writable, local_path
+from corehooks._checkpoint.lock import on_all_ranks
+from corehooks._files import Location, check_writable, location, move_file, sizes_in
 from corehooks._tensors import local, raw_bytes
 from corehooks.callbacks._stages import check_stages, whole_model
 from corehooks.callbacks.ema import EMACallback
@@ -29,6 +30,7 @@ class EMASnapshotCallback(EMACallback):
     again move to `directory/abandoned-N`. Validation is left to the raw weights.
 
     Args:
+        directory: A folder, or an fsspec URL.
         dtype: float16 halves the files, and costs precision.
         device: Where to keep the averages. By default, beside the weights.
     """
@@ -48,7 +50,7 @@ class EMASnapshotCallback(EMACallback):
         super().__init__(decays, device=device, validate_with=None)
         self._dtype = _checks.dtype("dtype", dtype, ("float32", "float16"))
         self._exponents = [decay.gamma for decay in decays]
-        self._directory = local_path("directory", directory)
+        self._directory = location("directory", directory)
         self._every = _checks.count("every", every)
         self._previous: int | None = None  # The last snapshot's iteration,
         self._previous_steps = 0  # and the average's own step in it.
@@ -59,19 +61,26 @@ class EMASnapshotCallback(EMACallback):
         check_stages(self._run, _modules.plain_state(_modules.unwrap(model)))
         if iteration < (self._previous or 0):  # A second fit, which moves the first one's files.
             self._previous, self._frozen = None, (None, None)
-        if self._run.rank != 0:
-            return
-        check_writable("EMASnapshotCallback's directory", self._directory)
-        later = [
-            path
-            for path in self._directory.glob("*.zip")
-            if _snapshots.iteration_of(path) > iteration
-        ]
-        if later:
-            folders = (self._directory / f"abandoned-{number}" for number in itertools.count(1))
-            (folder := next(each for each in folders if not each.exists())).mkdir()
-            for path in sorted(later, reverse=True):
-                path.rename(folder / path.name)
+        on_all_ranks(
+            self._run, lambda: None if self._run.rank else self._prepare_directory(iteration)
+        )
+
+    def _prepare_directory(self, iteration: int) -> None:
+        directory = self._directory
+        check_writable("EMASnapshotCallback's directory", directory)
+        names = sizes_in(directory)
+        if self._previous and _snapshots.path_for(directory, self._previous).name not in names:
+            warnings.warn(
+                f"{directory} lacks this run's snapshot of iteration {self._previous}. New ones go "
+                "there, but reconstruct_ema needs the earlier ones too. Copy them there, or resume "
+                "with the directory that the run had.",
+                stacklevel=1,
+            )
+        later = [name for name in names if _snapshots.iteration_of(directory / name) > iteration]
+        free = (f"abandoned-{n}" for n in itertools.count(1) if f"abandoned-{n}" not in names)
+        abandoned = directory / next(free)
+        for name in sorted(later, reverse=True):
+            move_file(directory / name, abandoned / name)
 
     def on_training_step_end(
         self, model: nn.Module, data_batch: Any, output_batch: Any, loss: Any, iteration: int = 0
@@ -148,7 +157,7 @@ class EMASnapshotCallback(EMACallback):
             yield "buffers", name, buffer
 
     def _write(
-        self, path: Path, fields: dict[str, Any], tensors: Iterable[tuple[str, str, Tensor]]
+        self, path: Location, fields: dict[str, Any], tensors: Iterable[tuple[str, str, Tensor]]
     ) -> None:
         if self._run.rank == 0:
             _snapshots.write(path, fields, tensors)

@@ -14,7 +14,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from corehooks._files import cause_of, check_writable, local_path, replacing
+from corehooks._files import Location, cause_of, check_writable, local_path, location, replacing
+from corehooks._urls import without_secrets
 from corehooks.cli._errors import UsageError, reporting
 
 
@@ -22,32 +23,45 @@ def check_destination(name: str, given: str | os.PathLike[str]) -> Path:
     """For a file. It fails before the long part, not after it."""
     with reporting(ValueError):
         path = local_path(name, given)
-    try:
-        check_writable(name, path.parent)
-    except OSError as error:
-        raise UsageError(f"cannot write {given}: {error}") from error
+    _check_folder_of(path, name, given)
     return path
 
 
-def check_output(given: str, source: str) -> Path:
-    with reporting(ValueError):
-        path, read = local_path("the output", given), local_path("the input", source)
-    if path.suffix not in (".pt", ".pth", ".safetensors") or path.is_dir():
+def _check_folder_of(path: Location, name: str, given: str | os.PathLike[str]) -> None:
+    try:
+        check_writable(name, path.parent)
+    except OSError as error:
+        raise UsageError(f"cannot write {without_secrets(os.fspath(given))}: {error}") from error
+
+
+def check_output(given: str, source: str) -> Location:
+    with reporting(ValueError, ImportError):
+        path, read = location("the output", given), location("the input", source)
+    with reporting(OSError):
+        is_folder, is_input = path.is_dir(), path.exists() and _is_part_of(path, read)
+    if path.suffix not in (".pt", ".pth", ".safetensors") or is_folder:
         raise UsageError(f"{path} must be a file whose name ends in .pt or .safetensors.")
     if path.suffix == ".safetensors" and not all(map(find_spec, ("safetensors", "numpy"))):
         raise UsageError("writing .safetensors needs packages. Run: pip install safetensors numpy")
-    if path.exists() and path.resolve().is_relative_to(read.resolve()):
-        theirs = path.name.startswith(
-            ("rank", "model.", "model-", "optimizer.", "iter_", "adapter_")
-        )
-        if path.samefile(read) or (
-            theirs and re.match(r"step|checkpoint|iter_|train", path.parent.name)
-        ):
-            raise UsageError(f"{given} is a part of {source}. Choose another name.")
-    return check_destination("the output", path)
+    if is_input:
+        given, source = without_secrets(given), without_secrets(source)
+        raise UsageError(f"{given} is a part of {source}. Choose another name.")
+    _check_folder_of(path, "the output", given)
+    return path
 
 
-def write_state_dict(state: Mapping[str, Any], path: Path) -> None:
+def _is_part_of(path: Location, read: Location) -> bool:
+    if isinstance(path, Path) and isinstance(read, Path):
+        is_same = read.exists() and path.samefile(read)
+        is_inside = path.resolve().is_relative_to(read.resolve())
+    else:
+        is_same, is_inside = path == read, str(path).startswith(str(read / ""))
+    theirs = path.name.startswith(("rank", "model.", "model-", "optimizer.", "iter_", "adapter_"))
+    in_checkpoint = re.match(r"step|checkpoint|iter_|train|data-", path.parent.name)
+    return is_same or (is_inside and theirs and bool(in_checkpoint))
+
+
+def write_state_dict(state: Mapping[str, Any], path: Location) -> None:
     import torch
 
     others = [name for name, value in state.items() if not isinstance(value, torch.Tensor)]

@@ -10,8 +10,11 @@ from corehooks.cli._output import check_output, write_state_dict
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("checkpoint", help="ours or another trainer's; or a folder of them, for its newest")
-    add("out", help="a .pt or .safetensors file")
+    add(
+        "checkpoint",
+        help="a path or URL: one of any trainer, or a folder of them for its newest",
+    )
+    add("out", help="a .pt or .safetensors file, or its URL")
     add("--ema", nargs="?", const=0, type=int, metavar="INDEX", help="this average (default: 0)")
     add("--masters", action="store_true", help="the fp32 masters of the raw weights")
     add("--dtype", help="cast to float32, bfloat16, float16 or float64")

@@ -10,10 +10,10 @@ from corehooks.cli._output import check_output, write_state_dict
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("directory", help="the snapshots' folder")
+    add("directory", help="the snapshots' folder, or its URL")
     add("--sigma-rel", type=float, required=True, help="the length, as a share of the run")
     add("--iteration", type=int, help="that of a snapshot (default: the newest)")
-    add("--out", required=True, help="a .pt or .safetensors file")
+    add("--out", required=True, help="a .pt or .safetensors file, or its URL")
 
 
 def run(arguments: argparse.Namespace) -> int:

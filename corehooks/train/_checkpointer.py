@@ -5,20 +5,19 @@ from __future__ import annotations
 import os
 import threading
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from typing_extensions import Self
 
 from corehooks import _checks, _random, _ranks
 from corehooks._checkpoint import folders
-from corehooks._checkpoint.folders import CheckpointError
-from corehooks._checkpoint.manifest import MANIFEST
-from corehooks._checkpoint.save import Save
-from corehooks._files import local_path
+from corehooks._checkpoint.lock import Claim, on_all_ranks
+from corehooks._checkpoint.reader import open_checkpoint
+from corehooks._checkpoint.writer import Save
+from corehooks._files import Location, address_of, location
 from corehooks.core._dispatch import note_failure
-from corehooks.core.group import roster_of
 from corehooks.core.run import Requests
 from corehooks.train import _state
 from corehooks.train._loop import Loop
@@ -41,17 +40,17 @@ class SavePolicy:
         _checks.flag("async_save", self.async_save)
         self.folder()
 
-    def folder(self) -> Path | None:
-        return None if self.directory is None else local_path("checkpoint_dir", self.directory)
+    def folder(self) -> Location | None:
+        return None if self.directory is None else location("checkpoint_dir", self.directory)
 
 
 class Checkpointer:
     """Leaving its block waits for a save that is still being written."""
 
-    def __init__(self, loop: Loop, policy: SavePolicy, claim: object = None) -> None:
+    def __init__(self, loop: Loop, policy: SavePolicy, claim: Claim | None) -> None:
         self._loop, self._policy = loop, policy
         self._group, self._run = loop.group, loop.group.run
-        self._directory = policy.folder()
+        self._claim = claim
         self._finite: set[str] = set()
         self._warned = False
         self._pending: Save | None = None
@@ -70,33 +69,27 @@ class Checkpointer:
             note_failure(error, later)
 
     def resume(self) -> None:
-        if self._directory is None:
+        if self._claim is None:
             return
-        loop, run = self._loop, self._run
-        stateful = sorted(roster_of(self._group).stateful())
+        loop, run, claim = self._loop, self._run, self._claim
+        stateful = sorted(self._group._stateful())
         _ranks.agree(run, "their stateful callbacks", stateful, _ranks.SAME_CALLBACKS)
-        if (self._directory / MANIFEST).exists():
-            raise CheckpointError(f"{self._directory} is one checkpoint. Pass the folder above it.")
-        if run.rank == 0:
-            folders.clear_scratch(self._directory)
-        newest = folders.checkpoints_in(self._directory)[-1:]
-        cure = "Put checkpoint_dir on a file system that they share."
-        _ranks.agree(run, "their newest checkpoint", [folder.name for folder in newest], cure)
-        for folder in newest:
-            self._group.on_load_checkpoint_start(loop.model)
-            if not (finite := folders.read_manifest(folder).finite):
-                self.note_what_is_finite()  # Now, or its infinities would pass for masks.
-            extras, self._random_state = _state.restore(loop, folder)
-            self._saved_iteration = loop.iteration
-            self._group.on_load_checkpoint(loop.model, extras)
-            self._group.on_load_checkpoint_end(loop.model, loop.iteration, str(folder))
-            if not finite:
-                self._warn_of_nonfinite(
-                    f"The checkpoint {folder}, from which this run resumes, holds"
-                )
+        name = on_all_ranks(run, lambda: None if run.rank else _newest_name(claim))[0]
+        if name is None:
+            return
+        self._group.on_load_checkpoint_start(loop.model)
+        checkpoint = open_checkpoint(folder := claim.directory / name, run)
+        if not checkpoint.manifest.finite:
+            self.note_what_is_finite()  # Now, or its infinities would pass for masks.
+        extras, self._random_state = _state.restore(loop, checkpoint)
+        self._saved_iteration = loop.iteration
+        self._group.on_load_checkpoint(loop.model, extras)
+        self._group.on_load_checkpoint_end(loop.model, loop.iteration, address_of(folder))
+        if not checkpoint.manifest.finite:
+            self._warn_of_nonfinite(f"The checkpoint {folder}, from which this run resumes, holds")
 
     def note_what_is_finite(self) -> None:
-        if self._directory is not None and not self._finite:
+        if self._claim is not None and not self._finite:
             self._finite = _state.finite_paths(self._loop)
 
     def restore_random_state(self) -> None:
@@ -109,7 +102,7 @@ class Checkpointer:
             self._save(ephemeral=requests.only_pinned)
 
     def after_step(self, requests: Requests, *, last: bool) -> None:
-        if self._directory is None:
+        if self._claim is None:
             self.save_if_asked(requests)
             return
         # All ranks report a save at the same step, since the hook may make a collective.
@@ -128,7 +121,7 @@ class Checkpointer:
 
     def _save(self, *, ephemeral: bool) -> None:
         loop, policy = self._loop, self._policy
-        if self._directory is None:
+        if self._claim is None:
             warnings.warn(
                 "A checkpoint was requested, but there is no checkpoint_dir.", stacklevel=2
             )
@@ -136,21 +129,20 @@ class Checkpointer:
         if self._saved_iteration == loop.iteration:
             return
         self._finish()
-        folder = folders.folder_for(self._directory, loop.iteration)
-        save = Save(self._run, folder, loop.iteration, ephemeral, self._run.pinned)
+        save = Save(self._run, self._claim, loop.iteration, ephemeral, self._run.pinned)
         self._group.on_save_checkpoint_start(loop.model, loop.iteration)
         extras: dict[str, Any] = {}
         self._group.on_save_checkpoint(loop.model, extras)
-        snapshot = _state.take_snapshot(loop, extras, copy=policy.async_save, finite=self._finite)
+        staged = _state.stage(loop, extras, copy=policy.async_save, finite=self._finite)
         if policy.async_save:
             # No daemon: one that is inside torch when Python exits aborts the process.
-            writer = threading.Thread(target=save.write, args=(snapshot, policy.keep_last))
+            writer = threading.Thread(target=save.write, args=(staged, policy.keep_last))
             try:
                 writer.start()
             finally:  # Ctrl-C may come just as it has started.
                 self._pending = save if writer.ident else None
         else:
-            save.write(snapshot, policy.keep_last)
+            save.write(staged, policy.keep_last)
             self._pending = save
         self._saved_iteration = loop.iteration
         self._group.on_save_checkpoint_end(loop.model, loop.iteration)
@@ -168,16 +160,24 @@ class Checkpointer:
             self._warn_of_nonfinite(
                 f"At iteration {save.iteration}, {_checks.some_of(save.nonfinite, 3)} hold"
             )
-        self._run.last_checkpoint = str(save.folder)
+        self._run.last_checkpoint = address_of(save.folder)
         self._group.on_save_checkpoint_success(save.iteration, save.elapsed)
 
     def _warn_of_nonfinite(self, subject: str) -> None:
-        if self._directory is None or self._warned or self._run.rank:
+        if self._claim is None or self._warned or self._run.rank:
             return
-        self._warned, good = True, folders.newest_finite(self._directory)
-        then = "There is no finite checkpoint to go back to."
-        if good is not None:
-            then = (
-                f"The newest finite one, {good}, is kept. To go back to it, move newer ones away."
-            )
+        self._warned, then = True, "The newest finite checkpoint is kept."
+        with suppress(OSError):  # A store's failure must not end this rank alone.
+            if good := folders.newest_finite(self._claim.directory):
+                then = f"The newest finite one, {good}, is kept. To go back to it, "
+                then += "move newer ones away."
+            else:
+                then = "There is no finite checkpoint to go back to."
         warnings.warn(f"{subject} NaN or infinity. {then}", RuntimeWarning, stacklevel=2)
+
+
+def _newest_name(claim: Claim) -> str | None:
+    with folders.reading(claim.directory):
+        # That listing has the job's own file, so it is not empty for want of a bucket or a right.
+        newest = folders.newest_checkpoint(claim.directory, claim.listing())
+    return None if newest is None else newest.name

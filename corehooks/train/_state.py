@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from corehooks import _checks, _modules, _random, _ranks
-from corehooks._checkpoint import folders
 from corehooks._checkpoint.folders import CheckpointError
-from corehooks._checkpoint.store import Snapshot
-from corehooks._checkpoint.stored import Stored
+from corehooks._checkpoint.lock import on_all_ranks
+from corehooks._checkpoint.reader import Checkpoint
+from corehooks._checkpoint.writer import StagedState
+from corehooks._files import Location
 from corehooks._optimizers import (
     WITH_MASTERS,
     followers_of,
@@ -24,15 +24,17 @@ from corehooks._optimizers import (
 from corehooks._tensors import is_finite, local, shard_for, sharded_like
 from corehooks.train._loop import Loop
 
-_TELLING = {"betas", "momentum", "alpha", "rho", "lr_decay"}
+_KEYS_THAT_IDENTIFY_AN_OPTIMIZER = {"betas", "momentum", "alpha", "rho", "lr_decay"}
 
 
-def take_snapshot(loop: Loop, extras: dict[str, Any], *, copy: bool, finite: set[str]) -> Snapshot:
+def stage(loop: Loop, extras: dict[str, Any], *, copy: bool, finite: set[str]) -> StagedState:
+    """All that a checkpoint holds of this rank."""
     model = _modules.plain_state(loop.model)
+    tensors = _modules.live_tensors(loop.model) | model
     state: dict[str, Any] = {
         "model": model,
         "optimizer": loop.optimizer.state_dict(),
-        "optimized": optimized_names(loop.optimizer, model),
+        "optimized": optimized_names(loop.optimizer, tensors),
         "optimizer_kind": kind_of(loop.optimizer),
         "scheduler": {type(loop.scheduler).__name__: loop.scheduler.state_dict()},
         "scaler": loop.scaler.state_dict(),
@@ -42,7 +44,7 @@ def take_snapshot(loop: Loop, extras: dict[str, Any], *, copy: bool, finite: set
         "random": _random.get_state(loop.device),
     }
     finite = finite | _paths_of_averages(state["callbacks"], finite)
-    return Snapshot(state, model, copy=copy, finite=finite)
+    return StagedState(state, tensors, copy=copy, finite=finite)
 
 
 def _paths_of_averages(group: Mapping[str, Any], finite: set[str]) -> set[str]:
@@ -74,25 +76,22 @@ def _is_mask(tensor: Tensor) -> bool:
     return not is_finite(shard := local(tensor)) and not shard.isnan().any()
 
 
-def restore(loop: Loop, folder: Path) -> tuple[dict[str, Any], dict[str, Any] | None]:
+def restore(loop: Loop, checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """Returns what `on_save_checkpoint` added, and the random state if it applies."""
-    run, manifest, model = (
-        loop.group.run,
-        folders.verify(folder, loop.group.run),
-        _modules.plain_state(loop.model),
-    )
-    with folders.reading(folder):
-        stored = Stored(
-            folder, run.rank % manifest.world_size, manifest.world_size == run.world_size
-        )
-    skeleton = dict(stored.skeleton)
-    _check_fit(folder, skeleton, model, loop.optimizer)
-    with folders.reading(folder):
-        # These two are copied into tensors that exist, so they need no room on the device.
-        state = stored.read({key: skeleton.pop(key) for key in ("model", "optimizer")}, model)
-        state |= stored.read(skeleton, model, loop.device)
+    run, manifest = loop.group.run, checkpoint.manifest
+    model, stored = _modules.plain_state(loop.model), checkpoint.state_for(run)
+    state: dict[str, Any] = {}
 
-    target = loop.model.state_dict(keep_vars=True)
+    def read() -> None:
+        skeleton, tensors = dict(stored.skeleton), _modules.live_tensors(loop.model) | model
+        _check_fit(checkpoint.folder, skeleton, model, loop)
+        # These two are copied into tensors that exist, so they need no room on the device.
+        state.update(stored.read({k: skeleton.pop(k) for k in ("model", "optimizer")}, tensors))
+        state.update(stored.read(skeleton, tensors, loop.device))
+
+    on_all_ranks(run, read)  # No rank loads anything unless all have read their part.
+
+    target = _modules.own_state(loop.model)
     for key, live in target.items():
         target[key] = _laid_out_like(state["model"][_modules.plain_name(loop.model, key)], live)
     loop.model.load_state_dict(target)
@@ -126,9 +125,10 @@ def restore(loop: Loop, folder: Path) -> tuple[dict[str, Any], dict[str, Any] | 
 
 
 def _check_fit(
-    folder: Path, skeleton: Mapping[str, Any], model: Mapping[str, Any], optimizer: Any
+    folder: Location, skeleton: Mapping[str, Any], model: Mapping[str, Any], loop: Loop
 ) -> None:
-    saved = skeleton["model"]
+    saved, optimizer = skeleton["model"], loop.optimizer
+    tensors = _modules.live_tensors(loop.model) | dict(model)
     problems = {
         "Not in the checkpoint": [name for name in model if name not in saved],
         "Not in the model": [name for name in saved if name not in model],
@@ -141,7 +141,9 @@ def _check_fit(
     lines = [f"{title}: {_checks.some_of(items)}" for title, items in problems.items() if items]
     if not lines and (other := _other_kind(skeleton, optimizer)):
         lines = [f"Its optimizer was {other}, and this run's is {kind_of(optimizer)}."]
-    if not lines and skeleton["optimized"] != optimized_names(optimizer, model):
+    # Format 2 gave no name to a parameter that the model's state dict has a copy of.
+    names = optimized_names(optimizer, tensors), optimized_names(optimizer, model)
+    if not lines and skeleton["optimized"] not in names:
         lines = ["The optimizer has other parameters or groups, or has them in another order."]
     if lines:
         heading = f"The checkpoint {folder} does not fit this run. For a new run, use a new folder."
@@ -153,7 +155,7 @@ def _other_kind(skeleton: Mapping[str, Any], optimizer: Any) -> str | None:
     saved, ours = skeleton.get("optimizer_kind"), kind_of(optimizer)
     if saved is None:  # Format 1 does not say, but its settings tell the usual ones apart.
         groups = skeleton["optimizer"]["param_groups"][0], optimizer.param_groups[0]
-        differing = _TELLING & (groups[0].keys() ^ groups[1].keys())
+        differing = _KEYS_THAT_IDENTIFY_AN_OPTIMIZER & (groups[0].keys() ^ groups[1].keys())
         return "of another class" if differing else None
     # Gaining masters loses nothing.
     fits = {ours, ours.removesuffix(WITH_MASTERS)}

@@ -136,8 +136,9 @@ class Trainer(Generic[M]):
         with ExitStack() as cleanup:
             cleanup.push(self._note_error)
             cleanup.callback(self.run._drop_requests)
+            claim = None
             if (directory := self._policy.folder()) is not None:
-                cleanup.enter_context(claimed(directory, self.run))
+                claim = cleanup.enter_context(claimed(directory, self.run))
                 cleanup.enter_context(
                     on_signals(self._signals, partial(self._terminate, signalled))
                 )
@@ -157,7 +158,7 @@ class Trainer(Generic[M]):
                 self._autocast,
                 signalled,
             )
-            with closing(stream), Checkpointer(loop, self._policy) as checkpointer:
+            with closing(stream), Checkpointer(loop, self._policy, claim) as checkpointer:
                 self._train(loop, checkpointer, step, val_loader, val_step or step)
             if directory is not None:
                 self._report_signal(loop)

@@ -12,15 +12,15 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from corehooks import _checks
-from corehooks._files import replacing
+from corehooks._files import Location, replacing, sizes_in
 from corehooks._tensors import raw_bytes
+from corehooks._urls import StoreError
 
 VERSION = 1
 _MANIFEST = "manifest.json"
@@ -28,21 +28,24 @@ _NAME = re.compile(r"(?:snapshot|frozen)-(\d{8,})\.zip")
 _PIECE = 1 << 24
 
 
-def path_for(directory: Path, iteration: int, kind: str = "snapshot") -> Path:
+def path_for(directory: Location, iteration: int, kind: str = "snapshot") -> Location:
     return directory / f"{kind}-{iteration:08d}.zip"
 
 
-def iteration_of(path: Path) -> int:
+def iteration_of(path: Location) -> int:
     """0 for a file that is not ours."""
     match = _NAME.fullmatch(path.name)
     return int(match[1]) if match else 0
 
 
-def iterations_in(directory: Path) -> list[int]:
-    return sorted(filter(None, map(iteration_of, directory.glob("snapshot-*.zip"))))
+def iterations_in(directory: Location) -> list[int]:
+    paths = (directory / name for name in sizes_in(directory) if name.startswith("snapshot-"))
+    return sorted(filter(None, map(iteration_of, paths)))
 
 
-def write(path: Path, fields: dict[str, Any], tensors: Iterable[tuple[str, str, Tensor]]) -> None:
+def write(
+    path: Location, fields: dict[str, Any], tensors: Iterable[tuple[str, str, Tensor]]
+) -> None:
     """`tensors` gives each one's section and name with it."""
     sections: dict[str, dict[str, Any]] = {}
     with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
@@ -78,18 +81,21 @@ class Reader:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[Reader]:
+def reading(path: Location) -> Iterator[Reader]:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing. Put it back, or ask for an earlier iteration.")
     # zipfile checks each member's CRC-32. A wrong bit in its own records can raise nearly anything.
     damage = (zipfile.BadZipFile, zlib.error, json.JSONDecodeError, KeyError, TypeError, EOFError)
     damage += (NotImplementedError, RuntimeError, UnicodeError, OSError, struct.error)  # type: ignore[assignment]
     try:
-        with zipfile.ZipFile(path) as archive:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             manifest = json.loads(archive.read(_MANIFEST))
             _checks.state_version(f"a snapshot ({path})", manifest, VERSION)
             yield Reader(archive, manifest)
     except damage as error:
+        for cause in (error, error.__context__):  # zipfile calls a file that it cannot read bad.
+            if isinstance(cause, StoreError):
+                raise cause from None
         raise ValueError(
             f"{path} is damaged: {error}. Restore it, or ask for an earlier iteration."
         ) from error

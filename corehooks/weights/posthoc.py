@@ -7,7 +7,6 @@ import warnings
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import overload
 
 import torch
@@ -15,7 +14,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from corehooks import _checks
-from corehooks._files import local_path
+from corehooks._files import Location, location
+from corehooks._urls import Url
 from corehooks.weights import _profiles, _snapshots
 from corehooks.weights.decay import power_exponent
 
@@ -27,9 +27,9 @@ _MOST_PROFILES = 1024
 
 @dataclass(frozen=True)
 class _Entry:
-    path: Path
+    path: Location
     profiles: list[_profiles.Profile]
-    frozen_path: Path | None
+    frozen_path: Location | None
     frozen: set[str]
     """Parameters that thawed later. Until then, each average of theirs is their value."""
 
@@ -50,14 +50,14 @@ def reconstruct_ema(
     """The model's parameters and buffers, on the CPU, with an average of length `sigma_rel`.
 
     A list of lengths gives a list of state dicts, from one pass over the snapshots. `iteration`
-    is that of a snapshot; by default, the newest.
+    is that of a snapshot; by default, the newest. `directory` may be an fsspec URL.
     """
     several = isinstance(sigma_rel, Sequence) and not isinstance(sigma_rel, str)
     lengths: list[float] = list(sigma_rel) if several else [sigma_rel]  # type: ignore[arg-type, list-item]
     exponents = [power_exponent(length) for length in lengths]
     if not exponents:
         raise ValueError("sigma_rel is an empty list. Give at least one length.")
-    folder = local_path("directory", directory)
+    folder = location("directory", directory)
     entries, reach = _history(folder, iteration)
     entries, reach = _thinned(entries, reach)
     wanted = [(entries[0].profiles[0][0], exponent) for exponent in exponents]
@@ -83,24 +83,27 @@ def reconstruct_ema(
         row = rows.stop
         names = [name for name, count in reach.items() if age < count]
         with _snapshots.reading(entry.path) as reader:
-            for name in (name for name in names if name not in entry.frozen):
-                for section, shares in enumerate(weights[reach[name]][rows]):
+            for section in range(len(entry.profiles)):  # In the file's order, for a store's sake.
+                for name in (name for name in names if name not in entry.frozen):
+                    shares = weights[reach[name]][rows][section]
                     _accumulate(results, name, reader.tensor(str(section), name), shares)
         if entry.frozen_path and entry.frozen:
             with _snapshots.reading(entry.frozen_path) as reader:
-                for name in entry.frozen:
+                for name in (name for name in reader.shapes("frozen") if name in entry.frozen):
                     shares = weights[reach[name]][rows].sum(0)
                     _accumulate(results, name, reader.tensor("frozen", name), shares)
     _add_the_rest(results, entries[0].path)
     return results if several else results[0]
 
 
-def _history(folder: Path, iteration: int | None) -> tuple[list[_Entry], dict[str, int]]:
+def _history(folder: Location, iteration: int | None) -> tuple[list[_Entry], dict[str, int]]:
     """The snapshots of one run, newest first, and how many of them have each tensor.
 
     Each names the one before it, which shows up gaps and leaves out other runs.
     """
     present = _snapshots.iterations_in(folder)
+    if not present and isinstance(folder, Url) and not folder.top.exists():
+        raise FileNotFoundError(f"{folder} cannot be read: there is no {folder.top}.")
     if not present:
         raise FileNotFoundError(
             f"There are no snapshots in {folder}. EMASnapshotCallback writes them."
@@ -146,7 +149,7 @@ def _thinned(entries: list[_Entry], reach: dict[str, int]) -> tuple[list[_Entry]
     return [entries[age] for age in kept], {n: bisect_left(kept, c) for n, c in reach.items()}
 
 
-def _frozen_shapes(path: Path | None, names: set[str]) -> dict[str, tuple[int, ...]]:
+def _frozen_shapes(path: Location | None, names: set[str]) -> dict[str, tuple[int, ...]]:
     if not (path and names):
         return {}
     with _snapshots.reading(path) as reader:
@@ -164,7 +167,7 @@ def _accumulate(
         result[name].add_(value, alpha=weight)
 
 
-def _add_the_rest(results: list[dict[str, Tensor]], newest: Path) -> None:
+def _add_the_rest(results: list[dict[str, Tensor]], newest: Location) -> None:
     """Buffers as they were in the newest snapshot, frozen parameters, and tied names."""
     with _snapshots.reading(newest) as reader:
         rest = {name: reader.tensor("buffers", name) for name in reader.shapes("buffers")}

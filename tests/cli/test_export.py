@@ -44,7 +44,7 @@ def test_an_average_that_the_model_stores_in_another_form_is_refused(tmp_path, c
         (["run", "out.pt", "--dtype", "int4"], "must be one of float32"),
         (["out.pt", "other.pt"], "is no checkpoint"),
         (["run/step-00000001", "out.pt"], "damaged: rank-0.pt is missing"),
-        (["run", "run/step-00000002/rank-0.pt"], "is a part of run"),
+        (["run", "RANK_FILE"], "is a part of run"),
         (["run", "out.pt/deeper.pt"], "cannot write"),
     ],
 )
@@ -55,7 +55,9 @@ def test_a_mistake_gets_one_message_and_costs_no_file(
     Trainer(max_iter=2, checkpoint_dir="run", save_iter=1).fit(
         small_model(), sgd, batches(), step=mse
     )
-    (tmp_path / "run/step-00000001/rank-0.pt").unlink()
+    damaged, whole = sorted(tmp_path.glob("run/*/*/rank-0.pt"))
+    damaged.unlink()
+    arguments = [word.replace("RANK_FILE", str(whole)) for word in arguments]
     (tmp_path / "out.pt").write_text("older")
     assert main(["export", *arguments]) == 2
     assert message in capsys.readouterr().err

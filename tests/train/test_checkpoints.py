@@ -34,8 +34,14 @@ def fit(folder, *callbacks, model=None, optimizer=sgd, **settings):
 
 
 def saved(folder):
-    names = sorted({*os.listdir(folder)} - {".corehooks-lock"})
+    while_running = (".corehooks-lock", ".corehooks-job-")
+    names = sorted(name for name in os.listdir(folder) if not name.startswith(while_running))
     return [name.removeprefix("step-").lstrip("0") for name in names]
+
+
+def file_of(checkpoint, name):
+    (path,) = checkpoint.rglob(name)
+    return path
 
 
 def own_generator(*arguments, **options):
@@ -97,18 +103,18 @@ def test_the_hooks_of_a_save_and_a_load(tmp_path):
     assert second.hooks[3:] == [*loading, "on_train_start", "on_train_end", "on_app_end"]
     assert_same(second.arguments_of("on_load_checkpoint")[0]["state_dict"], extras)
     assert (again.run.iteration, again.run.last_checkpoint) == (4, trainer.run.last_checkpoint)
-    assert torch.load(tmp_path / "step-00000004/rank-0.pt", weights_only=True)["keys"]
+    assert torch.load(file_of(tmp_path, "rank-0.pt"), weights_only=True)["keys"]
 
 
 def test_an_async_save_reports_later_from_the_training_thread_and_holds_its_own_step(
     tmp_path, monkeypatch
 ):
     release, reports, model, weights = threading.Event(), [], small_model(), {}
-    write = folders.partial_for
+    write = folders.mark
 
-    def held_up(folder):
+    def held_up(*arguments):
         release.wait()
-        return write(folder)
+        return write(*arguments)
 
     def step_end(iteration):
         weights[iteration] = cloned(model.state_dict())
@@ -119,7 +125,7 @@ def test_an_async_save_reports_later_from_the_training_thread_and_holds_its_own_
     def success(run, iteration, elapsed_time):
         reports.append((iteration, run.iteration, threading.current_thread(), elapsed_time))
 
-    monkeypatch.setattr(folders, "partial_for", held_up)
+    monkeypatch.setattr(folders, "mark", held_up)
     watcher = FunctionCallback(on_training_step_end=step_end, on_save_checkpoint_success=success)
     fit(tmp_path, watcher, model=model, save_iter=2, async_save=True)
     assert [(report[0], report[2]) for report in reports] == [
@@ -199,7 +205,7 @@ def test_a_full_disk_raises_and_loses_nothing(tmp_path, async_save, room):
 @pytest.mark.parametrize("harm", ["truncated", "missing", "zeroed"])
 def test_a_damaged_newest_checkpoint_is_reported(tmp_path, name, harm):
     fit(tmp_path, save_iter=2)
-    path = tmp_path / "step-00000004" / name
+    path = file_of(tmp_path / "step-00000004", name)
     content = path.read_bytes()
     path.unlink()
     if harm != "missing":
@@ -250,7 +256,7 @@ def test_the_metadata_pickles_only_torchs_classes(tmp_path):
             return super().find_class(module, name)
 
     fit(tmp_path, EMACallback())
-    with (tmp_path / "step-00000004/.metadata").open("rb") as file:
+    with file_of(tmp_path, ".metadata").open("rb") as file:
         Watching(file).load()
     assert packages == {"torch"}
 

@@ -83,7 +83,7 @@ def test_a_request_after_the_last_poll_does_not_reach_the_next_fit(late):
 
 
 def test_ctrl_c_while_waiting_for_a_save_reports_it_only_once_it_exists(tmp_path, monkeypatch):
-    publish, existed = folders.publish, []
+    publish, existed = folders.commit, []
 
     def interrupted(*arguments):
         threading.Event().wait(0.1)
@@ -94,7 +94,7 @@ def test_ctrl_c_while_waiting_for_a_save_reports_it_only_once_it_exists(tmp_path
     def success(run):
         existed.append(os.path.exists(run.last_checkpoint))
 
-    monkeypatch.setattr(folders, "publish", interrupted)
+    monkeypatch.setattr(folders, "commit", interrupted)
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

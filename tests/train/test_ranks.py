@@ -36,7 +36,7 @@ def test_two_ranks_resume_exactly_and_their_checkpoints_open_anywhere(tmp_path):
             out = tmp_path / "out.safetensors"
             assert main(["export", str(tmp_path / name), str(out), *options]) == 0
             assert_same(load_file(out), weights)
-    keys = [torch.load(tmp_path / f"ddp/step-00000012/rank-{rank}.pt")["keys"] for rank in (0, 1)]
+    keys = [torch.load(p)["keys"] for p in sorted(tmp_path.glob("ddp/step-00000012/*/rank-*.pt"))]
     same = {name: key == keys[1][name] for name, key in keys[0].items()}
     assert (same["model/head.weight"], same["callbacks/callbacks/PerRank/0"]) == (True, False)
 

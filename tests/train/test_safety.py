@@ -6,6 +6,7 @@ import random
 import shutil
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -20,10 +21,10 @@ from corehooks import (
     read_weights,
     reconstruct_ema,
 )
-from corehooks._checkpoint import embedded, store
+from corehooks._checkpoint import embedded, writer
 from corehooks.callbacks import EMACallback, EMASnapshotCallback
 from tests.helpers import assert_same, batches, cloned, mse, sgd, small_model
-from tests.train.test_checkpoints import fit, saved
+from tests.train.test_checkpoints import file_of, fit, saved
 
 
 def poison_at(step):
@@ -88,7 +89,7 @@ def flips(files, count):
 
 def test_each_of_a_thousand_flipped_bits_is_found_before_anything_is_loaded(tmp_path):
     fit(tmp_path, EMACallback(), optimizer=torch.optim.AdamW)
-    model, files = small_model(), sorted(tmp_path.glob("step-*/*"))
+    model, files = small_model(), sorted(filter(Path.is_file, tmp_path.rglob("*")))
     before, trainer = cloned(model.state_dict()), Trainer(max_iter=9, checkpoint_dir=tmp_path)
     assert len(files) == 4
     for _ in flips(files, 1000):
@@ -203,11 +204,11 @@ def test_many_small_tensors_are_packed_and_come_back(tmp_path, monkeypatch):
         return [dict(model.state_dict()), optimizer.state_dict(), averaging.state_dict()]
 
     unbroken = run("a", 6)
-    monkeypatch.setattr(store, "_MANY", 10)
+    monkeypatch.setattr(writer, "_MANY", 10)
     run("b", 3)
     assert_same(run("b", 6), unbroken)
     assert_same(read_weights(tmp_path / "b", 0), read_weights(tmp_path / "a", 0))
-    keys = torch.load(tmp_path / "b/step-00000006/rank-0.pt")["keys"]
+    keys = torch.load(file_of(tmp_path / "b/step-00000006", "rank-0.pt"))["keys"]
     assert {key.partition("#")[2] for key in keys} == {"small"}
 
 

@@ -63,7 +63,7 @@ def test_a_killed_run_resumes_to_the_unbroken_result(tmp_path, unbroken, seed):
 
 
 def _has_checkpoint(folder):
-    return any((folder / "run").glob("step-*"))
+    return any((folder / "run").glob("step-*/corehooks.json"))
 
 
 @pytest.mark.parametrize("loader", [{}, {"num_workers": 1, "prefetch_factor": 1}])

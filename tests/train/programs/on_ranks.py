@@ -145,7 +145,7 @@ def differences_that_would_hang_are_errors():
         pytest.raises(CheckpointError, match="ZeroDivision"),
     ):
         if RANK:
-            patch.setattr("corehooks._checkpoint.store.write_durably", lambda *_: 1 / 0)
+            patch.setattr("corehooks._files.create_file", lambda *_: 1 / 0)
         Trainer(max_iter=1, checkpoint_dir=FOLDER / "failing").fit(
             small_model(), sgd, batches(), step=mse
         )
@@ -192,7 +192,7 @@ def a_nan_or_damage_on_one_rank_reaches_all():
     train()
     assert sorted(path.name[-1] for path in folder.glob("step-*")) == ["2", "3"]
     if RANK:
-        shard = folder / "step-00000003/__1_0.distcp"
+        (shard,) = folder.glob("step-00000003/*/__1_0.distcp")
         shard.write_bytes(shard.read_bytes()[::-1])
     dist.barrier()
     with pytest.raises(CheckpointError, match="checksum of __1_0"):

@@ -1,30 +1,103 @@
-"""Reads back what store.py wrote."""
+"""Reads back what writer.py wrote, and checks each byte that it reads."""
 
 from __future__ import annotations
 
 import io
-from collections.abc import Mapping
-from pathlib import Path
+import pickle
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from corehooks._checkpoint import subclasses
-from corehooks._checkpoint.folders import CheckpointError, rank_file
-from corehooks._checkpoint.store import checkpoint_api
+from corehooks import _ranks
+from corehooks._checkpoint import folders, subclasses
+from corehooks._checkpoint.folders import CheckpointError
+from corehooks._checkpoint.lock import on_all_ranks
+from corehooks._checkpoint.manifest import METADATA, WrongChecksum, checksum_of
+from corehooks._files import Location
 from corehooks._tensors import is_dtensor, local, sharded_like
 from corehooks._trees import map_leaves
 
 _CPU = torch.device("cpu")
 
 
-class Stored:
+def open_checkpoint(folder: Location, run: _ranks.Ranks | None = None) -> Checkpoint:
+    """Checks that all its files are there. With `run` it is a collective."""
+    opened = []
+
+    def open_on(rank: int, ranks: int) -> None:
+        with folders.reading(folder):
+            opened.append(checkpoint := Checkpoint(folder))
+            if rank == 0 and (missing := folders.missing_from(folder, checkpoint.manifest)):
+                raise folders.damaged(folder, missing)
+        if checkpoint.manifest.format < 3:  # Its checksums are of whole files only.
+            checkpoint.verify(slice(rank, None, ranks))
+
+    if run is None:
+        open_on(0, 1)
+    else:
+        on_all_ranks(run, lambda: open_on(run.rank, run.world_size))
+    return opened[0]
+
+
+class Checkpoint:
+    def __init__(self, folder: Location) -> None:
+        self.folder, self.manifest = folder, folders.read_manifest(folder)
+        self._data = folders.data_of(folder, self.manifest.data)
+
+    def verify(self, share: slice = slice(None)) -> None:
+        """Reads every byte of the files, or of a share of them."""
+        with self._reading():
+            for name, checksum in sorted(self.manifest.checksums.items())[share]:
+                if checksum_of(self._data / name, self.manifest.files[name]) != checksum:
+                    raise WrongChecksum(name)
+
+    def state_of(self, rank: int, same_ranks: bool = True) -> RankState:
+        with self._reading():
+            return RankState(self, self._read(folders.rank_file(rank)), same_ranks)
+
+    def state_for(self, run: _ranks.Ranks) -> RankState:
+        """What this rank resumes from. A collective, so that all ranks hear of any damage."""
+        saved_ranks, states = self.manifest.world_size, []
+        rank, same_ranks = run.rank % saved_ranks, saved_ranks == run.world_size
+        on_all_ranks(run, lambda: states.append(self.state_of(rank, same_ranks)))
+        return states[0]
+
+    def fill(self, tensors: dict[str, Tensor]) -> None:
+        from corehooks._checkpoint import distcp
+
+        with self._reading():
+            distcp.load(tensors, self._data, self._metadata)
+
+    @cached_property
+    def _metadata(self) -> Any:
+        return pickle.loads(self._read(METADATA))
+
+    def _read(self, name: str) -> bytes:
+        content = (self._data / name).read_bytes()
+        if name in self.manifest.checksums and zlib.crc32(content) != self.manifest.checksums[name]:
+            raise WrongChecksum(name)
+        return content
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        with folders.reading(self.folder):
+            try:
+                yield
+            except WrongChecksum as name:
+                raise folders.damaged(self.folder, f"the checksum of {name} is wrong") from None
+
+
+class RankState:
     """One rank's saved state. Its tensors are meta tensors until `read` fetches them."""
 
-    def __init__(self, folder: Path, rank: int, same_ranks: bool = True) -> None:
-        self._folder, self._same_ranks = folder, same_ranks
-        outer = torch.load(folder / rank_file(rank), weights_only=True)
+    def __init__(self, checkpoint: Checkpoint, content: bytes, same_ranks: bool) -> None:
+        self._checkpoint, self._same_ranks = checkpoint, same_ranks
+        outer = torch.load(io.BytesIO(content), weights_only=True)
         inner = torch.load(io.BytesIO(outer["skeleton"]), weights_only=True)
         self._keys: dict[str, str] = outer["keys"]
         metas = {}
@@ -62,9 +135,9 @@ class Stored:
             elif key not in flat:
                 flat[key] = _allocate(record, model, targets[identity])
         if flat:
-            with checkpoint_api() as dcp:
-                dcp.load(flat, checkpoint_id=self._folder, no_dist=True)
-        values = {i: self._value(self._records[i], flat, model, on) for i, on in targets.items()}
+            self._checkpoint.fill(flat)
+        with folders.reading(self._checkpoint.folder):
+            values = {i: self._value(self._records[i], flat, model, d) for i, d in targets.items()}
         return map_leaves(lambda value, _: values.get(id(value), value), part)
 
     def _value(
