@@ -4,24 +4,23 @@ from __future__ import annotations
 
 import functools
 import itertools
-import time
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, Literal
 
 from corehooks import _checks, _modules
 from corehooks._loaders import length_of
 from corehooks._optimizers import followers_of, optimized_names
 from corehooks._stand_ins import ConstantSchedule, disabled_scaler
-from corehooks.bridges._pins import Pins
+from corehooks.bridges._pins import Keeping, Pins
 from corehooks.bridges._protocols import OwnsWeights
+from corehooks.bridges._saves import SaveTracker
 from corehooks.callbacks.function import FunctionCallback
-from corehooks.core._roster import METRIC_HOOKS, Roster
-from corehooks.core.group import CallbackGroup, Callbacks, roster_of
+from corehooks.core._contract import METRIC_HOOKS
+from corehooks.core.group import CallbackGroup, Callbacks
 from corehooks.core.hooks import M
-from corehooks.core.run import Run, drop_requests
+from corehooks.core.run import Requests, Run
 
 _STATE_VERSION = 1
 STEP_HOOKS = (
@@ -34,6 +33,8 @@ LOADING_HOOKS = ("on_before_dataloading", "on_after_dataloading")
 OPTIMIZER_INIT_HOOKS = ("on_optimizer_init_start", "on_optimizer_init_end")
 VALIDATION_STEP_HOOKS = ("on_validation_step_start", "on_validation_step_end")
 
+Section = Literal["dataloading", "forward", "backward"]
+
 
 class Bridge(Generic[M]):
     """Takes what `CallbackGroup` takes. The group is `bridge.callbacks`.
@@ -43,7 +44,9 @@ class Bridge(Generic[M]):
     """
 
     _HOST: ClassVar[str]
-    _DELETES_CHECKPOINTS: ClassVar[bool] = True
+    _KEEPING: ClassVar[Keeping] = "copy"
+    # A section that has begun, and whose end the trainer does not announce.
+    _open_section: Section | None = None
 
     def __init__(
         self,
@@ -59,25 +62,34 @@ class Bridge(Generic[M]):
         self._epoch: int | None = None
         self._stepping: tuple[Any, Any] | None = None  # The optimizer and the scheduler.
         self._session: ExitStack | None = None
-        self._saves: deque[tuple[int, float]] = deque()  # Begun: iteration and start.
-        self._saved: deque[tuple[int, float, str | None]] = deque()  # Done, but not yet reported.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_saves"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        outdated = ("_saves", "_saved", "_pins")  # Releases pickled their finished saves.
+        vars(self).update({name: value for name, value in state.items() if name not in outdated})
+
+    def _stop(self, iteration: int, requests: Requests) -> None:
+        """Has the trainer end after this step."""
+        raise NotImplementedError
+
+    def _serve_save(self, iteration: int, requests: Requests) -> None:
+        """Has the trainer make the save that `_saves` has due, now or before its next step."""
+        raise NotImplementedError
 
     @property
     def _group(self) -> CallbackGroup:
         return self.callbacks
 
-    @property
-    def _roster(self) -> Roster:
-        return roster_of(self.callbacks)
-
     @functools.cached_property
-    def _pins(self) -> Pins:
-        return Pins(self._group.run, self._roster, copies=self._DELETES_CHECKPOINTS)
+    def _saves(self) -> SaveTracker:
+        return SaveTracker(Pins(self._group, self._KEEPING))
 
     def _averagings(self, for_snapshots: bool = True) -> dict[str, OwnsWeights]:
         return {
             name: member
-            for name, member in self._roster.members.items()
+            for name, member in self._group._members.items()
             if isinstance(member, OwnsWeights) and (for_snapshots or member._goes_with_weights())
         }
 
@@ -113,12 +125,12 @@ class Bridge(Generic[M]):
 
     def _wants(self, *hooks: str) -> bool:
         """Whether a callback needs one of these hooks, itself or for the standard metrics."""
-        return any(map(self._roster.listeners, (*hooks, *METRIC_HOOKS)))
+        return self._group._has_listeners(*hooks, *METRIC_HOOKS)
 
     def _warn_of(self, *missing: str) -> None:
         """Names each hook of a user's callback that the host cannot fire."""
         for hook in missing:
-            for listener in self._roster.listeners(hook):
+            for listener in self._group._listeners(hook):
                 kind = type(self._group[listener.owner])
                 if kind is FunctionCallback or not kind.__module__.startswith(
                     "corehooks.callbacks."
@@ -131,9 +143,9 @@ class Bridge(Generic[M]):
     def _begin(self) -> ExitStack:
         """Opens a run. Whatever is wrapped through the result is undone at its end."""
         self._session = session = ExitStack()
-        self._epoch = None
-        self._saves.clear()
-        session.callback(drop_requests, self._group.run)
+        self._epoch = self._open_section = None
+        self._saves.reset()
+        session.callback(self._group.run._drop_requests)
         session.enter_context(self._group)
         return session
 
@@ -145,9 +157,9 @@ class Bridge(Generic[M]):
             session.close()
 
     def _start_training(self, iteration: int) -> None:
-        self._pins.start(iteration)
+        self._saves.pins.start(iteration)
         self._group.on_train_start(self._model, iteration)
-        self._pins.keep()
+        self._saves.pins.keep()
 
     def _start_epoch(self, epoch: int, iteration: int) -> None:
         if self._epoch is None:
@@ -178,27 +190,40 @@ class Bridge(Generic[M]):
         for name, value in metrics.items():
             single = isinstance(value, int | float) or getattr(value, "shape", None) == ()
             # Our train/loss may just have been logged, and the host's is that of one batch.
-            if single and name != "train/loss" and name not in self._roster.metrics.store:
+            if single and name != "train/loss" and name not in self._group._metrics.store:
                 self._group.run.record(name, value, reduce="last")
 
-    def _start_save(self, iteration: int) -> None:
-        self._saves.append((iteration, time.perf_counter()))
+    def _close_section(self, section: Section, iteration: int) -> bool:
+        """Fires the hook that ends this section, if it is open. Returns whether it was."""
+        if self._open_section != section:
+            return False
+        self._open_section = None
+        if section == "backward":
+            self._group.on_after_backward(self._model, iteration)
+        elif section == "forward":
+            self._group.on_after_forward(iteration)
+        else:
+            self._group.on_after_dataloading(iteration)
+        return True
+
+    def _follow_requests(self, iteration: int) -> Requests:
+        """Passes the callbacks' requests on to the trainer. A collective."""
+        requests = self._group.run.poll()
+        self._saves.pins.note()
+        if requests.stop:
+            self._stop(iteration, requests)
+        if requests.checkpoint:
+            self._saves.request(iteration, only_pinned=requests.only_pinned)
+            self._serve_save(iteration, requests)
+        return requests
+
+    def _start_save(self, iteration: int, *, ephemeral: bool = False) -> None:
+        self._saves.began(iteration, ephemeral=ephemeral)
         self._group.on_save_checkpoint_start(self._model, iteration)
 
-    def _note_saved(self, iteration: int, path: object = None) -> None:
-        """Any thread may call this. `_report_saves` fires the hook on the training thread."""
-        starts = [start for begun, start in list(self._saves) if begun == iteration]
-        if starts:
-            where = None if path is None else str(path)
-            self._saved.append((iteration, time.perf_counter() - starts[-1], where))
-
     def _report_saves(self) -> None:
-        while self._saved:
-            iteration, elapsed, path = self._saved.popleft()
-            while self._saves and self._saves[0][0] <= iteration:
-                self._saves.popleft()
-            if path:
-                path = self._pins.saved(iteration, path)
+        """Fires the hook of each save that has finished, on the training thread."""
+        for iteration, elapsed, path in self._saves.reports():
             self._group.run.last_checkpoint = path or self._group.run.last_checkpoint
             self._group.on_save_checkpoint_success(iteration, elapsed)
 
@@ -207,7 +232,7 @@ class Bridge(Generic[M]):
         self._group.on_save_checkpoint(self._model, extras)
         state: dict[str, Any] = {"version": _STATE_VERSION, "extras": extras}
         state["callbacks"] = self._group.state_dict()
-        state["run"] = self._pins.token
+        state["run"] = self._saves.pins.token
         if any(map(followers_of, optimizers)):  # So that an export can name the masters.
             tensors = _modules.live_tensors(self._model)
             state["optimized"] = [optimized_names(optimizer, tensors) for optimizer in optimizers]
@@ -224,7 +249,7 @@ class Bridge(Generic[M]):
         self._group.on_load_checkpoint_end(
             self._model, iteration, None if path is None else str(path)
         )
-        self._pins.restore(state, iteration, path)
+        self._saves.pins.restore(state, iteration, path)
 
 
 def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) -> None:

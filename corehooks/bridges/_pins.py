@@ -6,28 +6,34 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from corehooks import _checks, _ranks
 from corehooks._files import replacing
-from corehooks.callbacks.best_checkpoint import BestCheckpointCallback
-from corehooks.core._roster import Roster
-from corehooks.core.run import Run
+from corehooks.bridges._protocols import RanksCheckpoints
+from corehooks.core.group import CallbackGroup
 
 _FOLDER, _RECORD, _VERSION = "pinned", "best.json", 1
 
+Keeping = Literal["copy", "link", "in place"]
+"""How a pinned checkpoint outlasts the trainer's later saves.
+
+It needs a copy if the trainer may write into its files again, and hard links if the trainer may
+only delete them.
+"""
+
 
 class Pins:
-    """A pinned checkpoint also goes into `pinned/<token>`: a folder by hard links, where it can.
+    """A pinned checkpoint also goes into `pinned/<token>`, beside the trainer's own.
 
     Most trainers save before they validate, so a checkpoint may not know that it is the best.
     A record in that folder does.
     """
 
-    def __init__(self, run: Run, roster: Roster, *, copies: bool) -> None:
-        self._run, self._roster, self._copies = run, roster, copies
+    def __init__(self, group: CallbackGroup, keeping: Keeping) -> None:
+        self._run, self._group, self._keeping = group.run, group, keeping
         self.token: str | None = None
         """Tells runs apart that share a folder. It lasts through resumes."""
         self.spare: dict[int, Path] = {}
@@ -52,11 +58,11 @@ class Pins:
         if record.exists():
             known = json.loads(record.read_text(encoding="utf-8"))
         _checks.state_version(str(record), known, _VERSION)
-        if not self._copies and known["iteration"] > iteration:
+        if self._keeping == "in place" and known["iteration"] > iteration:
             return  # It was written ahead of a save that may never have finished.
         for name, best in self._bests().items():
             # The job may have ended between a save and its record.
-            if any(at > known["iteration"] for _, at, _ in best.state_dict()["best"]):
+            if any(at > known["iteration"] for at in best._ranked_iterations()):
                 self._last = iteration, Path(str(path))
             elif name in known["callbacks"]:
                 best.load_state_dict(known["callbacks"][name])
@@ -66,8 +72,13 @@ class Pins:
 
     def saved(self, iteration: int, path: str) -> str:
         """Returns the name under which that checkpoint will last."""
-        self._last = (iteration, Path(path)) if "://" not in path else None
-        return self.keep() or path
+        if "://" not in path:
+            self._last = iteration, Path(path)
+            return self.keep() or path
+        self._last = None
+        for best in self._bests().values():
+            best._checkpoint_moved(iteration, path)
+        return path
 
     def note(self) -> None:
         """After each step. Only what has been pinned in this run is ever deleted."""
@@ -80,12 +91,15 @@ class Pins:
             return None
         (iteration, path), self._last = self._last, None
         folder = _beside(path)
-        kept = self.place_for(folder, iteration, path.suffix) if self._copies else path
-        states = {name: _moved(best, iteration, kept) for name, best in self._bests().items()}
+        in_place = self._keeping == "in place"
+        kept = path if in_place else self.place_for(folder, iteration, path.suffix)
+        for best in self._bests().values():
+            best._checkpoint_moved(iteration, str(kept))
+        states = {name: best._saved_ranking() for name, best in self._bests().items()}
         if self._run.rank == 0:
             self._home(folder).mkdir(parents=True, exist_ok=True)
             if kept not in (path, self._fresh):
-                _replace(kept, path)
+                _replace(kept, path, _link if self._keeping == "link" else shutil.copy2)
             self._fresh = kept
             with replacing(self._home(folder) / _RECORD) as partial:
                 record = {"version": _VERSION, "iteration": iteration, "callbacks": states}
@@ -100,9 +114,9 @@ class Pins:
     def _home(self, folder: Path) -> Path:
         return folder / _FOLDER / str(self.token)
 
-    def _bests(self) -> dict[str, BestCheckpointCallback]:
-        members = self._roster.members.items()
-        return {name: each for name, each in members if isinstance(each, BestCheckpointCallback)}
+    def _bests(self) -> dict[str, RanksCheckpoints]:
+        members = self._group._members.items()
+        return {name: each for name, each in members if isinstance(each, RanksCheckpoints)}
 
 
 def _beside(checkpoint: Path) -> Path:
@@ -111,21 +125,13 @@ def _beside(checkpoint: Path) -> Path:
     return above.parent if above.name == _FOLDER else checkpoint.parent
 
 
-def _moved(best: BestCheckpointCallback, iteration: int, path: Path) -> dict[str, Any]:
-    """Tells it the lasting path. Returns its state, without what is still being saved."""
-    state = best.state_dict()
-    state["best"] = [[v, at, str(path) if at == iteration else old] for v, at, old in state["best"]]
-    best.load_state_dict(state)
-    return {**state, "best": [entry for entry in state["best"] if entry[2]]}
-
-
-def _replace(target: Path, source: Path) -> None:
+def _replace(target: Path, source: Path, copy_file: Callable[[Any, Any], object]) -> None:
     partial = target.with_name(f".{target.name}.partial")
     _remove(partial)
     if source.is_dir():
-        shutil.copytree(source, partial, copy_function=_link)
-    else:  # No link: a later save may write into the same file, as into Lightning's last.ckpt.
-        shutil.copy2(source, partial)
+        shutil.copytree(source, partial, copy_function=copy_file)
+    else:
+        copy_file(source, partial)
     _remove(target)
     partial.rename(target)
 

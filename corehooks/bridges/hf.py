@@ -17,6 +17,7 @@ from corehooks._optimizers import has_modes
 from corehooks.bridges import _base, _storage
 from corehooks.bridges._base import Bridge, Loaders, wrap
 from corehooks.core.hooks import M
+from corehooks.core.run import Requests
 
 __all__ = ["HFBridge"]
 
@@ -35,7 +36,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
     _resume_from: str | None = None
     _saving_to: Path | None = None
     _micro_batch: tuple[Any, Any, Any] = (None, None, None)  # The batch, output and loss.
-    _in_step = _in_backward = _validating = _save_is_due = False
+    _in_step = _validating = False
 
     def attach(self, trainer: Trainer) -> Self:
         """For a trainer that was built without this bridge."""
@@ -94,7 +95,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
             saved = _storage.read_folder(folder, self._model, self._group.run, iteration)
             self._restore(saved, iteration, self._resume_from)
         self._start_training(iteration)
-        self._follow_requests()
+        self._follow_requests(self._iteration)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._save_if_due()  # After eval_on_start.
@@ -115,7 +116,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
 
     def _deepspeed_step(self, step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """It comes within `backward`, before the Trainer speaks of a step."""
-        self._end_backward()
+        self._close_section("backward", self._iteration)
         self._announce_step()
         step(*args, **kwargs)
 
@@ -125,14 +126,13 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._group.on_training_step_end(self._model, *self._micro_batch, state.global_step)
-        self._follow_requests()
+        self._follow_requests(self._iteration)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._save_is_due = False
         self._group.on_save_checkpoint_end(self._model, state.global_step)
         if state.global_step in self._group.run.pinned:
             _ranks.gather(self._group.run, None)  # Each rank has a file of its own to finish.
-        self._note_saved(state.global_step, self._saving_to)
+        self._saves.finished(state.global_step, self._saving_to)
         self._report_saves()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -166,9 +166,8 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         self._resume_from = (
             get_last_checkpoint(trainer.args.output_dir) if resume is True else resume or None
         )
-        self._save_is_due = False
         if trainer.model_init is not None:  # Each call trains a new model, as in a search.
-            self._roster.start_afresh()
+            self._group._reset_callbacks()
         wrappers = [
             (_base.OPTIMIZER_INIT_HOOKS, trainer, "create_optimizer", self._create_optimizer),
             (_base.OPTIMIZER_INIT_HOOKS, trainer, "create_scheduler", self._create_scheduler),
@@ -192,7 +191,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
 
     def _save_if_due(self) -> None:
         """The Trainer drops a request before the first step, and with save_strategy="best"."""
-        if self._save_is_due:
+        if self._saves.due:
             trainer = self._trainer
             trainer._save_checkpoint(trainer.model_wrapped, trainer._trial)
             trainer.control = trainer.callback_handler.on_save(
@@ -236,14 +235,9 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
 
     def _backward(self, backward: Callable[..., None], loss: Any, **kwargs: Any) -> None:
         self._group.on_before_backward(self._model, self._undivided(loss), self._iteration)
-        self._in_backward = True
+        self._open_section = "backward"
         backward(loss, **kwargs)
-        self._end_backward()
-
-    def _end_backward(self) -> None:
-        if self._in_backward:
-            self._in_backward = False
-            self._group.on_after_backward(self._model, self._iteration)
+        self._close_section("backward", self._iteration)
 
     def _undivided(self, share: Any) -> Any:
         return share * self._trainer.current_gradient_accumulation_steps
@@ -273,7 +267,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
             self._record_all(metrics)
             group.on_validation_end(self._model, self._iteration)
         if training:
-            self._follow_requests()
+            self._follow_requests(self._iteration)
         return metrics
 
     def _predict_all(self, predict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -326,9 +320,8 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
     def _iteration(self) -> int:
         return int(self._trainer.state.global_step)
 
-    def _follow_requests(self) -> None:
-        requests, control = self._group.run.poll(), self._trainer.control
-        self._pins.note()
-        control.should_training_stop |= requests.stop
-        control.should_save |= requests.checkpoint
-        self._save_is_due |= requests.checkpoint
+    def _stop(self, iteration: int, requests: Requests) -> None:
+        self._trainer.control.should_training_stop = True
+
+    def _serve_save(self, iteration: int, requests: Requests) -> None:
+        self._trainer.control.should_save = True

@@ -16,9 +16,9 @@ from corehooks import _modules
 from corehooks._tensors import local
 from corehooks.bridges import _base, _storage
 from corehooks.bridges._base import Bridge, Loaders, wrap
-from corehooks.callbacks import BestCheckpointCallback
-from corehooks.core.group import hand_metrics_to
+from corehooks.bridges._protocols import RanksCheckpoints
 from corehooks.core.hooks import M
+from corehooks.core.run import Requests
 
 __all__ = ["OlmoBridge"]
 
@@ -34,13 +34,11 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
     """
 
     _HOST = "OLMo-core"
+    _KEEPING = "link"  # It empties a checkpoint's folder before it saves there again.
     _loaded: dict[str, Any] | None = None
     _iteration = 0  # Its own counter is raised before the step.
-    _saved_step, _saved_path = -1, ""
     _micro_batch: tuple[Any, Any, Any] = (None, None, None)  # The batch, output and loss.
-    _fetching = _in_step = _in_backward = _checkpoint_is_due = _only_pinned = _saved_ephemeral = (
-        False
-    )
+    _in_step = False
     __eq__, __hash__ = object.__eq__, object.__hash__  # Its base is a dataclass with no fields.
 
     @property
@@ -76,7 +74,7 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
     def pre_train(self) -> None:
         trainer, module, session = self.trainer, self.trainer.train_module, self._begin()
         self._configure(trainer.metrics_collect_interval, None, max_iter=trainer.max_steps)
-        self._log_through(self._record)
+        self._group._send_metrics_to(self._record)
         for name in ("save_checkpoint", "save_checkpoint_async"):
             wrap(session, trainer, name, self._save)
         if isinstance(module, TransformerTrainModule) and self._wants(*_MICRO_BATCH_HOOKS):
@@ -85,7 +83,7 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
             if isinstance(callback, EvaluatorCallback):
                 wrap(session, callback, "perform_eval", partial(self._evaluate, callback))
         self._start_training(self.step)
-        self._follow_requests()
+        self._follow_requests(self.step)
 
     def pre_epoch(self) -> None:
         self._start_epoch(self.trainer.epoch - 1, self.step)
@@ -93,28 +91,28 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
     def pre_load_batch(self) -> None:
         # Only now is it sure that the checkpointer will not save this step as the last.
         self._save_if_due()
-        if not self._fetching:  # Else the last fetch found the epoch's end.
-            self._fetching = True
+        if self._open_section != "dataloading":  # Else the last fetch found the epoch's end.
+            self._open_section = "dataloading"
             self._group.on_before_dataloading(self.step)
 
     def pre_step(self, batch: dict[str, Any]) -> None:
         self._iteration, self._micro_batch = self.step - 1, (batch, {}, None)
-        self._end_fetch(self._iteration)
+        self._close_section("dataloading", self._iteration)
         self._in_step = True  # The dry run and evaluation call model_forward too.
 
     def pre_optim_step(self) -> None:
-        self._end_backward()
+        self._close_section("backward", self._iteration)
         self._in_step = False
         self._before_step(self.trainer.train_module.optim, None, None, self._iteration)
 
     def post_train_batch(self) -> None:
         group, self._in_step = self._group, False
-        self._roster.metrics.record_rates(self.trainer.train_module.optim)  # Set within the step.
+        self._group._metrics.record_rates(self.trainer.train_module.optim)  # Set within the step.
         self._after_step(self._iteration)
         group.on_training_step_batch_end(self._model, *self._micro_batch, self._iteration)
         group.on_training_step_end(self._model, *self._micro_batch, self.step)
         self._report_saves()
-        self._follow_requests()
+        self._follow_requests(self.step)
 
     def post_epoch(self) -> None:
         self._end_epoch(self.step)
@@ -127,16 +125,16 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
 
     def post_checkpoint_saved(self, path: Any) -> None:
         if found := re.search(r"(\d+)/?$", str(path)):
-            self._note_saved(int(found[1]), path)
+            self._saves.finished(int(found[1]), path)
 
     def post_train(self) -> None:
-        self._end_fetch(self.step)
-        self._roster.metrics.log(self.step)
+        self._close_section("dataloading", self.step)
+        self._group._metrics.log(self.step)
         if self.trainer.no_checkpoints or not any(saver.enabled for saver in self._savers()):
             self._save_if_due()
 
     def on_error(self, exc: BaseException) -> None:
-        self._log_through(None)
+        self._group._send_metrics_to(None)
         self._end(exc)
 
     def close(self) -> None:
@@ -144,7 +142,7 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
         if self._session is None:
             return
         try:
-            self._log_through(None)
+            self._group._send_metrics_to(None)
             self._report_saves()
             self._end_epoch(self.step)
             self._group.on_train_end(self._model, self.step)
@@ -153,23 +151,15 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
             raise
         self._end()
 
-    def _log_through(self, logger: Callable[[dict[str, float]], None] | None) -> None:
-        hand_metrics_to(self._group, logger)
-
     def _record(self, metrics: dict[str, float]) -> None:
         for name, value in metrics.items():
             self.trainer.record_metric(name, value)
-
-    def _end_fetch(self, iteration: int) -> None:
-        if self._fetching:
-            self._fetching = False
-            self._group.on_after_dataloading(iteration)
 
     def _forward(self, forward: Callable[..., Any], input_ids: Any, **kwargs: Any) -> Any:
         if not self._in_step:
             return forward(input_ids, **kwargs)
         group, iteration = self._group, self._iteration
-        if self._end_backward():  # The micro-batch before this one was not the window's last.
+        if self._close_section("backward", iteration):  # That micro-batch was not the last.
             group.on_training_step_batch_end(self._model, *self._micro_batch, iteration)
         batch = {"input_ids": input_ids, **kwargs}
         self._start_micro_batch(batch, iteration)
@@ -183,14 +173,8 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
             / self._tokens(batch["labels"], output.loss)
         )
         group.on_before_backward(self._model, loss, iteration)
-        self._micro_batch, self._in_backward = (batch, {}, loss.detach()), True
+        self._micro_batch, self._open_section = (batch, {}, loss.detach()), "backward"
         return output
-
-    def _end_backward(self) -> bool:
-        was_open, self._in_backward = self._in_backward, False
-        if was_open:
-            self._group.on_after_backward(self._model, self._iteration)
-        return was_open
 
     def _tokens(self, labels: Any, beside: Any) -> Any:
         counted = labels != self.trainer.train_module.label_ignore_index
@@ -208,11 +192,11 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
             self._group.on_validation_start(self._model, loader, self.step)
             evaluate(*args, **kwargs)
         self._group.on_validation_end(self._model, self.step)
-        if any(isinstance(each, BestCheckpointCallback) for each in self._group):
+        if any(isinstance(each, RanksCheckpoints) for each in self._group):
             # It must hear the score while these weights are still there to be saved.
             self.trainer._log_metrics()
             self.trainer._join_bookkeeping_ops()
-        self._follow_requests()
+        self._follow_requests(self.step)
 
     def _evaluate_batch(self, evaluate: Callable[..., Any], batch: Any, labels: Any) -> Any:
         self._group.on_validation_step_start(self._model, batch, self.step)
@@ -223,46 +207,43 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
         return output
 
     def _save(self, save: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._saved_ephemeral = bool(args[0] if args else kwargs.get("ephemeral"))
-        self._checkpoint_is_due &= self._saved_ephemeral and not self._only_pinned
+        ephemeral = bool(args[0] if args else kwargs.get("ephemeral"))
         try:
             self._report_saves()
-            self._start_save(self.step)
+            self._start_save(self.step, ephemeral=ephemeral)
             result = save(*args, **kwargs)
             self._group.on_save_checkpoint_end(self._model, self.step)
             self._report_saves()
         except BaseException as error:
             self.on_error(error)  # OLMo-core would not, for the save after training.
             raise
-        self._saved_step = self.step
-        self._saved_path = str(result[0] if isinstance(result, tuple) else result)
+        self._saves.reusable_as(str(result[0] if isinstance(result, tuple) else result))
         return result
 
     def _savers(self) -> list[Any]:
         return [c for c in self.trainer.callbacks.values() if isinstance(c, CheckpointerCallback)]
 
     def _save_if_due(self) -> None:
-        if self._checkpoint_is_due and self._saved_step != self.step:
+        if self._saves.due and not self._saves.path_of(self.step):
             path = str(self.trainer.save_checkpoint())
-            if self._only_pinned and "://" not in path:
-                self._pins.spare[self.step] = Path(path)
+            if self._saves.only_pinned and "://" not in path:
+                self._saves.pins.spare[self.step] = Path(path)
 
-    def _follow_requests(self) -> None:
-        requests, saved = self._group.run.poll(), self._saved_step == self.step
-        self._pins.note()
-        if requests.stop:
-            self.trainer.cancel_run("a corehooks callback asked to stop", no_sync=True)
-        if requests.checkpoint and saved and self.step in self._group.run.pinned:
+    def _stop(self, iteration: int, requests: Requests) -> None:
+        self.trainer.cancel_run("a corehooks callback asked to stop", no_sync=True)
+
+    def _serve_save(self, iteration: int, requests: Requests) -> None:
+        """Pins this step's save, if there is one. One that is due waits for `pre_load_batch`."""
+        if (path := self._saves.path_of(iteration)) and iteration in self._group.run.pinned:
             # It validates after it saves, and a resume from that save must find it pinned.
             for saver in self._savers():
                 saver._await_last_checkpoint()
-            self._pins.saved(self.step, self._saved_path)
-        served = saved and (requests.only_pinned or not self._saved_ephemeral)
-        if requests.checkpoint and not served:
-            wanted_for_good = self._checkpoint_is_due and not self._only_pinned
-            self._only_pinned = requests.only_pinned and not wanted_for_good
-            self._checkpoint_is_due = True
+            self._saves.pins.saved(iteration, path)
+
+    def _follow_requests(self, iteration: int) -> Requests:
+        requests = super()._follow_requests(iteration)
         if requests.ephemeral_blocked:
             self.block_ephemeral_checkpoints()
         else:
             self.unblock_ephemeral_checkpoints()
+        return requests

@@ -51,15 +51,6 @@ class Model(ImaginaireModel):
     validation_step = training_step
 
 
-@pytest.fixture(autouse=True)
-def on_the_cpu(monkeypatch):
-    move = misc.to
-    # A copy, as a move between devices is: the checkpointer's thread relies on that.
-    monkeypatch.setattr(misc, "to", lambda data, device=None, **_: copy.deepcopy(move(data, "cpu")))
-    yield
-    signal.alarm(0)
-
-
 def train(
     folder,
     entries,
@@ -67,6 +58,9 @@ def train(
     model=None,
     checkpointer=None,
     load=None,
+    data=DATA,
+    optimizer=None,
+    scheduler=None,
     **settings,
 ):
     settings = {
@@ -77,7 +71,7 @@ def train(
         **settings,
     }
     config = Config(
-        *[None] * 5,
+        *[None, optimizer, scheduler, None, None],
         job=JobConfig("p", "g", "n"),
         trainer=TrainerConfig(callbacks=entries, distributed_parallelism="fsdp", **settings),
         checkpoint=CheckpointConfig(type=checkpointer, save_iter=SAVE_EVERY, **(load or {})),
@@ -85,6 +79,9 @@ def train(
     config.freeze()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("IMAGINAIRE_OUTPUT_ROOT", str(folder))
+        move = misc.to
+        # A copy, as a move between devices is: the checkpointer's thread relies on that.
+        patch.setattr(misc, "to", lambda data, device=None, **_: copy.deepcopy(move(data, "cpu")))
         trainer = ImaginaireTrainer.__new__(ImaginaireTrainer)  # Its constructor starts NCCL.
         trainer.config, trainer.training_timer = config, misc.TrainingTimer()
         trainer.callbacks = group(config=config, trainer=trainer)
@@ -92,8 +89,9 @@ def train(
             config.checkpoint, config.job, trainer.callbacks
         )
         try:
-            trainer.train(model := model or Model(), DATA, DATA)
+            trainer.train(model := model or Model(), data, data)
         finally:
+            signal.alarm(0)
             trainer.checkpointer.finalize()
     assert ("train" in vars(trainer), config.trainer.max_iter) == (False, settings["max_iter"])
     return trainer, model

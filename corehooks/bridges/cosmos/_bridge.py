@@ -8,9 +8,10 @@ from __future__ import annotations
 import functools
 import sys
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
-from pathlib import Path
+from contextlib import ExitStack, suppress
+from operator import attrgetter
 from typing import Any
 
 from typing_extensions import Self
@@ -18,11 +19,12 @@ from typing_extensions import Self
 from corehooks import _modules
 from corehooks._checkpoint import embedded
 from corehooks._config import build_callbacks, locate
-from corehooks._files import check_writable, local_path
+from corehooks._files import Location
 from corehooks.bridges import _storage
 from corehooks.bridges._base import Bridge, wrap
+from corehooks.bridges.cosmos._layout import Layout
 from corehooks.core.hooks import M
-from corehooks.core.run import Run
+from corehooks.core.run import Requests, Run
 
 _KEY = embedded.KEY
 _DEPRECATED = ("config", "trainer")
@@ -61,14 +63,14 @@ class CosmosBridge(Bridge[M]):
     """A `_target_` in `config.trainer.callbacks`. Its callbacks may be `_target_` entries too."""
 
     _HOST = "Cosmos"
-    _DELETES_CHECKPOINTS = False
+    _KEEPING = "in place"  # Cosmos deletes no checkpoint.
     config: Any = None
     _trainer: Any = None
-    _saved_step = -1
     _last_step: tuple[Any, ...] = ()  # What a requested save needs.
     _step_end: tuple[Any, ...] | None = None  # Its arguments, once the optimizer has stepped.
     _state: dict[str, Any] | None = None  # On its way into or out of Cosmos's own file.
-    _stepped = _fetching = False
+    _state_folder: Location | None = None  # Where the state goes, if not into Cosmos's file.
+    _stepped = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         theirs = [host.Callback for host in loaded_hosts() if not issubclass(cls, host.Callback)]
@@ -121,6 +123,7 @@ class CosmosBridge(Bridge[M]):
             names = ("max_iter", "max_val_iter", "grad_accum_iter")
             found = {name: getattr(settings, name) for name in names if hasattr(settings, name)}
             self._configure(getattr(settings, "logging_iter", None), self.config, **found)
+        self._successes.clear()
         return self._begin()
 
     def on_optimizer_init_start(self) -> None:
@@ -134,26 +137,22 @@ class CosmosBridge(Bridge[M]):
         self._open()
         self._model = _modules.unwrap(model)
         validates = getattr(getattr(self.config, "trainer", None), "run_validation", True)
-        theirs = getattr(
-            getattr(getattr(self._model, "config", None), "ema", None), "enabled", False
-        )
-        if validates and theirs:
-            self._refuse_second_averager("Cosmos's own EMA (model.config.ema.enabled)")
-        if (folder := self._own_folder()) is not None and self._group.run.rank == 0:
-            check_writable("job.path_local", folder.parent)
+        if validates and (setting := _own_ema_setting(self._model)):
+            self._refuse_second_averager(f"Cosmos's own EMA (model.{setting})")
+        if not self._layout.embeds_state:
+            self._state_folder = self._layout.writable_state_folder(self._group.run)
         self._start_training(iteration)
         self._follow_requests(iteration)
 
     def on_before_dataloading(self, iteration: int = 0) -> None:
         # Cosmos fetches one more batch after its last step.
         last = getattr(getattr(self.config, "trainer", None), "max_iter", None)
-        self._fetching = last is None or iteration < last
-        if self._fetching:
+        if last is None or iteration < last:
+            self._open_section = "dataloading"
             self._group.on_before_dataloading(iteration)
 
     def on_after_dataloading(self, iteration: int = 0) -> None:
-        if self._fetching:
-            self._group.on_after_dataloading(iteration)
+        self._close_section("dataloading", iteration)
 
     def on_training_step_start(self, model: Any, data: Any, iteration: int = 0) -> None:
         self._group.on_training_step_start(self._model, data, iteration)
@@ -227,13 +226,16 @@ class CosmosBridge(Bridge[M]):
     def on_save_checkpoint_start(self, model: Any, iteration: int = 0) -> None:
         # The state is gathered here, as Cosmos may fire on_save_checkpoint on rank 0 alone.
         self._finish_step()  # It saves before it ends the step.
-        self._saved_step = iteration
         self._start_save(iteration)
-        state, run = self._gather_state(), self._group.run
-        if (folder := self._own_folder()) is not None:
-            _storage.write_folder(state, folder, self._model, run, iteration)
-        else:
+        layout, run = self._layout, self._group.run
+        if path := layout.path_of(iteration):
+            self._saves.reusable_as(path)
+        state = self._gather_state()
+        if layout.embeds_state:
             self._state = _storage.embeddable(state, run)
+        else:
+            folder = self._state_folder or layout.writable_state_folder(run)
+            _storage.write_folder(state, folder, self._model, run, iteration)
 
     def on_save_checkpoint(self, model: Any, state_dict: dict[str, Any]) -> None:
         if self._state is not None:
@@ -244,9 +246,10 @@ class CosmosBridge(Bridge[M]):
         self._group.on_save_checkpoint_end(self._model, iteration)
 
     def on_save_checkpoint_success(self, iteration: int = 0, elapsed_time: float = 0) -> None:
-        stem = self._checkpoint_stem(iteration)
-        found = stem.parent.glob(f"{stem.name}*") if stem else ()
-        self._note_saved(iteration, min(found, default=None))
+        self._successes[iteration] += 1
+        if self._successes[iteration] >= self._layout.successes_per_save:
+            del self._successes[iteration]
+            self._saves.finished(iteration, self._layout.path_of(iteration))
 
     def on_load_checkpoint_start(self, model: Any) -> None:
         self._state = None  # Cosmos fires this even when there is nothing to load.
@@ -263,11 +266,11 @@ class CosmosBridge(Bridge[M]):
         if iteration:
             if state is not None:
                 embedded.verify(state, checkpoint_path)
-            if (folder := self._own_folder()) is not None:
-                if checkpoint_path and Path(checkpoint_path).exists():  # Perhaps another job's.
-                    folder = Path(checkpoint_path).parent / _KEY
-                state = _storage.read_folder(folder, self._model, self._group.run, iteration)
-            self._saved_step = iteration
+            if not self._layout.embeds_state:
+                for folder in self._layout.state_folders_of(checkpoint_path):
+                    state = _storage.read_folder(folder, self._model, self._group.run, iteration)
+                    if state is not None:
+                        break
             self._restore(state, iteration, checkpoint_path)
 
     def on_train_end(self, model: Any, iteration: int = 0) -> None:
@@ -278,34 +281,37 @@ class CosmosBridge(Bridge[M]):
         self._report_saves()
         self._end()
 
-    def _checkpoint_stem(self, iteration: int) -> Path | None:
-        """The path of Cosmos's own checkpoint, without the suffix that a single file has."""
-        job = getattr(getattr(self.config, "job", None), "path_local", None)
-        return Path(job, "checkpoints", f"iter_{iteration:09d}") if job else None
+    @property
+    def _layout(self) -> Layout:
+        return Layout(self.config, getattr(self._trainer, "checkpointer", None))
 
-    def _own_folder(self) -> Path | None:
-        """Checkpointers other than the plain one do not give back what a callback added."""
-        if getattr(getattr(self.config, "checkpoint", None), "type", None) is None:
-            return None
-        return local_path("job.path_local", self.config.job.path_local) / "checkpoints" / _KEY
+    @functools.cached_property
+    def _successes(self) -> Counter[int]:
+        """For each unfinished save, how many of its files Cosmos has reported."""
+        return Counter()
 
-    def _follow_requests(self, iteration: int) -> None:
-        requests = self._group.run.poll()
-        if requests.checkpoint and self._last_step and (stem := self._checkpoint_stem(iteration)):
+    def _stop(self, iteration: int, requests: Requests) -> None:
+        settings = self.config.trainer  # Its loop reads max_iter before each step.
+        self._open().callback(_force, settings, "max_iter", settings.max_iter)
+        _force(settings, "max_iter", iteration)
+
+    def _serve_save(self, iteration: int, requests: Requests) -> None:
+        if not self._last_step:  # Only a step shows us the optimizer.
+            return
+        if path := self._layout.path_of(iteration):
             # Already, as a save that came before this validation may be reported much later.
-            self._pins.saved(iteration, str(stem) if self._own_folder() else f"{stem}.pt")
-        # A stop brings a save of its own.
-        if (
-            requests.checkpoint
-            and not requests.stop
-            and self._last_step
-            and self._saved_step != iteration
-        ):
+            self._saves.pins.saved(iteration, path)
+        if self._saves.due and not requests.stop:  # A stop brings a save of its own.
             self._trainer.checkpointer.save(self._model, *self._last_step, iteration=iteration)
-        if requests.stop:
-            settings = self.config.trainer  # Its loop reads max_iter before each step.
-            self._open().callback(_force, settings, "max_iter", settings.max_iter)
-            _force(settings, "max_iter", iteration)
+
+
+def _own_ema_setting(model: Any) -> str | None:
+    """The setting that has switched Cosmos's own EMA on, if one has."""
+    for setting in ("config.ema.enabled", "config.pipe_config.ema.enabled"):
+        with suppress(AttributeError):
+            if attrgetter(setting)(model):
+                return setting
+    return None
 
 
 def _force(settings: Any, name: str, value: object) -> None:

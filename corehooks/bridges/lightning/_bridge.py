@@ -22,6 +22,7 @@ from corehooks.bridges import _storage
 from corehooks.bridges._base import BACKWARD_HOOKS, LOADING_HOOKS, STEP_HOOKS, Bridge, Loaders, wrap
 from corehooks.bridges.lightning import _handover
 from corehooks.core.hooks import M
+from corehooks.core.run import Requests
 from corehooks.weights._swap import holds_an_average
 
 
@@ -32,7 +33,8 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
     _loaded: tuple[Any, int] | None = None
     _iteration = 0  # At the start of the micro-batch: global_step rises within it.
     _guard: ExitStack | None = None
-    _in_forward = _wants_loss = False
+    _trainer: Any = None  # While it fits or validates.
+    _wants_loss = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._guard = ExitStack()
@@ -55,7 +57,9 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         if self._writes_later:
             self._warn_of("on_save_checkpoint_success")
         self._wants_loss = self._wants(*BACKWARD_HOOKS, *STEP_HOOKS)
-        wrap(self._begin(), trainer, "save_checkpoint", functools.partial(self._save, trainer))
+        self._trainer, session = trainer, self._begin()
+        session.callback(setattr, self, "_trainer", None)
+        wrap(session, trainer, "save_checkpoint", functools.partial(self._save, trainer))
         if stage == "fit":
             self._group.on_optimizer_init_start()
 
@@ -69,7 +73,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         self._group.run.max_iter = int(steps) if 0 <= steps < math.inf else None
         self._group.run.grad_accum_iter = trainer.accumulate_grad_batches
         self._start_training(trainer.global_step)
-        self._follow_requests(trainer)
+        self._follow_requests(trainer.global_step)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._start_epoch(trainer.current_epoch, trainer.global_step)
@@ -80,11 +84,11 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         self._iteration = trainer.global_step
         self._start_epoch(trainer.current_epoch, self._iteration)  # A resume may leave that out.
         self._start_micro_batch(batch, self._iteration)
-        self._in_forward = True
+        self._open_section = "forward"
         self._group.on_before_forward(self._iteration)
 
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Tensor) -> None:
-        self._end_forward()
+        self._close_section("forward", self._iteration)
         if self._wants_loss:  # It comes divided and scaled.
             scaler = _scaler(trainer)
             loss = loss * trainer.accumulate_grad_batches
@@ -95,7 +99,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         self._group.on_after_backward(self._model, self._iteration)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        self._end_forward()
+        self._close_section("forward", self._iteration)
         if _only_accumulates(trainer):
             return
         schedulers = (config.scheduler for config in trainer.lr_scheduler_configs)
@@ -105,7 +109,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._end_forward()
+        self._close_section("forward", self._iteration)
         # Not in Lightning's own on_before_zero_grad, which comes in the next window.
         self._after_step(self._iteration)
         output, loss = _split(outputs)
@@ -114,7 +118,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         self._group.on_training_step_batch_end(self._model, batch, output, loss, self._iteration)
         if trainer.global_step > self._iteration:
             self._group.on_training_step_end(self._model, batch, output, loss, trainer.global_step)
-            self._follow_requests(trainer)
+            self._follow_requests(trainer.global_step)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._end_epoch(trainer.global_step)
@@ -147,7 +151,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         if not trainer.sanity_checking:
             self._record_all(trainer.callback_metrics)
             self._group.on_validation_end(self._model, self._now(trainer))
-            self._follow_requests(trainer)
+            self._follow_requests(trainer.global_step)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._end_epoch(trainer.global_step)
@@ -231,11 +235,6 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
     def _now(self, trainer: Any) -> int:
         return int(trainer.global_step or self._group.run.iteration)
 
-    def _end_forward(self) -> None:
-        if self._in_forward:
-            self._in_forward = False
-            self._group.on_after_forward(self._iteration)
-
     def _save(self, trainer: Any, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(save).bind(*args, **kwargs).arguments
         if given.get("weights_only"):  # That is no checkpoint to resume from.
@@ -245,21 +244,19 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         save(*args, **kwargs)
         self._group.on_save_checkpoint_end(self._model, trainer.global_step)
         if not self._writes_later:
-            self._note_saved(trainer.global_step, given["filepath"])
+            self._saves.finished(trainer.global_step, given["filepath"])
             self._report_saves()
 
-    def _follow_requests(self, trainer: Any) -> None:
-        requests = self._group.run.poll()
-        self._pins.note()
-        trainer.should_stop |= requests.stop
-        if requests.checkpoint:
-            folder = (
-                getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
-            )
-            path = os.path.join(folder, f"requested-step={trainer.global_step}.ckpt")
-            if requests.only_pinned and "://" not in path:
-                path = str(self._pins.place_for(Path(folder), trainer.global_step, ".ckpt"))
-            trainer.save_checkpoint(path)
+    def _stop(self, iteration: int, requests: Requests) -> None:
+        self._trainer.should_stop = True
+
+    def _serve_save(self, iteration: int, requests: Requests) -> None:
+        trainer = self._trainer
+        folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
+        path = os.path.join(folder, f"requested-step={iteration}.ckpt")
+        if requests.only_pinned and "://" not in path:
+            path = str(self._saves.pins.place_for(Path(folder), iteration, ".ckpt"))
+        trainer.save_checkpoint(path)
 
 
 def _only_accumulates(trainer: Any) -> bool:
