@@ -4,6 +4,7 @@ import copy
 import json
 import re
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -82,6 +83,11 @@ model.load_state_dict(load_file({str(exported)!r}))
 print(sum(mse(model.net, batch).item() for batch in batches({count})) / {count})
 """
     return float(python("-c", program).stdout)
+
+
+def files_in(folder):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path.relative_to(folder): path.read_bytes() for path in files}
 
 
 def failing_at(step):

@@ -15,6 +15,7 @@ from corehooks.bridges.hf import HFBridge
 from corehooks.bridges.lightning import LightningBridge
 from corehooks.callbacks import BestCheckpointCallback, EMACallback
 from corehooks.cli import main
+from tests.bridges.conformance import files_in
 from tests.bridges.test_hf import Model, arguments, build
 from tests.bridges.test_lightning import QUIET, Module, loader
 from tests.helpers import assert_same, perturb
@@ -121,6 +122,15 @@ def test_a_second_run_in_the_folder_leaves_the_first_ones_best_alone(tmp_path):
         found.append((best.path, read_weights(best.path)))
     for path, weights in found:
         assert_same(read_weights(path), weights)
+
+
+def test_a_second_run_of_hugging_face_leaves_the_first_ones_best_alone(tmp_path):
+    def train(rate):
+        build(tmp_path, HFBridge([best := BestCheckpointCallback()]), learning_rate=rate).train()
+        return best.path
+
+    before = files_in(pinned := train(0.05))
+    assert files_in(train(0.001)) != before == files_in(pinned)
 
 
 @pytest.mark.parametrize(

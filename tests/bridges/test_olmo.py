@@ -13,14 +13,14 @@ from olmo_core.train.callbacks import (
     EvaluatorCallback,
     ModelMergeCallback,
 )
-from olmo_core.train.common import StepSkipRange
+from olmo_core.train.common import LoadStrategy, StepSkipRange
 from olmo_core.train.train_module import TransformerTrainModuleConfig
 
 from corehooks import FunctionCallback, read_weights
 from corehooks.bridges.olmo import OlmoBridge
 from corehooks.callbacks import BestCheckpointCallback, EMACallback
 from corehooks.testing import Recorder
-from tests.bridges.conformance import SAVE_EVERY, STEPS, Conformance, Watcher
+from tests.bridges.conformance import SAVE_EVERY, STEPS, Conformance, Watcher, files_in
 from tests.helpers import assert_same, cloned
 
 LENGTH = 8
@@ -54,11 +54,11 @@ class Silent(Evaluator):
         return {"score": torch.tensor(0.5)}
 
 
-def fit(folder, bridge, *others, saver=None, scheduler=None, **settings):
+def fit(folder, bridge, *others, saver=None, scheduler=None, optim=None, **settings):
     config = TransformerConfig.llama_like(d_model=16, vocab_size=32, n_layers=1, n_heads=2)
     # Three sequences in micro-batches of two: OLMo-core ends each window with its batch.
     module = TransformerTrainModuleConfig(
-        2 * LENGTH, LENGTH, AdamWConfig(lr=0.01), scheduler=scheduler
+        2 * LENGTH, LENGTH, optim or AdamWConfig(lr=0.01), scheduler=scheduler
     ).build(config.build(), device=torch.device("cpu"))
     evaluator = Silent(name="held out", batches=[{"input_ids": TOKENS[0]}])
     callbacks = {
@@ -197,3 +197,14 @@ def test_a_new_best_leaves_no_checkpoint_behind(tmp_path, every, left):
     fit(tmp_path, OlmoBridge([score, best]), saver={"save_interval": every, "save_async": False})
     assert {int(path.name[4:]) for path in tmp_path.glob("step*")} == left
     assert list(map(str, tmp_path.glob("pinned/*/step-*"))) == [best.path]
+
+
+def test_a_run_that_overwrites_another_leaves_its_best_alone(tmp_path):
+    def train(rate):
+        settings = {"save_overwrite": True, "load_strategy": LoadStrategy.never}
+        bridge = OlmoBridge([best := BestCheckpointCallback()])
+        fit(tmp_path, bridge, optim=AdamWConfig(lr=rate), saver={"save_async": False}, **settings)
+        return best.path
+
+    before = files_in(pinned := train(0.01))
+    assert files_in(train(0.001)) != before == files_in(pinned)
