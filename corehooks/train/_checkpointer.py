@@ -21,6 +21,7 @@ from corehooks.core._dispatch import note_failure
 from corehooks.core.run import Requests
 from corehooks.train import _state
 from corehooks.train._loop import Loop
+from corehooks.train._settings import ScriptSettings
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Checkpointer:
         self._loop, self._policy = loop, policy
         self._group, self._run = loop.group, loop.group.run
         self._claim = claim
+        if claim is not None:
+            self._settings = ScriptSettings(loop)
         self._finite: set[str] = set()
         self._warned = False
         self._pending: Save | None = None
@@ -67,6 +70,9 @@ class Checkpointer:
             if error is None:
                 raise
             note_failure(error, later)
+        finally:
+            if self._claim is not None:
+                self._settings.remember()
 
     def resume(self) -> None:
         if self._claim is None:
@@ -81,7 +87,7 @@ class Checkpointer:
         checkpoint = open_checkpoint(folder := claim.directory / name, run)
         if not checkpoint.manifest.finite:
             self.note_what_is_finite()  # Now, or its infinities would pass for masks.
-        extras, self._random_state = _state.restore(loop, checkpoint)
+        extras, self._random_state = _state.restore(loop, self._settings, checkpoint)
         self._saved_iteration = loop.iteration
         self._group.on_load_checkpoint(loop.model, extras)
         self._group.on_load_checkpoint_end(loop.model, loop.iteration, address_of(folder))
@@ -92,8 +98,10 @@ class Checkpointer:
         if self._claim is not None and not self._finite:
             self._finite = _state.finite_paths(self._loop)
 
-    def restore_random_state(self) -> None:
-        """Comes last, since the hooks that open a run may draw random numbers."""
+    def finish_resuming(self) -> None:
+        """Comes last, since the hooks that open a run may draw random numbers or set a rate."""
+        if self._claim is not None:
+            self._settings.follow_changed_function()
         if self._random_state is not None:
             _random.set_state(self._random_state, self._loop.device)
 
@@ -133,7 +141,9 @@ class Checkpointer:
         self._group.on_save_checkpoint_start(loop.model, loop.iteration)
         extras: dict[str, Any] = {}
         self._group.on_save_checkpoint(loop.model, extras)
-        staged = _state.stage(loop, extras, copy=policy.async_save, finite=self._finite)
+        staged = _state.stage(
+            loop, self._settings, extras, copy=policy.async_save, finite=self._finite
+        )
         if policy.async_save:
             # No daemon: one that is inside torch when Python exits aborts the process.
             writer = threading.Thread(target=save.write, args=(staged, policy.keep_last))

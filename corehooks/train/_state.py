@@ -23,11 +23,14 @@ from corehooks._optimizers import (
 )
 from corehooks._tensors import is_finite, local, shard_for, sharded_like
 from corehooks.train._loop import Loop
+from corehooks.train._settings import ScriptSettings
 
 _KEYS_THAT_IDENTIFY_AN_OPTIMIZER = {"betas", "momentum", "alpha", "rho", "lr_decay"}
 
 
-def stage(loop: Loop, extras: dict[str, Any], *, copy: bool, finite: set[str]) -> StagedState:
+def stage(
+    loop: Loop, settings: ScriptSettings, extras: dict[str, Any], *, copy: bool, finite: set[str]
+) -> StagedState:
     """All that a checkpoint holds of this rank."""
     model = _modules.plain_state(loop.model)
     tensors = _modules.live_tensors(loop.model) | model
@@ -38,6 +41,7 @@ def stage(loop: Loop, extras: dict[str, Any], *, copy: bool, finite: set[str]) -
         "optimizer_kind": kind_of(loop.optimizer),
         "scheduler": {type(loop.scheduler).__name__: loop.scheduler.state_dict()},
         "scaler": loop.scaler.state_dict(),
+        "settings": settings.state_dict(),
         "callbacks": loop.group.state_dict(),
         "extras": extras,
         "data": loop.stream.state_dict(),
@@ -76,7 +80,9 @@ def _is_mask(tensor: Tensor) -> bool:
     return not is_finite(shard := local(tensor)) and not shard.isnan().any()
 
 
-def restore(loop: Loop, checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Any] | None]:
+def restore(
+    loop: Loop, settings: ScriptSettings, checkpoint: Checkpoint
+) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """Returns what `on_save_checkpoint` added, and the random state if it applies."""
     run, manifest = loop.group.run, checkpoint.manifest
     model, stored = _modules.plain_state(loop.model), checkpoint.state_for(run)
@@ -90,6 +96,7 @@ def restore(loop: Loop, checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[st
         state.update(stored.read(skeleton, tensors, loop.device))
 
     on_all_ranks(run, read)  # No rank loads anything unless all have read their part.
+    settings.apply_to(state, manifest.iteration)
 
     target = _modules.own_state(loop.model)
     for key, live in target.items():
@@ -100,13 +107,8 @@ def restore(loop: Loop, checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[st
         for n, v in model.items()
     )
     _load_optimizer(loop, state["optimizer"], same_dtypes)
-    ((kind, scheduler_state),) = state["scheduler"].items()
-    if kind == type(loop.scheduler).__name__:
-        loop.scheduler.load_state_dict(scheduler_state)
-    else:
-        warnings.warn(
-            f"The checkpoint's scheduler was a {kind}. The new one starts afresh.", stacklevel=2
-        )
+    if state["scheduler"] is not None:
+        loop.scheduler.load_state_dict(state["scheduler"])
     if state["scaler"]:
         loop.scaler.load_state_dict(state["scaler"])
     run.pinned |= set(manifest.pinned)

@@ -187,7 +187,7 @@ class Trainer(Generic[M]):
             return
         loop.set_mode(training=True)
         loop.start_epoch()
-        checkpointer.restore_random_state()
+        checkpointer.finish_resuming()
         while not done:
             loop.train_step(step)
             is_due = loop.iteration % (self._validation_iter or self._max_iter) == 0

@@ -1,0 +1,332 @@
+"""Lets the settings that a script has changed since a checkpoint take effect when it resumes.
+
+An optimizer's state mixes settings with progress: `lr` is both. So a checkpoint also holds the
+settings as its script made them, before any step. What this script makes otherwise has changed.
+"""
+
+from __future__ import annotations
+
+import math
+import numbers
+import warnings
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+from torch import Tensor
+from torch.optim import lr_scheduler
+
+from corehooks._checkpoint.folders import CheckpointError
+from corehooks._stand_ins import ConstantSchedule
+from corehooks.train._loop import Loop
+
+Values = dict[str, Any]
+
+_NOT_SETTINGS = {"params", "param_names"}
+_PROGRESS = {"last_epoch", "_step_count", "_last_lr", "_get_lr_called_within_step", "_is_initial"}
+# What torch's schedulers keep in an optimizer's groups.
+_SCHEDULE_KEYS = {"lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
+# Formats 1 and 2 do not tell a setting from a counter, such as a schedule-free optimizer's `k`.
+_KNOWN_SETTINGS = _SCHEDULE_KEYS | {"weight_decay", "betas", "eps", "momentum", "dampening"}
+_KNOWN_SETTINGS |= {"nesterov", "alpha", "rho", "amsgrad", "centered", "maximize"}
+_SCALER_KEYS = ("growth_factor", "backoff_factor", "growth_interval")
+
+# For an optimizer or scheduler that an earlier fit used: its settings then, and how it was left.
+_earlier_fits: weakref.WeakKeyDictionary[Any, tuple[list[Values], list[Values]]]
+_earlier_fits = weakref.WeakKeyDictionary()
+
+
+class ScriptSettings:
+    """The settings of the optimizer, the scheduler and the scaler, as `fit` was given them."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._optimizer_is_used = _recall(loop.optimizer) is not None
+        self._scheduler_is_used = _recall(loop.scheduler) is not None
+        self._groups = _without_progress(loop.optimizer, self._live_groups())
+        (self._scheduler,) = _without_progress(loop.scheduler, [self._live_scheduler()])
+        self._scaler = {k: v for k, v in loop.scaler.state_dict().items() if k in _SCALER_KEYS}
+        self._function_rates: list[float] | None = None
+
+    def state_dict(self) -> Values:
+        return {"groups": self._groups, "scheduler": self._scheduler, "scaler": self._scaler}
+
+    def remember(self) -> None:
+        """Call it at the end of a fit, or the next would take these objects' progress for edits."""
+        with suppress(TypeError):  # One that cannot be hashed.
+            _earlier_fits[self._loop.optimizer] = self._groups, self._live_groups()
+            _earlier_fits[self._loop.scheduler] = [self._scheduler], [self._live_scheduler()]
+
+    def apply_to(self, state: Values, iteration: int) -> None:
+        """Writes the changes into a checkpoint's state, before that is loaded.
+
+        `state["scheduler"]` becomes the state to load, or None if the live one is right as it is.
+        """
+        saved_groups, earlier = state["optimizer"]["param_groups"], state.get("settings")
+        ((kind, saved_scheduler),) = state["scheduler"].items()
+        if kind != type(self._loop.scheduler).__name__:
+            self._restart_scheduler()
+            self._warn_of_other_scheduler(kind)
+            scheduled: set[str] | None = {"momentum", "betas"}
+            changes = self._changes(self._groups, saved_groups, earlier)
+        else:
+            changes, scheduled = self._reschedule(saved_groups, saved_scheduler, earlier, iteration)
+        live_groups = self._loop.optimizer.param_groups
+        taken = set() if scheduled is None else scheduled | _SCHEDULE_KEYS
+        for index, (saved, live) in enumerate(zip(saved_groups, live_groups, strict=True)):
+            for key in sorted(changes[index] - taken):
+                if self._takes_effect(index, key, saved, earlier):
+                    saved[key] = live[key]
+            for key in taken:
+                if key in live:
+                    saved[key] = live[key]
+                else:
+                    saved.pop(key, None)
+        state["scheduler"] = saved_scheduler if scheduled is None else None
+        if scheduled is None:
+            self._function_rates = self._rates_by_function(saved_scheduler)
+        self._apply_to_scaler(state["scaler"], earlier)
+
+    def follow_changed_function(self) -> None:
+        """Gives the first step the rate of a LambdaLR's new function, which no state shows.
+
+        Call it once all state is back. A function that depends on that state is left alone.
+        """
+        scheduler, groups = self._loop.scheduler, self._loop.optimizer.param_groups
+        rates = self._function_rates
+        if rates is None or rates != self._rates_by_function(vars(scheduler)):
+            return
+        for index, (group, rate) in enumerate(zip(groups, rates, strict=False)):
+            last = float(scheduler._last_lr[index])
+            if float(group["lr"]) == last and not math.isclose(last, rate, rel_tol=1e-6):
+                _set_rate(group, rate)
+                scheduler._last_lr[index] = rate
+
+    def _live_groups(self) -> list[Values]:
+        return _plain_groups(self._loop.optimizer.param_groups)
+
+    def _live_scheduler(self) -> Values:
+        state: Values = _plain(self._loop.scheduler.state_dict())
+        return state
+
+    def _changes(
+        self, groups: list[Values], saved_groups: list[Values], earlier: Values | None
+    ) -> list[set[str]]:
+        """For each group, the keys whose values are neither the saved script's nor the saved."""
+        changes = []
+        for index, saved in enumerate(_plain_groups(saved_groups)):
+            own = groups[index] if index < len(groups) else {}
+            keys = {key for key in own if key not in saved or own[key] != saved[key]}
+            if earlier is None or index >= len(earlier["groups"]):
+                keys &= _KNOWN_SETTINGS
+            else:
+                keys -= {
+                    key for key, was in earlier["groups"][index].items() if own.get(key) == was
+                }
+            if "initial_lr" in own and self._has_scheduler() and not self._scheduler_is_used:
+                keys.discard("lr")  # The scheduler has just set it.
+            changes.append(keys)
+        return changes
+
+    def _has_scheduler(self) -> bool:
+        return not isinstance(self._loop.scheduler, ConstantSchedule)
+
+    def _reschedule(
+        self,
+        saved_groups: list[Values],
+        saved_scheduler: Values,
+        earlier: Values | None,
+        iteration: int,
+    ) -> tuple[list[set[str]], set[str] | None]:
+        """Brings a changed schedule to the saved step.
+
+        Returns the groups' changes, and if the schedule has changed, the keys that it drives.
+        """
+        changes, saved = self._changes(self._groups, saved_groups, earlier), _plain(saved_scheduler)
+        differing = _differences(self._scheduler, saved)
+        if earlier is not None and not _differences(self._scheduler, earlier["scheduler"]):
+            differing = []
+        if not self._has_scheduler() or not (differing or any(changes)):
+            return changes, None
+        scheduler = self._loop.scheduler
+        steps = _position(saved_scheduler, iteration)
+        steps -= _position(scheduler.state_dict(), iteration + 1 if self._scheduler_is_used else 0)
+        if steps < 0:
+            if differing:
+                _warn(
+                    f"The scheduler has changed ({'; '.join(differing)}), but is already past the "
+                    "checkpoint's step, so the saved one is used. Build a new one to use yours."
+                )
+            return changes, None
+        self._restart_scheduler()
+        driven = self._replay(steps)
+        if earlier is None:  # Only now can they be compared: both are at the same step.
+            changes = self._changes(self._live_groups(), saved_groups, None)
+            differing = _differences(self._live_scheduler(), saved)
+            if differing and type(scheduler).__module__ != lr_scheduler.__name__:
+                _warn(
+                    f"The scheduler differs from the saved one ({'; '.join(differing)}). This "
+                    "script's is used. For the saved one, give the scheduler those values."
+                )
+        is_changed = differing or any(keys & (_SCHEDULE_KEYS | driven) for keys in changes)
+        return changes, driven if is_changed else None
+
+    def _replay(self, steps: int) -> set[str]:
+        """Steps the scheduler, and returns the keys of the groups that it has changed."""
+        before = self._live_groups()
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", r".*lr_scheduler\.step\(\)")
+                for _ in range(steps):
+                    self._loop.scheduler.step()
+        except (ValueError, IndexError) as error:
+            raise CheckpointError(
+                f"This script's scheduler cannot take the {steps} steps that the saved one has "
+                f"taken. Make its schedule longer. {error}"
+            ) from error
+        pairs = zip(before, self._live_groups(), strict=True)
+        return {key for old, new in pairs for key in new if new[key] != old.get(key)}
+
+    def _restart_scheduler(self) -> None:
+        """A new scheduler on a used optimizer would start from the last rate of the old one."""
+        scheduler: Any = self._loop.scheduler
+        if self._scheduler_is_used or not self._optimizer_is_used or not self._has_scheduler():
+            return
+        is_chain = isinstance(scheduler, lr_scheduler.ChainedScheduler)
+        parts = scheduler._schedulers if is_chain else [scheduler]
+        # A SequentialLR goes back to the initial rates by itself.
+        if all(
+            getattr(part, "last_epoch", None) == 0 and hasattr(part, "base_lrs") for part in parts
+        ):
+            for group in self._loop.optimizer.param_groups:
+                _set_rate(group, float(group["initial_lr"]))
+            for part in parts:
+                part.last_epoch = -1
+                part._initial_step()
+
+    def _warn_of_other_scheduler(self, saved_kind: str) -> None:
+        saved = "no scheduler" if saved_kind == ConstantSchedule.__name__ else f"a {saved_kind}"
+        rate = float(self._loop.optimizer.param_groups[0].get("lr", math.nan))
+        own = f"has none, and trains at lr={rate:g}"
+        if self._has_scheduler():
+            name = type(self._loop.scheduler).__name__
+            own = f"has a {name}, which starts afresh from its own first step, at lr={rate:g}"
+        _warn(f"The saved run had {saved}. This one {own}. To go on as saved, resume with {saved}.")
+
+    def _takes_effect(self, index: int, key: str, saved: Values, earlier: Values | None) -> bool:
+        """Warns where this script's value cannot be used, or replaces progress."""
+        own = _plain(self._loop.optimizer.param_groups[index][key])
+        if key not in saved:
+            return True
+        was = _plain(saved[key])
+        both = f"In the optimizer's group {index}, {key} is {own} here and was {was} when saved."
+        if _needs_other_state(self._loop.optimizer, key, was):
+            self._groups[index][key] = was  # So that the next resume says it again.
+            _warn(
+                f"{both} The saved state fits only {was}, so that is used. A new run, in a new "
+                f"checkpoint_dir, can use {own}."
+            )
+            return False
+        if earlier is None or index >= len(earlier["groups"]):
+            both += " The checkpoint does not say whether the script or a callback changed it."
+            if key == "lr" and own > was:  # As a callback leaves it that cuts it on a plateau.
+                _warn(f"{both} {was} is used. For {own}, set it in a callback's on_train_start.")
+                return False
+            _warn(f"{both} {own} is used. For {was}, put that in the script.")
+        elif (first := earlier["groups"][index].get(key, was)) != was:
+            _warn(
+                f"{both} The saved run had moved it there from {first}. {own} is used. To go on "
+                f"from {was}, put {first} back in the script."
+            )
+        return True
+
+    def _rates_by_function(self, state: Mapping[str, Any]) -> list[float] | None:
+        scheduler = self._loop.scheduler
+        if type(scheduler) is not lr_scheduler.LambdaLR:
+            return None
+        if not all(isinstance(each, FunctionType | partial) for each in scheduler.lr_lambdas):
+            return None  # An object's attributes are in the state, and a call may change them.
+        pairs = zip(state["base_lrs"], scheduler.lr_lambdas, strict=False)
+        with suppress(Exception):  # It may need state that is not loaded yet.
+            return [float(base * function(state["last_epoch"])) for base, function in pairs]
+        return None
+
+    def _apply_to_scaler(self, saved: Values, earlier: Values | None) -> None:
+        was = saved if earlier is None else earlier["scaler"]
+        if saved and (changed := {k: v for k, v in self._scaler.items() if v != was.get(k)}):
+            saved.update(changed)
+            # The scale grows when the count equals the interval, so it must not be past it.
+            saved["_growth_tracker"] = min(saved["_growth_tracker"], saved["growth_interval"] - 1)
+
+
+def _needs_other_state(optimizer: Any, key: str, saved: Any) -> bool:
+    """Whether the setting decides which state an optimizer makes at its first step."""
+    makes_momentum_once = "centered" in getattr(optimizer, "defaults", {})  # RMSprop.
+    if key in ("amsgrad", "centered") or (key == "momentum" and makes_momentum_once):
+        return not saved
+    return key == "initial_accumulator_value"
+
+
+def _recall(owner: Any) -> tuple[list[Values], list[Values]] | None:
+    with suppress(TypeError):
+        return _earlier_fits.get(owner)
+    return None
+
+
+def _without_progress(owner: Any, live: list[Values]) -> list[Values]:
+    """Puts back the settings of an earlier fit, but for those that were edited after it."""
+    settings, left = _recall(owner) or ([], [])
+    result = list(live)
+    for index, (was, then, now) in enumerate(zip(settings, left, live, strict=False)):
+        result[index] = was | {k: v for k, v in now.items() if k not in then or then[k] != v}
+    return result
+
+
+def _plain_groups(groups: list[Values]) -> list[Values]:
+    return [{k: _plain(v) for k, v in group.items() if k not in _NOT_SETTINGS} for group in groups]
+
+
+def _plain(value: Any) -> Any:
+    """A copy that can be stored and compared with ==, without a scheduler's counters."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items() if key not in _PROGRESS}
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if hasattr(value, "tolist"):  # A tensor, or numpy's.
+        return _plain(value.tolist())
+    if isinstance(value, numbers.Real) and math.isnan(value):
+        return "nan"
+    return value if type(value) in (bool, int, float, str, type(None)) else type(value).__name__
+
+
+def _differences(own: Any, saved: Any, path: str = "") -> list[str]:
+    """Describes each value that differs."""
+    if isinstance(own, dict) and isinstance(saved, dict):
+        # torch's versions differ in which of these they keep.
+        optional = {key for key in own.keys() ^ saved.keys() if key.startswith(("_", "verbose"))}
+        keys = [key for key in own | saved if key not in optional]
+        return [line for k in keys for line in _differences(own.get(k), saved.get(k), k)]
+    if isinstance(own, list) and isinstance(saved, list) and len(own) == len(saved):
+        return [line for pair in zip(own, saved, strict=True) for line in _differences(*pair, path)]
+    return [] if own == saved else [f"{path} is {own} here and was {saved}"]
+
+
+def _position(state: Mapping[str, Any], otherwise: int) -> int:
+    """The steps that a scheduler has taken. A ChainedScheduler leaves the count to its parts."""
+    if "last_epoch" not in state and state.get("_schedulers"):
+        return _position(state["_schedulers"][0], otherwise)
+    return int(state.get("last_epoch", otherwise))
+
+
+def _set_rate(group: Values, rate: float) -> None:
+    if isinstance(group["lr"], Tensor):
+        group["lr"].fill_(rate)
+    else:
+        group["lr"] = rate
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=3)
