@@ -2,6 +2,7 @@
 
 COREHOOKS_CUDA=1 makes a failed build an error and =0 skips CUDA. Otherwise a library that cannot
 be built is left out, and the reason is stored for the run-time warning: pip would hide it.
+With --quiet, only the compilers' warnings and errors are shown.
 """
 
 import importlib.metadata
@@ -70,6 +71,7 @@ STABLE_ABI = ["-DTORCH_TARGET_VERSION=0x020a000000000000"]  # torch 2.10 and lat
 GNU_FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"]
 CXX_FLAGS = ["/O2"] if sys.platform == "win32" else [*GNU_FLAGS, "-fvisibility=hidden"]
 HEADERS = [str(path) for path in sorted(Path("csrc").rglob("*.h"))]
+NINJAS_OWN = re.compile(r"\[\d+/\d+\] |ninja: no work")
 not_built: dict[str, str] = {}
 
 
@@ -126,7 +128,7 @@ def extensions() -> list[Extension]:
 
 @contextmanager
 def output_kept_in(lines: list[str]) -> Iterator[None]:
-    """The compilers write straight to our own descriptors. What they wrote is shown afterwards."""
+    """The compilers write straight to our own descriptors."""
     sys.stdout.flush()
     originals = {number: os.dup(number) for number in (1, 2)}
     with tempfile.TemporaryFile("w+", errors="replace") as log:
@@ -141,13 +143,11 @@ def output_kept_in(lines: list[str]) -> Iterator[None]:
                 os.close(original)
             log.seek(0)
             lines += log.read().splitlines()
-            print(*lines, sep="\n", flush=True)
 
 
 def first_error(output: list[str], error: Exception) -> str:
     pattern = re.compile(r"\b(error|fatal)\b[ \w]*:|not found|cannot find")
-    # Lines that begin with a bracket are ninja's echo of a command.
-    found = (line for line in output if pattern.search(line) and not line.startswith("["))
+    found = (line for line in output if pattern.search(line) and not NINJAS_OWN.match(line))
     # torch passes its own messages as a format and its arguments.
     text = error.args[0] % error.args[1:] if "%s" in str(error.args[:1]) else str(error)
     return " ".join(next(found, text).split())[:400]
@@ -159,6 +159,8 @@ class BuildWhatWeCan(cpp_extension.BuildExtension):
         wanted, built = self.extensions, []
         for extension in wanted:
             self.extensions, output = [extension], []
+            if not self.verbose and not Path(self.get_ext_fullpath(extension.name)).exists():
+                print(f"Compiling {extension.name}. This takes a while, once.", flush=True)
             try:
                 with output_kept_in(output):
                     super().build_extensions()
@@ -167,6 +169,10 @@ class BuildWhatWeCan(cpp_extension.BuildExtension):
                 if WANT_CUDA == "1":
                     raise
                 not_built[extension.name] = f"compiling failed: {first_error(output, error)}"
+            finally:
+                for line in output:
+                    if self.verbose or extension not in built or not NINJAS_OWN.match(line):
+                        print(line, flush=True)
         self.extensions = built
 
     def run(self) -> None:
@@ -175,7 +181,9 @@ class BuildWhatWeCan(cpp_extension.BuildExtension):
         folder.mkdir(parents=True, exist_ok=True)
         reasons = {name.rpartition("_")[2]: reason for name, reason in not_built.items()}
         for kind, reason in reasons.items():
-            print(f"warning: corehooks.ops._{kind} was not built: {reason}", file=sys.stderr)
+            # Without a GPU, nobody misses a CUDA library that was never tried.
+            if self.verbose or reason.startswith("compiling failed") or torch.cuda.is_available():
+                print(f"warning: corehooks.ops._{kind} was not built: {reason}", file=sys.stderr)
             # A library from an earlier build may not match these sources.
             for stale in (*folder.glob(f"_{kind}.*so"), *folder.glob(f"_{kind}.*pyd")):
                 stale.unlink()

@@ -47,7 +47,7 @@ def rebuild(checkout, without_nvcc):
     contents = {checkout / name: (checkout / name).read_bytes() for name in names}
 
     def build(**env):
-        arguments = "setup.py", "build_ext", "--inplace"
+        arguments = "setup.py", "--quiet", "build_ext", "--inplace"
         result = python(*arguments, cwd=checkout, check=False, **without_nvcc, **env)
         return result, python("-m", "corehooks", "info", cwd=checkout).stdout
 
@@ -68,6 +68,8 @@ def test_a_cuda_build_that_is_skipped_or_fails(checkout, rebuild, demand, reason
     (checkout / "csrc/cuda/launch.cu").write_text("#error first\n#error second\n")
     result, info = rebuild(COREHOOKS_CUDA=demand)
     assert (result.returncode != 0) == (reason is None)
+    assert ("#error second" in result.stdout) == (demand != "0")
+    assert ("warning: corehooks.ops._cuda" in result.stderr) == (demand == "")
     assert reason is None or re.search(f"(?s)CPU library: +loaded.*was not built: {reason}", info)
 
 
