@@ -19,7 +19,11 @@ import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 SOURCES = ("corehooks", "csrc", "tests", "bench", "setup.py", "pyproject.toml", "README.md")
-OP_TESTS = ["tests/ops/test_values.py", "tests/weights/test_adamw_values.py"]
+OP_TESTS = [
+    "tests/ops/test_values.py",
+    "tests/ops/test_stochastic.py",
+    "tests/weights/test_adamw_values.py",
+]
 OTHER_TESTS = [
     "tests/ops/test_arguments.py",
     "tests/ops/test_backends.py",

@@ -37,7 +37,7 @@ class Backend(NamedTuple):
     name: str = "reference"
     launcher: object = None
     problem: str | None = None
-    """Why there is no launcher, and the cure. None if the user asked for none."""
+    """Why there is no launcher, and the fix. None if the user asked for none."""
 
 
 def warn_fallback(reason: str | None) -> None:
@@ -128,8 +128,8 @@ def _warn_if_another_rank_differs(kind: str, backend: Backend) -> None:
 def _offered(device: torch.device, *, portable: bool) -> Backend:
     kind = "ROCm" if device.type == "cuda" and torch.version.hip else device.type
     if kind not in _REBUILD:
-        cure = "Set COREHOOKS_BACKEND=foreach to accept that."
-        return Backend(problem=f"there is no kernel for {kind} tensors. {cure}")
+        fix = "Set COREHOOKS_BACKEND=foreach to accept that."
+        return Backend(problem=f"there is no kernel for {kind} tensors. {fix}")
     if isinstance(found := library(kind), str):
         return Backend(problem=f"{found} {_REBUILD[kind]}")
     if kind == "cpu":

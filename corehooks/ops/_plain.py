@@ -32,6 +32,21 @@ def pieces(cells: Cells, limit: int) -> Iterator[Cells]:
         yield from pieces([c if c.numel() == 1 else c.narrow(*cut) for c in cells], limit)
 
 
+def numbered(op: Op, row: Cells, limit: int) -> Iterator[Cells]:
+    """Pieces of a row, each with one more cell at its end: the indices that a kernel would use.
+
+    They count the elements as they lie in the memory of the first written tensor.
+    """
+    leader = row[op.first_written]
+    order = sorted(range(leader.dim()), key=leader.stride, reverse=True)
+    cells = [c.reshape(()) if i in op.per_row else c.permute(order) for i, c in enumerate(row)]
+    start = 0
+    for first, *piece in pieces([cells[op.first_written], *cells], limit):
+        indices = torch.arange(start, start + first.numel(), device=first.device)
+        yield [*piece, indices.int().view(first.shape)]
+        start += first.numel()
+
+
 def bundles(rows: Iterable[Cells], limit: int) -> Iterator[list[Cells]]:
     """Pieces of the rows, in bundles of one device and dtype that hold up to `limit` elements."""
     filling: dict[object, tuple[list[Cells], int]] = {}
@@ -54,8 +69,9 @@ def run(
     """Small rows are gathered, so that the calls follow the bytes. Returns the parts of a sum."""
     if skip is not None and skip.is_cpu:
         rows, skip = [] if skip else rows, None
-    results = []
-    for bundle in bundles(rows, max((piece_size(row[0].device) for row in rows), default=0)):
+    results, limit = [], max((piece_size(row[0].device) for row in rows), default=0)
+    cut = (piece for row in rows for piece in numbered(op, row, limit)) if op.stochastic else rows
+    for bundle in bundles(cut, limit):
         device, columns = bundle[0][0].device, list(map(list, zip(*bundle, strict=True)))
         if len(bundle) == 1 or not all(has_memory(cell) for row in bundle for cell in row):
             results += [_apply(op, row, skip, scalars) for row in bundle]
@@ -65,7 +81,7 @@ def run(
         for (_, views), column in zip(gathered, columns, strict=True):
             torch._foreach_copy_(views, column)
         results.append(_apply(op, [flat for flat, _ in gathered], skip, scalars))
-        for index in range(op.first_written, len(columns)):
+        for index in range(op.first_written, len(columns) - op.stochastic):
             torch._foreach_copy_(columns[index], gathered[index][1])
     return [result for result in results if result is not None]
 

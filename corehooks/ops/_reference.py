@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from corehooks.ops import _scratch
+from corehooks.ops import _scratch, _stochastic
 
 Cells = Sequence[Tensor]
 
@@ -25,11 +25,14 @@ class Op(NamedTuple):
     sample: tuple[Sequence[torch.dtype], dict[str, Any]]
     """The dtypes and scalars of its self-check."""
     averaged: int | None = None
-    per_row: int | None = None
+    per_row: tuple[int, ...] = ()
+    """The columns that have one number for the whole row."""
     exact: bool = True
     """Whether every backend gives the same bits."""
     most_averages: int = 4
     """How many averages its kernels take. Any others need a pass of their own."""
+    stochastic: bool = False
+    """Whether it rounds so. The last cell of its reference then has the elements' indices."""
 
 
 def _average(cells: Cells, weights: Sequence[float] = ()) -> None:
@@ -103,6 +106,21 @@ def _adamw(cells: Cells, has_master: bool, weights: Sequence[float] = (), **give
     _average([weight, *rest], weights)
 
 
+def _stochastic_adamw(
+    cells: Cells, has_master: bool, weights: Sequence[float] = (), **given: Any
+) -> None:
+    gradient, steps, seed, *written, indices = cells
+    state, rest = written[:3], written[3:]
+    parameter, averages = rest[:has_master], rest[has_master:]
+    wide = [cell.float() if cell.dtype == torch.bfloat16 else cell for cell in state]
+    _adamw([gradient, steps, *wide, *parameter], has_master, **given)
+    hashed = _stochastic.hashes(seed, steps, indices)
+    for column, (cell, values) in enumerate(zip(state, wide, strict=True)):
+        if values is not cell:
+            cell.copy_(_stochastic.rounded(values, hashed, column))
+    _average([state[0], *averages], weights)
+
+
 def _log(beta: float) -> float:
     return math.log(beta) if beta else -math.inf
 
@@ -122,11 +140,40 @@ COUNT = Op("count", ("steps",), 0, _count, ([_FP32], {}))
 _STEP = _ONE | {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.1}
 _STEP["gradient_factor"] = 0.5
 _STATE = ("gradients", "steps", "weights", "exp_avg", "exp_avg_sq")
-ADAMW = Op("adamw", _STATE, 2, partial(_adamw, has_master=False), ([_FP32] * 6, _STEP), 2, 1, False)
+ADAMW = Op(
+    name="adamw",
+    columns=_STATE,
+    first_written=2,
+    reference=partial(_adamw, has_master=False),
+    sample=([_FP32] * 6, _STEP),
+    averaged=2,
+    per_row=(1,),
+    exact=False,
+)
 ADAMW_WITH_MASTERS = ADAMW._replace(
     name="adamw_with_masters",
     columns=(*_STATE, "params"),
     reference=partial(_adamw, has_master=True),
     sample=([_BF16, *[_FP32] * 4, _BF16, _FP32], _STEP),
 )
+STOCHASTIC_ADAMW = Op(
+    name="stochastic_adamw",
+    columns=("gradients", "steps", "seeds", "weights", "exp_avg", "exp_avg_sq"),
+    first_written=3,
+    reference=partial(_stochastic_adamw, has_master=False),
+    sample=([_BF16, _FP32, _FP32, _BF16, _BF16, _BF16, _FP32], _STEP),
+    averaged=3,
+    per_row=(1, 2),
+    exact=False,
+    most_averages=2,
+    stochastic=True,
+)
+STOCHASTIC_ADAMW_WITH_MASTERS = STOCHASTIC_ADAMW._replace(
+    name="stochastic_adamw_with_masters",
+    columns=(*STOCHASTIC_ADAMW.columns, "params"),
+    reference=partial(_stochastic_adamw, has_master=True),
+    sample=([_BF16, _FP32, _FP32, _FP32, _BF16, _BF16, _BF16, _FP32], _STEP),
+    most_averages=1,
+)
 OPS = [AVERAGE, COPY, REFRESH, EXCHANGE, SQUARES, COUNT, ADAMW, ADAMW_WITH_MASTERS]
+OPS += [STOCHASTIC_ADAMW, STOCHASTIC_ADAMW_WITH_MASTERS]

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from corehooks.ops import _plain
 from corehooks.ops._reference import OPS, Op
 
 # The kernels get a short pattern many times over: more than one chunk, with a ragged tail. The
 # reference gets it once, on the CPU, which keeps it to one thread. torch's first square root on
 # several is sometimes off by 3e-4, and must not pass for a fault of ours.
 _PATTERN, _REPEATS = 61, 135
+_ON_ONE_THREAD = 2048
 
 
 class NotNowError(Exception):
@@ -71,8 +73,8 @@ def _agrees(op: Op, engine: Any, launcher: object, device: torch.device) -> bool
     dtypes, scalars = op.sample
     ramp = torch.linspace(0.5, 3, _PATTERN, dtype=torch.float32, device="cpu")
     expected = [ramp.roll(index * 7).to(dtype) for index, dtype in enumerate(dtypes)]
-    if op.per_row is not None:
-        expected[op.per_row] = ramp[-1]
+    for column in op.per_row:
+        expected[column] = ramp[-1] + column
     found = [_repeated(tensor).to(device, copy=True) for tensor in expected]
     (batch, _), *_ = engine.read(op.name, [[tensor] for tensor in found], op.first_written)[0]
     partials = ramp.new_empty(engine.count_partials(launcher, batch), device=device)
@@ -80,11 +82,25 @@ def _agrees(op: Op, engine: Any, launcher: object, device: torch.device) -> bool
         engine.launch(launcher, batch, {**scalars, "skip": 0, "partials": partials})
     except RuntimeError as error:
         raise _LaunchError(str(error).strip()) from error
+    if op.stochastic:
+        return _rounds_alike(op, found, list(map(_repeated, expected)))
     if (total := op.reference(expected, **scalars)) is not None:
         found, expected = [partials.cpu().double().sum().float()], [total * _REPEATS]
     for ours, theirs in zip(found, expected, strict=True):
         tolerance = 0 if op.exact else max(1e-5, torch.finfo(ours.dtype).eps)
         if not torch.allclose(ours.cpu(), _repeated(theirs), tolerance, 0):
+            return False
+    return True
+
+
+def _rounds_alike(op: Op, found: list[Tensor], expected: list[Tensor]) -> bool:
+    """Random bits do not repeat, so the reference gets every element, a few at a time."""
+    for piece in _plain.numbered(op, expected, _ON_ONE_THREAD):
+        op.reference(piece, **op.sample[1])
+    for ours, theirs in zip(map(Tensor.cpu, found), expected, strict=True):
+        # A last bit of fp32 may tip a rounding to bf16, but only now and then.
+        tipped = ~torch.isclose(ours, theirs, 1e-5, 0)
+        if tipped.sum() > tipped.numel() // 100 or not torch.allclose(ours, theirs, 2**-6, 0):
             return False
     return True
 

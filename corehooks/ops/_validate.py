@@ -32,7 +32,7 @@ def check_lengths(op: Op, columns: Columns) -> None:
 def check_sharding(op: Op, columns: Columns, rows: Iterable[int]) -> None:
     for row in rows:
         first = columns[0][row]
-        for position in {*range(1, len(columns))} - {op.per_row}:
+        for position in {*range(1, len(columns))} - {*op.per_row}:
             tensor = columns[position][row]
             if placement(tensor) != placement(first):
                 raise ValueError(
@@ -44,7 +44,7 @@ def check_sharding(op: Op, columns: Columns, rows: Iterable[int]) -> None:
 
 
 def _check_shape(op: Op, position: int, row: int, tensor: Tensor, first: Tensor) -> None:
-    if tensor.shape != first.shape and position != op.per_row:
+    if tensor.shape != first.shape and position not in op.per_row:
         raise ValueError(
             f"{_name(op, position, row)} has shape {tuple(tensor.shape)} but {_name(op, 0, row)} "
             f"has {tuple(first.shape)}. Pair tensors of the same shape."
@@ -124,7 +124,7 @@ def spans_devices(row: Cells) -> bool:
 
 
 def obstacles(rows: Iterable[Cells]) -> Iterator[str | None]:
-    """Why no kernel took these rows, and the cure."""
+    """Why no kernel took these rows, and the fix."""
     for row in rows:
         if spans_devices(row):
             continue  # Once its source has been brought over, one may.

@@ -12,7 +12,7 @@ constexpr int kBlock = 32;  // Elements in a cache line of the narrowest dtype.
 
 template <class K>
 COREHOOKS_INLINE K kernel_for(const Job& job, const CellsOf<K>& cells) {
-  return K(*static_cast<const typename K::Scalars*>(job.scalars), cells.per_row());
+  return cells.template kernel<K>(*static_cast<const typename K::Scalars*>(job.scalars));
 }
 
 // Each place in a block has a sum of its own, so any width of register adds in the same order.

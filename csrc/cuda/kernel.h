@@ -63,10 +63,18 @@ struct PackedLanes {
   template <class C>
   static COREHOOKS_INLINE void store(typename C::Type* to, Floats values) {
     using T = typename C::Type;
-    T narrow[Count];
-    for (int i = 0; i < Count; ++i) narrow[i] = static_cast<T>(values.at[i]);
     Word<T> word;
-    memcpy(&word, narrow, sizeof(word));
+    if constexpr (C::kStochastic) {
+      uint32_t pairs[Count / 2];
+      for (int i = 0; i < Count; i += 2) {
+        pairs[i / 2] = bits_of(values.at[i]) >> 16 | (bits_of(values.at[i + 1]) & 0xffff0000);
+      }
+      memcpy(&word, pairs, sizeof(word));
+    } else {
+      T narrow[Count];
+      for (int i = 0; i < Count; ++i) narrow[i] = static_cast<T>(values.at[i]);
+      memcpy(&word, narrow, sizeof(word));
+    }
     __stcs(reinterpret_cast<Word<T>*>(to), word);
   }
 
@@ -121,9 +129,9 @@ __device__ __forceinline__ void finish_pack(const K& kernel, const CellsOf<K>& c
     float x[kColumns];
     for (int column = 0; column < kColumns; ++column) x[column] = loaded[column].at[lane];
     if constexpr (kSums<K>) {
-      sum += kernel.template apply<OneLane>(x);
+      sum += compute<OneLane>(kernel, x, at + lane);
     } else {
-      kernel.template apply<OneLane>(x);
+      compute<OneLane>(kernel, x, at + lane);
       for (int column = 0; column < kColumns; ++column) results[column].at[lane] = x[column];
     }
   }
@@ -155,7 +163,7 @@ __global__ void run(const __grid_constant__ Table<K> table) {
   };
   load_from(own);
   const bool skipped = value_of(table.skip) != 0;
-  const K kernel(table.scalars, cells.per_row());
+  const K kernel = cells.template kernel<K>(table.scalars);
   if (skipped) return;
 
   float sum = 0;

@@ -9,6 +9,7 @@ namespace {
 
 struct OneLane {
   using Floats = float;
+  using Words = uint32_t;
 
   template <class T>
   static COREHOOKS_INLINE float load(const T* from) {
@@ -16,7 +17,11 @@ struct OneLane {
   }
   template <class C>
   static COREHOOKS_INLINE void store(typename C::Type* to, float value) {
-    to_nearest(to, value);
+    if constexpr (C::kStochastic) {
+      to->x = bits_of(value) >> 16;
+    } else {
+      to_nearest(to, value);
+    }
   }
   template <class T>
   static COREHOOKS_INLINE float round_to(float value) {
@@ -38,9 +43,22 @@ struct OneLane {
   }
 #endif
 
+  static COREHOOKS_INLINE Words sequence(uint32_t first, uint32_t /*step*/) { return first; }
+  static COREHOOKS_INLINE Words bits(float value) { return bits_of(value); }
+  static COREHOOKS_INLINE float floats(Words bits) { return float_from(bits); }
   static COREHOOKS_INLINE float root(float value) { return sqrtf(value); }
   static COREHOOKS_INLINE bool differ(float left, float right) { return left != right; }
 };
+
+// The element maths, on the elements from `index` on.
+template <class Lanes, class Kernel>
+COREHOOKS_INLINE auto compute(const Kernel& kernel, typename Lanes::Floats* x, int64_t index) {
+  if constexpr (kIndexed<Kernel>) {
+    return kernel.template apply<Lanes>(x, index);
+  } else {
+    return kernel.template apply<Lanes>(x);
+  }
+}
 
 template <class Columns, class = std::make_index_sequence<Columns::kSize>>
 struct Cells;
@@ -53,8 +71,11 @@ struct Cells<List<C...>, std::index_sequence<I...>> {
 
   static Cells of(const Rows& rows, int64_t row) { return {{rows.cells[row * kSize + I]...}}; }
 
-  COREHOOKS_INLINE float per_row() const {
-    return ((C::kAccess == Access::kPerRow ? *static_cast<const float*>(at[I]) : 0.0f) + ...);
+  template <class Kernel>
+  COREHOOKS_INLINE Kernel kernel(const typename Kernel::Scalars& scalars) const {
+    const float per_row[] = {
+        (C::kAccess == Access::kPerRow ? *static_cast<const float*>(at[I]) : 0.0f)...};
+    return Kernel(scalars, per_row);
   }
 
   // Whether each column that is walked starts at a multiple of `Elements` of its own type.
@@ -83,9 +104,9 @@ struct Cells<List<C...>, std::index_sequence<I...>> {
     const typename Lanes::Floats loaded[] = {load_one<Lanes, C>(at[I], index)...};
     typename Lanes::Floats x[] = {loaded[I]...};
     if constexpr (kSums<Kernel>) {
-      return kernel.template apply<Lanes>(x);
+      return compute<Lanes>(kernel, x, index);
     } else {
-      kernel.template apply<Lanes>(x);
+      compute<Lanes>(kernel, x, index);
       store<Lanes>(index, loaded, x);
     }
   }

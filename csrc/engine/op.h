@@ -3,11 +3,11 @@
 //   kName       the op that it serves; the dtypes of a row choose among an op's kernels
 //   Columns     a List of what it does to each tensor of a row
 //   Scalars     plain data, which Scalars::from(arguments) fills on the host
-//   a constructor from the Scalars and the row's PerRow value, which runs on the device
-//   apply<L>(x) the element maths. x[i] is column i, widened to L::Floats: a float or a register
+//   a constructor from the Scalars and the row's PerRow values, which runs on the device
+//   apply<L>(x) the element maths. x[i] is column i, widened to L::Floats: a float or registers
 //
 // Each operation rounds on its own (the build turns contraction into FMA off), so that every
-// backend gives the same bits. Memory is the limit, so this costs nothing.
+// backend gives the same bits. Beside the wait for memory, this costs little.
 #pragma once
 
 #include "job.h"
@@ -19,11 +19,11 @@ namespace {
 
 enum class Access { kRead, kPerRow, kWrite, kUpdate, kAmend };
 
-// A store is told its whole Column, so a rounding other than to nearest would be declared here.
-template <class T, Access A>
+template <class T, Access A, bool Stochastic = false>
 struct Column {
   using Type = T;
   static constexpr Access kAccess = A;
+  static constexpr bool kStochastic = Stochastic;
   static constexpr bool kLoads = A != Access::kWrite && A != Access::kPerRow;
   static constexpr bool kStores = A != Access::kRead && A != Access::kPerRow;
 };
@@ -37,7 +37,11 @@ using Update = Column<T, Access::kUpdate>;
 // An Update that seldom changes anything, and is stored only where it does.
 template <class T>
 using Amend = Column<T, Access::kAmend>;
-// One number for the whole row.
+// An Update that is rounded stochastically if it is bf16: the op adds the noise (stochastic.h), and
+// the store cuts the lower half off. Any other store rounds to nearest.
+template <class T>
+using Rounded = Column<T, Access::kUpdate, std::is_same_v<T, BFloat16>>;
+// One number for the whole row. The constructor finds it under the column's number.
 using PerRow = Column<float, Access::kPerRow>;
 
 template <class... T>
@@ -79,6 +83,12 @@ struct Sum {};
 template <class Kernel>
 constexpr bool kSums = std::is_base_of_v<Sum, Kernel>;
 
+// The `apply` of a kernel that derives from this also gets the index, in the tensor's memory, of
+// its first element.
+struct Indexed {};
+template <class Kernel>
+constexpr bool kIndexed = std::is_base_of_v<Indexed, Kernel>;
+
 COREHOOKS_INLINE float value_of(Scalar scalar) {
   return scalar.on_device ? *scalar.on_device : scalar.value;
 }
@@ -95,21 +105,29 @@ COREHOOKS_INLINE uint32_t bits_of(float value) {
   return bits;
 }
 
+// cpu/registers.h has the next three for vectors.
+
 // For a condition that is the same for every element.
-template <class Floats>
-COREHOOKS_INLINE Floats either(bool condition, Floats if_true, Floats if_false) {
-#ifndef __CUDACC__
-  if constexpr (std::is_same_v<Floats, float>) {  // GCC vectorises no loop with a few of `?:`.
-    const uint32_t mask = -static_cast<uint32_t>(condition);
-    return float_from((bits_of(if_true) & mask) | (bits_of(if_false) & ~mask));
-  }
+COREHOOKS_INLINE float either(bool condition, float if_true, float if_false) {
+#ifdef __CUDACC__
+  return condition ? if_true : if_false;
+#else  // GCC vectorises no loop with a few of `?:`.
+  const uint32_t mask = -static_cast<uint32_t>(condition);
+  return float_from((bits_of(if_true) & mask) | (bits_of(if_false) & ~mask));
 #endif
+}
+
+// For a condition on each element.
+template <class T>
+COREHOOKS_INLINE T where(bool condition, T if_true, T if_false) {
   return condition ? if_true : if_false;
 }
 
+COREHOOKS_INLINE float magnitude(float value) { return fabsf(value); }
+
 template <class Floats>
 COREHOOKS_INLINE auto is_infinite(Floats values) {
-  return (values == INFINITY) | (values == -INFINITY);
+  return magnitude(values) == INFINITY;
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // All that follows backward: scale the gradient, step AdamW, round into the parameter, average.
 #pragma once
 
+#include "../engine/stochastic.h"
 #include "average.h"
 #include "refresh.h"
 
@@ -36,21 +37,15 @@ struct AdamWScalars {
   }
 };
 
-// An fp32 Parameter is its own master, and has no column besides.
-template <int Count, class Gradient, class Parameter>
-struct AdamW {
-  static constexpr bool kHasMaster = !std::is_same_v<Parameter, float>;
-  static constexpr const char* kName = kHasMaster ? "adamw_with_masters" : "adamw";
-  enum { kGradient, kSteps, kWeight, kMean, kSquare, kParameter };
-  using Columns =
-      Join<List<Read<Gradient>, PerRow, Update<float>, Update<float>, Update<float>>,
-           std::conditional_t<kHasMaster, List<Update<Parameter>>, List<>>, AverageColumns<Count>>;
+// The maths of one step, which is in fp32 however its results are stored.
+template <int Count>
+struct AdamWStep {
   using Scalars = AdamWScalars<Count>;
   Scalars given;
   float gradient_factor, decay, step_size, inverse_root_bias2;
 
   // The count of steps is on the device, since the host does not know which were skipped.
-  COREHOOKS_INLINE AdamW(const Scalars& scalars, float steps_done) : given(scalars) {
+  COREHOOKS_INLINE AdamWStep(const Scalars& scalars, float steps_done) : given(scalars) {
     const float lr = value_of(given.lr), t = steps_done + 1;
     gradient_factor = value_of(given.gradient_factor);
     decay = lr * given.weight_decay;
@@ -58,21 +53,74 @@ struct AdamW {
     inverse_root_bias2 = 1 / sqrtf(-expm1f(t * given.log_beta2));
   }
 
-  template <class L>
-  COREHOOKS_INLINE void apply(typename L::Floats* x) const {
-    auto weight = x[kWeight];
-    if constexpr (kHasMaster) weight = refreshed<L, Parameter>(weight, x[kParameter]);
-    const auto gradient = x[kGradient] * gradient_factor;
-    x[kMean] = (x[kMean] - given.blend1 * x[kMean]) + given.blend1 * gradient;
+  template <class L, class Floats>
+  COREHOOKS_INLINE void step(Floats raw_gradient, Floats& weight, Floats& mean,
+                             Floats& square) const {
+    const auto gradient = raw_gradient * gradient_factor;
+    mean = (mean - given.blend1 * mean) + given.blend1 * gradient;
     const auto scaled = gradient * given.before_square;
     // One that has overflowed stays infinite, as torch's does, and does not turn into NaN.
-    const auto kept = x[kSquare] == INFINITY ? x[kSquare] : x[kSquare] - given.blend2 * x[kSquare];
-    x[kSquare] = kept + given.after_square * (scaled * scaled);
-    const auto denominator = L::root(x[kSquare]) * inverse_root_bias2 + given.eps;
-    const auto change = decay * weight + step_size * x[kMean] / denominator;
-    x[kWeight] = is_infinite(weight) ? weight : weight - change;
+    const auto kept = where(square == INFINITY, square, square - given.blend2 * square);
+    square = kept + given.after_square * (scaled * scaled);
+    const auto denominator = L::root(square) * inverse_root_bias2 + given.eps;
+    const auto change = decay * weight + step_size * mean / denominator;
+    weight = where(is_infinite(weight), weight, weight - change);
+  }
+};
+
+// With fp32 state. An fp32 Parameter is its own master, and has no column besides.
+template <int Count, class Gradient, class Parameter>
+struct AdamW : AdamWStep<Count> {
+  static constexpr bool kHasMaster = !std::is_same_v<Parameter, float>;
+  static constexpr const char* kName = kHasMaster ? "adamw_with_masters" : "adamw";
+  enum { kGradient, kSteps, kWeight, kMean, kSquare, kParameter };
+  using Columns =
+      Join<List<Read<Gradient>, PerRow, Update<float>, Update<float>, Update<float>>,
+           std::conditional_t<kHasMaster, List<Update<Parameter>>, List<>>, AverageColumns<Count>>;
+
+  COREHOOKS_INLINE AdamW(const AdamWScalars<Count>& scalars, const float* per_row)
+      : AdamWStep<Count>(scalars, per_row[kSteps]) {}
+
+  template <class L>
+  COREHOOKS_INLINE void apply(typename L::Floats* x) const {
+    if constexpr (kHasMaster) x[kWeight] = refreshed<L, Parameter>(x[kWeight], x[kParameter]);
+    this->template step<L>(x[kGradient], x[kWeight], x[kMean], x[kSquare]);
     if constexpr (kHasMaster) x[kParameter] = x[kWeight];
-    given.averages.blend(x + kParameter + kHasMaster, x[kWeight]);
+    this->given.averages.blend(x + kParameter + kHasMaster, x[kWeight]);
+  }
+};
+
+// With bf16 for the Moments, the Weight, or both. A Weight of the Parameter's type is that itself.
+template <int Count, class Gradient, class Parameter, class Weight, class Moment>
+struct StochasticAdamW : AdamWStep<Count>, Indexed {
+  static constexpr bool kHasMaster = !std::is_same_v<Parameter, Weight>;
+  static constexpr const char* kName =
+      kHasMaster ? "stochastic_adamw_with_masters" : "stochastic_adamw";
+  enum { kGradient, kSteps, kSeed, kWeight, kMean, kSquare, kParameter };
+  using Columns =
+      Join<List<Read<Gradient>, PerRow, PerRow, Rounded<Weight>, Rounded<Moment>, Rounded<Moment>>,
+           std::conditional_t<kHasMaster, List<Update<Parameter>>, List<>>, AverageColumns<Count>>;
+  StochasticRounding rounding;
+
+  COREHOOKS_INLINE StochasticAdamW(const AdamWScalars<Count>& scalars, const float* per_row)
+      : AdamWStep<Count>(scalars, per_row[kSteps]), rounding(per_row[kSeed], per_row[kSteps]) {}
+
+  template <class L>
+  COREHOOKS_INLINE void apply(typename L::Floats* x, int64_t index) const {
+    if constexpr (kHasMaster) x[kWeight] = refreshed<L, Parameter>(x[kWeight], x[kParameter]);
+    this->template step<L>(x[kGradient], x[kWeight], x[kMean], x[kSquare]);
+    if constexpr (kHasMaster) x[kParameter] = x[kWeight];
+    const auto hash = rounding.template hash<L>(index);
+    if constexpr (Rounded<Weight>::kStochastic) {
+      x[kWeight] = StochasticRounding::add_noise<L, 0>(x[kWeight], hash);
+      // The averages follow the weight as it will be stored.
+      x[kWeight] = L::floats(L::bits(x[kWeight]) & 0xffff0000);
+    }
+    if constexpr (Rounded<Moment>::kStochastic) {
+      x[kMean] = StochasticRounding::add_noise<L, 1>(x[kMean], hash);
+      x[kSquare] = StochasticRounding::add_noise<L, 2>(x[kSquare], hash);
+    }
+    this->given.averages.blend(x + kParameter + kHasMaster, x[kWeight]);
   }
 };
 
@@ -81,6 +129,20 @@ using AdamWFor =
     Join<List<AdamW<0, Gradient, Parameter>>, WithAverages<AdamW, Gradient, Parameter>>;
 using AdamWKernels = Join<AdamWFor<float, float>, AdamWFor<BFloat16, BFloat16>,
                           AdamWFor<float, BFloat16>, AdamWFor<Half, Half>, AdamWFor<float, Half>>;
+
+// Fewer averages share these passes, as each kernel adds to the time of the CUDA build.
+template <class Gradient, class Parameter, class Moment>
+using WithoutMasters = List<StochasticAdamW<0, Gradient, Parameter, Parameter, Moment>,
+                            StochasticAdamW<1, Gradient, Parameter, Parameter, Moment>,
+                            StochasticAdamW<2, Gradient, Parameter, Parameter, Moment>>;
+template <class Gradient, class Parameter>
+using WithMasters = List<StochasticAdamW<0, Gradient, Parameter, float, BFloat16>,
+                         StochasticAdamW<1, Gradient, Parameter, float, BFloat16>>;
+using StochasticAdamWKernels =
+    Join<WithoutMasters<float, float, BFloat16>, WithoutMasters<BFloat16, BFloat16, BFloat16>,
+         WithoutMasters<float, BFloat16, BFloat16>, WithoutMasters<BFloat16, BFloat16, float>,
+         WithoutMasters<float, BFloat16, float>, WithMasters<BFloat16, BFloat16>,
+         WithMasters<float, BFloat16>, WithMasters<Half, Half>, WithMasters<float, Half>>;
 
 }  // namespace
 }  // namespace corehooks

@@ -13,7 +13,7 @@ namespace corehooks {
 namespace {
 
 using Kernels = Join<AverageKernels, CopyKernels, RefreshKernels, ExchangeKernels, SquaresKernels,
-                     CountKernels, AdamWKernels>;
+                     CountKernels, AdamWKernels, StochasticAdamWKernels>;
 
 }  // namespace
 }  // namespace corehooks

@@ -24,7 +24,7 @@ struct Averages {
       // This form leaves constant weights unchanged bit for bit, negative zero included.
       const Floats mixed = average - weights[k] * (average - source);
       // An infinite average would turn into NaN, so it takes the source, as a mask needs.
-      const Floats result = is_infinite(average) ? source : mixed;
+      const Floats result = where(is_infinite(average), source, mixed);
       // Decays of 0 and 1 are exact, whatever the side that they leave out holds.
       averages[k] = either(weights[k] == 1.0f, source, either(weights[k] == 0.0f, average, result));
     }
@@ -38,7 +38,7 @@ struct Average {
   using Scalars = Averages<Count>;
   Scalars averages;
 
-  COREHOOKS_INLINE Average(const Scalars& scalars, float) : averages(scalars) {}
+  COREHOOKS_INLINE Average(const Scalars& scalars, const float*) : averages(scalars) {}
 
   template <class L>
   COREHOOKS_INLINE void apply(typename L::Floats* x) const {

@@ -13,7 +13,7 @@ struct Copy {
   using Scalars = Averages<Count>;
   Scalars averages;
 
-  COREHOOKS_INLINE Copy(const Scalars& scalars, float) : averages(scalars) {}
+  COREHOOKS_INLINE Copy(const Scalars& scalars, const float*) : averages(scalars) {}
 
   template <class L>
   COREHOOKS_INLINE void apply(typename L::Floats* x) const {

@@ -11,7 +11,7 @@ struct Count {
   using Columns = List<Update<float>>;
   using Scalars = NoScalars;
 
-  COREHOOKS_INLINE Count(const Scalars&, float) {}
+  COREHOOKS_INLINE Count(const Scalars&, const float*) {}
 
   template <class L>
   COREHOOKS_INLINE void apply(typename L::Floats* x) const {

@@ -11,7 +11,7 @@ struct Exchange {
   using Columns = List<Update<float>, Update<float>>;
   using Scalars = NoScalars;
 
-  COREHOOKS_INLINE Exchange(const Scalars&, float) {}
+  COREHOOKS_INLINE Exchange(const Scalars&, const float*) {}
 
   template <class L>
   COREHOOKS_INLINE void apply(typename L::Floats* x) const {

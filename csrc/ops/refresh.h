@@ -10,7 +10,7 @@ namespace {
 template <class L, class Parameter>
 COREHOOKS_INLINE typename L::Floats refreshed(typename L::Floats master,
                                               typename L::Floats parameter) {
-  return L::template round_to<Parameter>(master) == parameter ? master : parameter;
+  return where(L::template round_to<Parameter>(master) == parameter, master, parameter);
 }
 
 template <class Parameter>
@@ -19,7 +19,7 @@ struct Refresh {
   using Columns = List<Read<Parameter>, Amend<float>>;
   using Scalars = NoScalars;
 
-  COREHOOKS_INLINE Refresh(const Scalars&, float) {}
+  COREHOOKS_INLINE Refresh(const Scalars&, const float*) {}
 
   template <class L>
   COREHOOKS_INLINE void apply(typename L::Floats* x) const {

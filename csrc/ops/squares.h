@@ -19,7 +19,8 @@ struct Squares : Sum {
   using Scalars = SquaresScalars;
   float factor;
 
-  COREHOOKS_INLINE Squares(const Scalars& scalars, float) : factor(value_of(scalars.factor)) {}
+  COREHOOKS_INLINE Squares(const Scalars& scalars, const float*)
+      : factor(value_of(scalars.factor)) {}
 
   template <class L>
   COREHOOKS_INLINE typename L::Floats apply(typename L::Floats* x) const {

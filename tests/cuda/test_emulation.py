@@ -30,7 +30,7 @@ def test_every_block_and_thread_under_the_sanitizers(tmp_path):
         ["g++", *flags.split(), *(f"-I{each}" for each in folders), *sources, *link], check=True
     )
     cases = ["tests/ops/test_values.py", "tests/ops/test_arguments.py", HERE / "launch_cases.py"]
-    cases += ["tests/weights/test_adamw_values.py"]
+    cases += ["tests/ops/test_stochastic.py", "tests/weights/test_adamw_values.py"]
     result = python(
         *["-m", "pytest", "-q", "-x", "--capture=sys", "-p", "no:cacheprovider", *cases],
         cwd=ROOT,

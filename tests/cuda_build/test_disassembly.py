@@ -10,7 +10,7 @@ import pytest
 
 from tests.helpers import environment
 
-KERNELS = 61
+KERNELS = 84
 
 
 def cuobjdump(checkout, *arguments):
@@ -27,6 +27,10 @@ def widths(name):
     averages = [128] * int(arguments.pop(0)) if arguments[0].isdigit() else []
     bits = [128 if argument == "float" else 64 for argument in arguments]
     parameter = [64] if bits[-1] == 64 else []
+    if op == "StochasticAdamW":
+        gradient, _, weight, moment = bits
+        state = [weight, moment, moment, *([64] if arguments[1] != arguments[2] else [])]
+        return op, [gradient, *state, *averages], state + averages
     loads, stores = {
         "Average": (bits, []),
         "Copy": (bits[:1], bits[1:]),
@@ -53,6 +57,24 @@ def waits_between_loads(kernel, count):
     raise AssertionError("It has too few loads.")
 
 
+def instructions_an_element(kernel):
+    """A thread's way to its last packed store, over its eight elements.
+
+    That includes all its set-up, with one turn of its search for the row. It leaves out the calls
+    that divisions and roots make for numbers outside the usual range.
+    """
+    lines = re.findall(r"/\*[0-9a-f]{4}\*/\s+([^;]*);", kernel)
+    last = max(index for index, line in enumerate(lines) if "STG.E.EF" in line)
+    count = 0
+    for stretch in re.split(r"(?<=\n)(?=BSYNC)|(?<=BRA\n)", without_targets(lines[: last + 1])):
+        count += 0 if "CALL" in stretch else stretch.count("\n")
+    return count / 8
+
+
+def without_targets(lines):
+    return "".join(re.sub(r"BRA.*", "BRA", line) + "\n" for line in lines)
+
+
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
 def test_every_kernel(checkout, architecture):
     kernels = cuobjdump(checkout, "-sass", "-arch", architecture).split("Function : ")[1:]
@@ -65,7 +87,9 @@ def test_every_kernel(checkout, architecture):
         operations = {instruction.partition(".")[0] for instruction in instructions}
         assert not operations & {"LDL", "STL", "LD", "ST", "BAR", "ATOMG"}, name
         # It would round otherwise than the CPU. Exact division and roots are made of it.
-        assert op == "AdamW" or "FFMA" not in operations, name
+        assert "AdamW" in op or "FFMA" not in operations, name
+        if re.search(r"StochasticAdamW<1, [\w:]+, c10::BFloat16, c10::BFloat16, c10::BF", name):
+            assert 50 < instructions_an_element(kernel) <= 120, name
         found = (re.match(r"(LDG|STG)\.E\.EF\.(64|128)", each) for each in instructions)
         packed = [(each[1], int(each[2])) for each in found if each]
         twice = [("LDG", bits) for bits in loads * 2], [("STG", bits) for bits in stores * 2]
@@ -77,3 +101,7 @@ def test_every_kernel(checkout, architecture):
             assert list(map(Counter, halves)) == list(map(Counter, twice)), name
     usage = cuobjdump(checkout, "-res-usage", "-arch", architecture)
     assert set(re.findall(r"STACK:(\d+) SHARED:(\d+) LOCAL:(\d+)", usage)) == {("0", "0", "0")}
+    # With 64 registers a thread, a multiprocessor holds 1,024 threads of its 2,048.
+    registers = re.findall(r"StochasticAdamW<[01],.*\s+REG:(\d+)", usage)
+    assert len(registers) == 18
+    assert max(map(int, registers)) <= 64

@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from corehooks import EMA, ops
-from corehooks.ops import FallbackWarning, _native, _validate
+from corehooks.ops import FallbackWarning, _native, _stochastic, _validate
 from corehooks.ops._reference import OPS
 from tests.helpers import ROOT, allocations, assert_same, no_waiting, python
 
@@ -148,9 +148,15 @@ def test_the_self_check_notices_a_fault_in_any_op(monkeypatch, op):
     assert f"results of {op.name} are wrong" in _native.backend_for(torch.device("cpu")).problem
 
 
+def test_the_self_check_notices_other_random_bits(monkeypatch):
+    monkeypatch.setattr(_native, "_backends", {})
+    monkeypatch.setattr(_stochastic, "_FOR_COLUMN", (*_stochastic._FOR_COLUMN[:2], 12345))
+    assert "results of stochastic_adamw, " in _native.backend_for(torch.device("cpu")).problem
+
+
 def test_every_op_of_the_engine_has_a_reference():
     sources = "".join(path.read_text() for path in (ROOT / "csrc/ops").iterdir())
-    declared = re.findall(r'"(\w+)"', "".join(re.findall(r"kName = .*", sources)))
+    declared = re.findall(r'"(\w+)"', "".join(re.findall(r"kName =[^;]*", sources)))
     assert sorted(declared) == sorted(op.name for op in OPS)
 
 

@@ -60,6 +60,7 @@ CONVERSIONS = {
     "cvt.rn.bf16.f32": ("b16", "to_bf16", "f32"),
     "cvt.rn.f16.f32": ("b16", "to_f16", "f32"),
     "cvt.rni.f32.f32": ("f32", "rintf", "f32"),
+    "cvt.rzi.s32.f32": ("s32", "to_s32", "f32"),
 }
 MEMORY_ACCESS = re.compile(r"(ld|st)\.(param|global)(?:\.cs)?(?:\.v[24])?\.(\w+)")
 

@@ -71,6 +71,12 @@ static inline float from_f16(uint16_t bits) {
   return value;
 }
 
+// Toward zero. PTX clamps, where C leaves a value out of range undefined.
+static inline int32_t to_s32(float value) {
+  if (isnan(value)) return 0;
+  return value >= 0x1p31f ? INT32_MAX : value <= -0x1p31f ? INT32_MIN : (int32_t)value;
+}
+
 // A card's conversions give 0x7fff for any NaN.
 static inline uint16_t to_bf16(float value) {
   const uint32_t bits = as_bits(value);
