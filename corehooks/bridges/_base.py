@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar, Generic, Literal
 
+import torch
+
 from corehooks import _checks, _modules
 from corehooks._loaders import length_of
 from corehooks._optimizers import followers_of, optimized_names
@@ -184,6 +186,12 @@ class Bridge(Generic[M]):
         stepping, self._stepping = self._stepping, None
         if stepping is not None:
             self._group.on_before_zero_grad(self._model, *stepping, iteration)
+
+    def _record_deepspeeds_norm(self, engine: Any) -> None:
+        """After its step. Only DeepSpeed sees all parts of the gradients."""
+        if (found := engine.get_global_grad_norm()) is not None:
+            norm = torch.as_tensor(found)  # That of a step that overflowed must not swamp the mean.
+            self._group.run.record("optim/grad_norm", norm.nan_to_num(0, 0), norm.isfinite())
 
     def _record_all(self, metrics: Mapping[str, Any]) -> None:
         """Adds the host's own results to the next metrics, for loggers and early stopping."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -13,7 +15,7 @@ from transformers.trainer_utils import get_last_checkpoint
 from typing_extensions import Self
 
 from corehooks import _modules, _ranks
-from corehooks._optimizers import has_modes
+from corehooks._optimizers import has_modes, is_ours, leaf_optimizers
 from corehooks.bridges import _base, _storage
 from corehooks.bridges._base import Bridge, Loaders, wrap
 from corehooks.core.hooks import M
@@ -94,6 +96,10 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
             folder = Path(self._resume_from, _FOLDER)
             saved = _storage.read_folder(folder, self._model, self._group.run, iteration)
             self._restore(saved, iteration, self._resume_from)
+        _, options = self._trainer.optimizer_cls_and_kwargs or (None, {})
+        for leaf in filter(is_ours, leaf_optimizers(self._optimizer)):
+            _warn_of_unused_settings(leaf, options, args)
+            _warn_of_two_clips(leaf, args)
         self._start_training(iteration)
         self._follow_requests(self._iteration)
 
@@ -119,6 +125,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         self._close_section("backward", self._iteration)
         self._announce_step()
         step(*args, **kwargs)
+        self._record_deepspeeds_norm(self._trainer.deepspeed)
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._after_step(state.global_step)
@@ -325,3 +332,50 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
 
     def _serve_save(self, iteration: int, requests: Requests) -> None:
         self._trainer.control.should_save = True
+
+
+def _warn_of_unused_settings(optimizer: Any, options: dict[str, Any], args: Any) -> None:
+    """An optimizer that the Trainer builds from `options` gets only its weight decay from `args`.
+
+    One that was built before gets nothing.
+    """
+    groups = optimizer.param_groups
+    betas = [group["betas"] for group in groups if "betas" in group]
+    found = {
+        "learning_rate": [group.get("initial_lr", group["lr"]) for group in groups],
+        "weight_decay": [group["weight_decay"] for group in groups if "weight_decay" in group],
+        "adam_beta1": [first for first, _ in betas],
+        "adam_beta2": [second for _, second in betas],
+        "adam_epsilon": [group["eps"] for group in groups if "betas" in group and "eps" in group],
+    }
+    # Groups may differ on purpose, so one that agrees is enough.
+    unused = [
+        f"{name}={getattr(args, name):g} (it has {float(max(values)):g})"
+        for name, values in found.items()
+        if values and not any(math.isclose(v, getattr(args, name), rel_tol=1e-6) for v in values)
+    ]
+    kind = type(optimizer).__name__
+    if unused:
+        warnings.warn(
+            f"{kind} does not use the TrainingArguments' {', '.join(unused)}. Give both the same "
+            "values, as in lr=args.learning_rate.",
+            stacklevel=3,
+        )
+    if options.get("weight_decay", args.weight_decay) != args.weight_decay:
+        warnings.warn(
+            f"The Trainer replaces {kind}'s weight_decay={options['weight_decay']:g} by "
+            f"{args.weight_decay:g}. Set it in the TrainingArguments.",
+            stacklevel=3,
+        )
+
+
+def _warn_of_two_clips(optimizer: Any, args: Any) -> None:
+    kind, settings = type(optimizer).__name__, ("max_grad_norm", "skip_spikes")
+    given = [name for name in settings if getattr(optimizer, name, None) is not None]
+    if args.max_grad_norm and given:
+        warnings.warn(
+            f"The Trainer clips the gradients to {args.max_grad_norm:g} before {kind}'s {given[0]} "
+            "sees their norm. Pass TrainingArguments(max_grad_norm=0), and clip with "
+            f"{kind}(max_grad_norm=...).",
+            stacklevel=3,
+        )

@@ -280,6 +280,42 @@ def test_fused_adamw_resumes_exactly_and_its_masters_export(tmp_path, launches):
     assert_same(masters["net.0.weight"], unbroken[1]["state"][0]["master_weight"])
 
 
+def as_the_manual_says(args, **more):
+    betas = args.adam_beta1, args.adam_beta2
+    return FusedAdamW, {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon, **more}
+
+
+@pytest.mark.filterwarnings("error:.*FusedAdamW")
+def test_fused_adamw_trains_as_the_arguments_say(tmp_path):
+    settings = {"weight_decay": 0.5, "adam_beta2": 0.9, "adam_epsilon": 1e-3, "warmup_steps": 2}
+    theirs = build(tmp_path, max_grad_norm=0.5, **settings)
+    optimizer = as_the_manual_says(theirs.args, max_grad_norm=0.5)
+    ours = build(tmp_path, HFBridge(), optimizer=optimizer, max_grad_norm=0, **settings)
+    theirs.train(), ours.train()
+    torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, r"learning_rate=0\.05 \(it has 0\.001\)\. "),
+        ({"lr": 0.05, "betas": (0.9, 0.95)}, r"' adam_beta2=0\.999 \(it has 0\.95\)\. "),
+        ({"lr": 0.05, "weight_decay": 0.1}, r"replaces FusedAdamW's weight_decay=0\.1 by 0\."),
+        ({"lr": 0.05, "max_grad_norm": 2}, r"TrainingArguments\(max_grad_norm=0\)"),
+    ],
+)
+def test_an_optimizer_that_disagrees_with_the_arguments_gets_a_warning(tmp_path, options, message):
+    with pytest.warns(UserWarning, match=message):
+        build(tmp_path, HFBridge(), optimizer=(FusedAdamW, options), max_steps=1).train()
+
+
+def test_a_weight_decay_that_a_built_optimizer_drops_gets_a_warning(tmp_path):
+    trainer = build(tmp_path, HFBridge(), max_steps=1, weight_decay=0.5)
+    trainer.optimizer = FusedAdamW(trainer.model.parameters(), lr=0.05)
+    with pytest.warns(UserWarning, match=r"weight_decay=0\.5 \(it has 0\.01\)"):
+        trainer.train()
+
+
 def test_two_ranks(tmp_path):
     assert torchrun(2, __file__, tmp_path).stdout.count("passed") == 2
 

@@ -110,6 +110,8 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         self._close_section("forward", self._iteration)
+        if self._stepping is not None and hasattr(trainer.strategy, "deepspeed_engine"):
+            self._record_deepspeeds_norm(trainer.strategy.deepspeed_engine)
         # Not in Lightning's own on_before_zero_grad, which comes in the next window.
         self._after_step(self._iteration)
         output, loss = _split(outputs)
