@@ -34,4 +34,4 @@ def _scramble(bits: Tensor) -> Tensor:
 
 def _shift_right(bits: Tensor, places: int) -> Tensor:
     """Shifts zeros in, where `>>` would repeat the sign."""
-    return (bits >> places) & (2 ** (32 - places) - 1)
+    return (bits >> places) & ((1 << (32 - places)) - 1)
