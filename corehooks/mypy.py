@@ -7,14 +7,22 @@ checker does.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from mypy.checker import TypeChecker
 from mypy.errorcodes import ErrorCode
+from mypy.lookup import lookup_fully_qualified
 from mypy.nodes import CallExpr, Context, Expression, MemberExpr, TypeInfo
-from mypy.plugin import FunctionContext, FunctionSigContext, MethodContext, MethodSigContext, Plugin
+from mypy.plugin import (
+    ClassDefContext,
+    FunctionContext,
+    FunctionSigContext,
+    MethodContext,
+    MethodSigContext,
+    Plugin,
+)
 from mypy.subtypes import is_subtype
-from mypy.types import CallableType, Instance, Type, get_proper_type
+from mypy.types import CallableType, Instance, Type, flatten_nested_unions, get_proper_type
 
 from corehooks._static import syntax
 from corehooks._static.judge import ANY, CALLBACK, Judge
@@ -42,6 +50,9 @@ class _CorehooksPlugin(Plugin):
         if self._is_method(fullname, CALLBACK, "__init_subclass__"):
             return _check_class
         return _check_construction if self._takes_callbacks(fullname) else None
+
+    def get_class_decorator_hook_2(self, fullname: str) -> Callable[[ClassDefContext], bool] | None:
+        return _remember_hooks if fullname == _DECORATORS[0] else None
 
     def get_method_signature_hook(
         self, fullname: str
@@ -75,6 +86,30 @@ class _CorehooksPlugin(Plugin):
 
 def plugin(version: str) -> type[Plugin]:
     return _CorehooksPlugin
+
+
+def _remember_hooks(context: ClassDefContext) -> bool:
+    """Stores `@callback(hooks=)` with the class, where other files find it, also in the cache."""
+    if protocol := syntax.class_named(syntax.keyword(context.reason, "hooks")):
+        context.cls.info.metadata["corehooks"] = {"hooks": protocol.fullname}
+    return True
+
+
+def _marked_hooks(checker: TypeChecker, callbacks: Iterable[Type]) -> list[TypeInfo]:
+    """The Protocols that these callbacks' classes name in `@callback(hooks=)`."""
+    protocols = []
+    for callback in callbacks:
+        for option in map(get_proper_type, flatten_nested_unions([callback])):
+            bases = option.type.mro if isinstance(option, Instance) else []
+            names = [
+                base.metadata["corehooks"]["hooks"]
+                for base in bases
+                if "corehooks" in base.metadata
+            ]
+            symbol = lookup_fully_qualified(names[0], checker.modules) if names else None
+            if symbol and isinstance(symbol.node, TypeInfo):
+                protocols.append(symbol.node)
+    return protocols
 
 
 def _accept_anything(context: FunctionSigContext | MethodSigContext) -> CallableType:
@@ -112,8 +147,11 @@ def _check_construction(call: FunctionContext) -> Type:
     checker, built = _checker(call), get_proper_type(call.default_return_type)
     given = _argument(call, "callbacks")
     takes_entries = isinstance(built, Instance) and built.type.has_base(_COSMOS_BRIDGE)
-    judge = Judge(checker, _model_of(built), _argument(call, "hooks"), _argument(call, "require"))
-    for expression, callback in syntax.elements(checker, given) if given else ():
+    elements = list(syntax.elements(checker, given)) if given else []
+    marked = _marked_hooks(checker, (callback for _, callback in elements))
+    hooks, require = _argument(call, "hooks"), _argument(call, "require")
+    judge = Judge(checker, _model_of(built), hooks, require, protocols=marked)
+    for expression, callback in elements:
         if not (takes_entries and _is_config_entry(callback)):
             _report(call, judge.problems(callback), expression)
     # Without an annotation, the model type is the narrowest that the callbacks ask for.
@@ -134,9 +172,14 @@ def _check_add(call: MethodContext) -> Type:
     # The group's own hooks are no part of its type, so they are read off its construction.
     known = isinstance(built, CallExpr) and syntax.class_named(built.callee) is not None
     hooks, require = (syntax.keyword(built, name) for name in ("hooks", "require"))
-    judge = Judge(checker, _model_of(call.type), hooks, require, more_hooks=not known)
     if given is not None:
-        _report(call, judge.problems(checker.get_expression_type(given)), given)
+        callback = checker.get_expression_type(given)
+        first = built.args[0] if known and isinstance(built, CallExpr) and built.args else None
+        members = [each for _, each in syntax.elements(checker, first)] if first else []
+        marked = _marked_hooks(checker, [callback, *members])
+        model = _model_of(call.type)
+        judge = Judge(checker, model, hooks, require, more_hooks=not known, protocols=marked)
+        _report(call, judge.problems(callback), given)
     return call.default_return_type
 
 
@@ -159,7 +202,9 @@ def _check_class(call: Call) -> Type:
         return call.default_return_type
     marks = [each for each in info.defn.decorators if isinstance(each, CallExpr)]
     hooks = next(filter(None, (syntax.keyword(mark, "hooks") for mark in marks)), None)
-    judge = Judge(checker, ANY, hooks, bases_of=info)
+    inherited = [base for base in info.mro if base.is_protocol]
+    marked = _marked_hooks(checker, [syntax.instance_of(info)])
+    judge = Judge(checker, ANY, hooks, protocols=[*inherited, *marked])
     for name, problem in judge.problems_by_member(syntax.instance_of(info)):
         symbol = info.names.get(name)
         if symbol or not name:  # An inherited member is reported where it is written.

@@ -11,9 +11,11 @@ from collections.abc import Callable, Mapping
 from time import perf_counter
 from typing import Any, ClassVar, Protocol
 
+import torch
 from torch import Tensor
 
 from corehooks import _ranks
+from corehooks._metrics.skips import SkippedSteps
 from corehooks._metrics.store import Metrics, combine
 from corehooks._modules import unwrap
 from corehooks._optimizers import leaf_optimizers
@@ -24,6 +26,7 @@ _VALIDATION_RATIOS = {
     "val/token_ce": ("val_token_ce_sum", "val_n_valid_tokens"),
 }
 _OPTIMIZERS_NORM = "optim/grad_norm of the optimizer"
+_SKIPPED = "optim/skipped_steps"
 _SECOND_NAMES = {"train/loss": "train/loss_avg", "val/loss": "val/objective"}
 
 
@@ -35,6 +38,9 @@ class Settings(_ranks.Ranks, Protocol):
 
 
 class Loggers(Protocol):
+    """What this module needs of a CallbackGroup."""
+
+    def _has_listeners(self, *hooks: str) -> bool: ...
     def on_before_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None: ...
     def on_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None: ...
 
@@ -94,6 +100,8 @@ class StandardMetrics:
 
     def __init__(self, run: Settings, group: Loggers) -> None:
         self.run, self._group, self.store = run, group, Metrics()
+        self.skips = SkippedSteps(run)
+        self._this_step = Metrics()  # Its loss, until it is known whether it was skipped.
         self.trainer_logger: Callable[[dict[str, float]], None] | None = None
         """Takes the metrics in place of the group, for a trainer that logs them itself."""
         self._seconds: dict[str, float] = {}
@@ -104,7 +112,7 @@ class StandardMetrics:
         self._grad_scaler: Any = None
 
     def on_train_start(self, model: Any, iteration: int) -> None:
-        self._step_start = perf_counter()
+        self._step_start, self._this_step = perf_counter(), Metrics()
 
     def _start_section(self, *arguments: Any) -> None:
         self._section_start = perf_counter()
@@ -140,21 +148,19 @@ class StandardMetrics:
         self, model: Any, optimizer: Any, scheduler: Any, iteration: int
     ) -> None:
         self._add_time("timer/optimizer_step", self._section_start)
-        if isinstance(norm := getattr(optimizer, "grad_norm", None), Tensor):
-            # A skipped step's norm must not swamp the mean.
-            skips = getattr(optimizer, "skip_nonfinite", False) or (
-                self._grad_scaler is not None and self._grad_scaler.is_enabled()
-            )
-            self.store.record(_OPTIMIZERS_NORM, norm, norm.isfinite() if skips else 1)
+        if (norm := _gradient_norm_of(optimizer)) is not None:
+            # The infinite norm of a skipped step must not swamp the mean.
+            weight = norm.isfinite() if self.skips.may_have_skipped else 1
+            self.store.record(_OPTIMIZERS_NORM, norm, weight)
 
     def on_training_step_batch_end(
         self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int
     ) -> None:
         self._saw_batch = True
         if isinstance(output_batch, Mapping) and any(key in output_batch for key in _TRAIN_RATIO):
-            self._record_ratio("train/loss", _TRAIN_RATIO, output_batch)
+            _record_ratio(self._this_step, "train/loss", _TRAIN_RATIO, output_batch)
         elif loss is not None:
-            self.store.record("train/loss", loss, self.run.batch_size(data_batch))
+            self._this_step.record("train/loss", loss, self.run.batch_size(data_batch))
 
     def on_training_step_end(
         self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int
@@ -162,6 +168,10 @@ class StandardMetrics:
         if not self._saw_batch:  # This loop fires no hook per micro-batch.
             self.on_training_step_batch_end(model, data_batch, output_batch, loss, iteration)
         self._saw_batch = False
+        skipped = self.skips.latest
+        self._this_step.move_to(self.store, "train/loss", 1 if skipped is None else 1 - skipped)
+        if skipped is not None or self._group._has_listeners("on_check_step"):
+            self.store.record(_SKIPPED, 0 if skipped is None else skipped, 1, "sum")
         start, self._step_start = self._step_start, perf_counter()
         if start is not None:
             self._add_time("timer/iteration", start)
@@ -187,7 +197,7 @@ class StandardMetrics:
         user_model = unwrap(model) if hasattr(model, "_modules") else model
         if getattr(user_model, "emits_exact_validation_stats", False):
             for name, keys in _VALIDATION_RATIOS.items():
-                self._record_ratio(name, keys, output_batch)
+                _record_ratio(self.store, name, keys, output_batch)
         elif loss is not None:
             self.store.record("val/loss", loss, self.run.batch_size(data_batch))
 
@@ -199,6 +209,7 @@ class StandardMetrics:
         self._resume()
 
     def on_train_end(self, model: Any, iteration: int) -> None:
+        self._this_step.move_to(self.store, "train/loss", 1)  # Of a step that never ended.
         self.log(iteration)
 
     def log(self, iteration: int) -> set[str]:
@@ -209,6 +220,8 @@ class StandardMetrics:
         totals = self.store.take()
         if norm := totals.pop(_OPTIMIZERS_NORM, None):  # A callback's is from before its own clip.
             totals.setdefault("optim/grad_norm", norm)
+        if skipped := totals.get(_SKIPPED):  # All ranks skip together, so their counts do not add.
+            totals[_SKIPPED] = "max", *skipped[1:]
         if self._steps:
             totals |= {name: ("mean", time, self._steps) for name, time in self._seconds.items()}
             self._seconds, self._steps = {}, 0
@@ -235,8 +248,21 @@ class StandardMetrics:
             self._seconds[name] = self._seconds.get(name, 0.0) + perf_counter() - start
             self._section_start = 0.0
 
-    def _record_ratio(self, name: str, keys: tuple[str, str], output_batch: Any) -> None:
-        for key in keys:
-            if not isinstance(output_batch, Mapping) or key not in output_batch:
-                raise KeyError(f"output_batch has no {key!r}, which the exact {name} needs.")
-        self.store.record_ratio(name, *(output_batch[key] for key in keys))
+
+def _record_ratio(store: Metrics, name: str, keys: tuple[str, str], output_batch: Any) -> None:
+    for key in keys:
+        if not isinstance(output_batch, Mapping) or key not in output_batch:
+            raise KeyError(f"output_batch has no {key!r}, which the exact {name} needs.")
+    store.record_ratio(name, *(output_batch[key] for key in keys))
+
+
+def _gradient_norm_of(optimizer: Any) -> Tensor | None:
+    """The norm that the optimizer has measured, or those in a container have."""
+    if isinstance(norm := getattr(optimizer, "grad_norm", None), Tensor):
+        return norm
+    found = (getattr(leaf, "grad_norm", None) for leaf in leaf_optimizers(optimizer))
+    norms = [norm for norm in found if isinstance(norm, Tensor)]
+    if len(norms) < 2:
+        return norms[0] if norms else None
+    stacked = torch.stack([norm.to(norms[0].device).reshape(()) for norm in norms])
+    return stacked.square().sum().sqrt()

@@ -88,6 +88,15 @@ class Metrics:
         total.add(_scalar(name, numerator))
         weights.add(_scalar(name, denominator))
 
+    def move_to(self, other: Metrics, name: str, weight: float | Tensor) -> None:
+        """Moves a mean's terms into another store. With a weight of 0, even a NaN is left out."""
+        if (entry := self._series.pop(name, None)) is not None:
+            for part, whole in zip(entry[1:], other._entry(name, "mean")[1:], strict=True):
+                if part.number:
+                    whole.add(part.number, weight)
+                if part.tensor is not None:
+                    whole.add(part.tensor, weight)
+
     def __contains__(self, name: str) -> bool:
         return name in self._series
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from inspect import Parameter
 
 from mypy import nodes, types
@@ -42,7 +42,7 @@ class Judge:
     Args:
         model: The group's model type. If it is Any, the callbacks narrow it.
         more_hooks: The group may have hooks of its own that cannot be seen from here.
-        bases_of: A class whose Protocol bases declare further hooks.
+        protocols: Further Protocols that declare hooks.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class Judge:
         require: Expression | None = None,
         *,
         more_hooks: bool = False,
-        bases_of: TypeInfo | None = None,
+        protocols: Sequence[TypeInfo] = (),
     ) -> None:
         self._options = checker.options
         self.model = model
@@ -63,7 +63,6 @@ class Judge:
         self._more_hooks = more_hooks or unreadable
         standard = checker.modules[CALLBACK.rpartition(".")[0]].names["Callback"].node
         assert isinstance(standard, TypeInfo)
-        protocols = [base for base in (bases_of.mro if bases_of else ()) if base.is_protocol]
         self._hooks = dict(self._required)
         for protocol in (*protocols, syntax.class_named(hooks), standard):
             self._hooks |= _declared(protocol)

@@ -1,6 +1,7 @@
 """The built-in callbacks."""
 
 from corehooks.callbacks.best_checkpoint import BestCheckpointCallback
+from corehooks.callbacks.clock import ClockCallback
 from corehooks.callbacks.early_stopping import EarlyStoppingCallback
 from corehooks.callbacks.ema import EMACallback
 from corehooks.callbacks.function import FunctionCallback
@@ -13,6 +14,7 @@ from corehooks.callbacks.norms import NormMonitorCallback
 from corehooks.callbacks.nvtx import NVTXCallback
 from corehooks.callbacks.profiler import ProfilerStepCallback
 from corehooks.callbacks.progress import ProgressBarCallback
+from corehooks.callbacks.sampling import SamplingCallback
 from corehooks.callbacks.snapshots import EMASnapshotCallback
 from corehooks.callbacks.speed import SpeedMonitorCallback
 from corehooks.callbacks.tensorboard import TensorBoardCallback
@@ -20,6 +22,7 @@ from corehooks.callbacks.wandb import WandBCallback
 
 __all__ = [
     "BestCheckpointCallback",
+    "ClockCallback",
     "EMACallback",
     "EMASnapshotCallback",
     "EarlyStoppingCallback",
@@ -33,6 +36,7 @@ __all__ = [
     "NormMonitorCallback",
     "ProfilerStepCallback",
     "ProgressBarCallback",
+    "SamplingCallback",
     "SpeedMonitorCallback",
     "TensorBoardCallback",
     "WandBCallback",

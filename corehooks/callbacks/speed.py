@@ -46,7 +46,7 @@ class SpeedMonitorCallback(Attached):
                 "For MFU, give peak_flops and one of flops_per_sample and flops_per_token."
             )
         self._shares = {k: v / _checks.positive("peak_flops", peak_flops) for k, v in flops.items()}
-        self._tokens = tokens or _input_ids
+        self._tokens = tokens
         self._counts: dict[str, Any] = {}
         self._steps, self._start = 0, perf_counter()
         self._paused: float | None = None
@@ -69,7 +69,8 @@ class SpeedMonitorCallback(Attached):
     def on_training_step_batch_end(
         self, model: nn.Module, data_batch: Any, output_batch: Any, loss: Any, iteration: int = 0
     ) -> None:
-        counts = {"sample": self._run.batch_size(data_batch), "token": self._tokens(data_batch)}
+        tokens = (self._tokens or _input_ids)(data_batch)
+        counts = {"sample": self._run.batch_size(data_batch), "token": tokens}
         if counts["token"] is None and "token" in self._shares:
             raise ValueError("flops_per_token needs tokens=, as this batch has no 'input_ids'.")
         for name, count in counts.items():

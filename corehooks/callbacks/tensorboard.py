@@ -1,22 +1,32 @@
-"""Metrics in TensorBoard."""
+"""Metrics, images and text in TensorBoard."""
 
 from __future__ import annotations
 
 import numbers
 import os
+import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from corehooks._files import check_writable, local_path
 from corehooks.callbacks._attached import Attached
 
+_SUFFIX = ".corehooks"  # Tells our event files from those of the user's own writer.
+
 
 class TensorBoardCallback(Attached):
-    """Logs every metric on rank 0, against `iteration`.
+    """Logs metrics and media on rank 0, against `iteration`.
 
-    After a resume, TensorBoard hides the points of the steps that are run again.
+    After a resume, TensorBoard hides the points of the steps that are run again. If writing
+    fails, training goes on with a warning, and the next row goes to a new file.
     """
 
     def __init__(self, directory: str | os.PathLike[str]) -> None:
@@ -28,32 +38,80 @@ class TensorBoardCallback(Attached):
 
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
         self.on_app_end()
-        self._open(first_new_step=iteration + 1)
+        if self._run.rank == 0:
+            check_writable("TensorBoardCallback's directory", self._directory)
+            with self._surviving_failure():
+                earlier = max(self._directory.glob(f"*{_SUFFIX}"), default=None)
+                if earlier is not None:
+                    _mark_restart(earlier, first_new_step=iteration + 1)
+                # Files of the first two releases have no suffix, so the mark goes into the new one.
+                self._open(purge_step=iteration + 1 if iteration and earlier is None else None)
 
     def on_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None:
-        if self._writer is None:  # A validation without training.
-            self._open(first_new_step=None)
-        if self._writer is None:
-            return
-        try:
-            for name, value in metrics.items():
-                if name != "iteration" and isinstance(value, numbers.Real):
-                    self._writer.add_scalar(name, value, iteration)
-        except OSError as error:
-            warnings.warn(
-                f"Metrics could not be written, and training goes on: {error}", stacklevel=1
-            )
+        if self._run.rank == 0:
+            with self._surviving_failure():
+                writer = self._writer or self._open()
+                for name, value in metrics.items():
+                    if name != "iteration" and isinstance(value, numbers.Real):
+                        writer.add_scalar(name, value, iteration)
+
+    def on_log_media(self, media: dict[str, Tensor | str], iteration: int = 0) -> None:
+        if self._run.rank == 0:
+            with self._surviving_failure():
+                writer = self._writer or self._open()
+                for name, value in media.items():
+                    if isinstance(value, str):
+                        writer.add_text(name, _as_code_block(value), iteration)
+                    else:  # The writer would round down.
+                        writer.add_images(name, (value * 255).round().to(torch.uint8), iteration)
 
     def on_app_end(self) -> None:
-        writer, self._writer = self._writer, None
-        if writer is not None:
-            writer.close()
+        if self._writer is not None:
+            with self._surviving_failure():
+                self._writer.close()
+        self._writer = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_writer": None}
 
-    def _open(self, first_new_step: int | None) -> None:
-        if self._run.rank == 0:
-            check_writable("TensorBoardCallback's directory", self._directory)
-            writer = import_module("torch.utils.tensorboard").SummaryWriter
-            self._writer = writer(self._directory, purge_step=first_new_step, flush_secs=10)
+    def _open(self, purge_step: int | None = None) -> Any:
+        self._writer = import_module("torch.utils.tensorboard").SummaryWriter(
+            self._directory, purge_step=purge_step, flush_secs=10, filename_suffix=_SUFFIX
+        )
+        return self._writer
+
+    @contextmanager
+    def _surviving_failure(self) -> Iterator[None]:
+        """Turns a failure into a warning, and drops the writer, which would fail from then on."""
+        try:
+            yield
+        except Exception as error:  # TensorBoard's file errors are not all OSErrors.
+            writer, self._writer = self._writer, None
+            if writer is not None:
+                with suppress(Exception):
+                    writer.close()
+            warnings.warn(
+                f"TensorBoard's files could not be written, and training goes on: {error!r}",
+                stacklevel=1,
+            )
+
+
+def _mark_restart(earlier: Path, first_new_step: int) -> None:
+    """Has TensorBoard hide what that file, and older ones, hold from this step on.
+
+    Readers go through the files by name. The mark gets one of its own, right after `earlier`, so
+    that it hides nothing that the user's own writer logs from now on.
+    """
+    events = import_module("tensorboard.compat.proto.event_pb2")
+    records = import_module("tensorboard.summary.writer.record_writer")
+    start = events.Event(step=first_new_step, session_log={"status": events.SessionLog.START})
+    with earlier.with_name(f"{earlier.name}.restart").open("wb") as file:
+        # Twice, as the server takes a folder's first start for the beginning of the run.
+        for event in (events.Event(file_version="brain.Event:2"), start, start):
+            records.RecordWriter(file).write(event.SerializeToString())
+
+
+def _as_code_block(text: str) -> str:
+    """TensorBoard reads text as Markdown, but for what stands in a fence."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}\n{text}\n{fence}"

@@ -1,13 +1,17 @@
-"""Metrics in Weights & Biases."""
+"""Metrics, images and text in Weights & Biases."""
 
 from __future__ import annotations
 
 import dataclasses
+import html
 import warnings
 from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from corehooks import _checks
 from corehooks._config import plain
@@ -18,7 +22,7 @@ _STATE_VERSION = 1
 
 
 class WandBCallback(Attached):
-    """Logs every metric on rank 0, against `iteration`. A resumed job continues the same run.
+    """Logs metrics and media on rank 0, against `iteration`. A resumed job continues its run.
 
     A run that is already open is used and left open. Otherwise the keyword arguments go to
     `wandb.init`, with `run.config` as the config.
@@ -46,10 +50,16 @@ class WandBCallback(Attached):
             say(f"Iteration {iteration}: train/loss {metrics['train/loss']:.5g}")
         self._open()
         try:
-            if self._is_ours:  # Not as step=: W&B drops rows whose step went back, as on a resume.
-                self._wandb_run.log({**metrics, "iteration": iteration})
-            else:
-                self._log_beside_others(metrics, iteration)
+            self._log(metrics, iteration)
+        except Exception as error:
+            self._warn(error)
+
+    def on_log_media(self, media: dict[str, Tensor | str], iteration: int = 0) -> None:
+        if self._run.rank != 0:
+            return
+        self._open()
+        try:
+            self._log({name: _as_wandb_media(value) for name, value in media.items()}, iteration)
         except Exception as error:
             self._warn(error)
 
@@ -100,8 +110,14 @@ class WandBCallback(Attached):
         if self._is_ours:
             self._wandb_run.define_metric("*", step_metric="iteration")
 
-    def _log_beside_others(self, metrics: dict[str, float], iteration: int) -> None:
-        """Ending the row would push W&B's step past the `step=` that others are about to give."""
+    def _log(self, values: Mapping[str, Any], iteration: int) -> None:
+        if self._is_ours:  # Not as step=: W&B drops rows whose step went back, as on a resume.
+            self._wandb_run.log({**values, "iteration": iteration})
+        else:
+            self._log_beside_others(values, iteration)
+
+    def _log_beside_others(self, metrics: Mapping[str, Any], iteration: int) -> None:
+        """Adds to the open row. Ending it would push W&B's step past the `step=` of others."""
         for name in metrics.keys() - self._defined - {"iteration"}:
             self._wandb_run.define_metric(name, step_metric="iteration")
             self._defined.add(name)
@@ -115,6 +131,16 @@ class WandBCallback(Attached):
         if not self._warned:
             self._warned = True
             warnings.warn(f"W&B failed, and training goes on: {error!r}", stacklevel=2)
+
+
+def _as_wandb_media(value: Tensor | str) -> Any:
+    wandb = import_module("wandb")
+    if isinstance(value, str):
+        start = '<meta charset="utf-8"><pre style="white-space: pre-wrap">\n'
+        return wandb.Html(f"{start}{html.escape(value)}</pre>", inject=False)
+    # W&B would stretch each tensor to the full range, and so hide a sample that has faded.
+    pixels = (value * 255).round().to(torch.uint8).permute(0, 2, 3, 1).squeeze(-1).numpy()
+    return [wandb.Image(import_module("PIL.Image").fromarray(image)) for image in pixels]
 
 
 def _as_dict(config: Any) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from corehooks.cli._errors import UsageError
 CONTEXT = 64
 WIDTH = 64
 _HEADS = 4
+_TEMPERATURE = 0.5
 _HELD_OUT_EVERY = 10
 # Enough for a few held-out windows, and for every rank of a small job to get a batch.
 _MINIMUM_BYTES = 4096
@@ -83,8 +84,23 @@ class ByteTransformer(nn.Module):
         self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        logits: Tensor = self.head(self.blocks(self.bytes(tokens) + self.positions))
+        logits: Tensor = self.head(
+            self.blocks(self.bytes(tokens) + self.positions[: tokens.size(1)])
+        )
         return logits
+
+
+@torch.no_grad()
+def continue_text(model: nn.Module, prompt: str, length: int, device: torch.device) -> str:
+    """Returns the prompt and the bytes that the model draws after it, on one printable line."""
+    generator = torch.Generator().manual_seed(0)
+    tokens = list(prompt.encode())
+    for _ in range(length):
+        logits = model(torch.tensor([tokens[-CONTEXT:]], device=device))[0, -1]
+        probabilities = (logits.cpu() / _TEMPERATURE).softmax(-1)
+        tokens.append(int(torch.multinomial(probabilities, 1, generator=generator)))
+    text = bytes(tokens).decode(errors="ignore")
+    return " ".join("".join(each if each.isprintable() else " " for each in text).split())
 
 
 def next_byte_loss(model: nn.Module, windows: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -25,7 +26,13 @@ from corehooks.callbacks import (
     ProgressBarCallback,
     WandBCallback,
 )
-from corehooks.cli._demo_model import ByteTransformer, next_byte_loss, read_text, split_windows
+from corehooks.cli._demo_model import (
+    ByteTransformer,
+    continue_text,
+    next_byte_loss,
+    read_text,
+    split_windows,
+)
 from corehooks.cli._demo_sweep import sweep
 from corehooks.cli._errors import UsageError, reporting
 
@@ -40,7 +47,7 @@ def train(arguments: argparse.Namespace) -> None:
     with _ranks() as device, reporting(CheckpointError, ImportError), ExitStack() as stack:
         torch.manual_seed(0)
         model = _parallel(ByteTransformer().to(device), arguments.fsdp, device)
-        averaging = EMACallback()
+        averaging = EMACallback(validate_with=None)  # Both are scored at the end.
         callbacks: list[AnyCallback] = [averaging, ProgressBarCallback()]
         if arguments.sweep:
             folder = arguments.checkpoint_dir or Path(stack.enter_context(TemporaryDirectory()))
@@ -57,7 +64,6 @@ def train(arguments: argparse.Namespace) -> None:
             callbacks,
             config={"steps": arguments.steps, "batch": _BATCH},
             max_iter=arguments.steps,
-            validation_iter=200,
             checkpoint_dir=arguments.checkpoint_dir,
             ephemeral_save_iter=100 if arguments.checkpoint_dir else None,
         )
@@ -65,22 +71,30 @@ def train(arguments: argparse.Namespace) -> None:
         dataset: Any = training
         sampler: DistributedSampler[Tensor] = DistributedSampler(dataset, world_size, rank)
         batches = torch.split(held_out[:_HELD_OUT_WINDOWS].to(device), 256)
+        if rank == 0:
+            size = sum(parameter.numel() for parameter in model.parameters())
+            source = arguments.text_file or "Python's documentation"
+            print(f"Training a transformer of {size:,} parameters on {source}", flush=True)
         trainer.fit(
             model,
             partial(FusedAdamW, lr=1e-2, max_grad_norm=1.0),
             DataLoader(dataset, max(1, _BATCH // world_size), sampler=sampler),
             step=next_byte_loss,
-            val_loader=batches,
         )
         if trainer.interrupted:
             return
         raw = _held_out_loss(model, batches)
         with averaging.ema.swapped():
             averaged = _held_out_loss(model, batches)
+            text = continue_text(unwrap(model), "The ", 72, device)
+            reshard(model)
         if rank == 0:
             print(f"Held-out loss after {trainer.run.iteration} steps, in nats per byte")
             print(f"  raw weights:      {raw:.4f}")
             print(f"  averaged weights: {averaged:.4f}")
+            # A console that is not UTF-8 must not end the demo.
+            encoding = sys.stdout.encoding or "utf-8"
+            print(f"Text from the average: {text.encode(encoding, 'replace').decode(encoding)}")
             print(f"Backend: {ops.backend(device)}")
         if rank == 0 and arguments.sweep:
             evaluate = partial(_held_out_loss, batches=batches)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import ast
 import contextlib
 import functools
 import importlib.util
@@ -68,6 +69,8 @@ def _load(target: str) -> Any:
 def _run_file(path: Path) -> ModuleType:
     """This very file, under a name of its own: its stem may be that of a module already loaded."""
     path = path.resolve()
+    if depth := _depth_of_relative_imports(path):
+        return _import_from_package(path, depth)
     name = f"{path.stem}@{zlib.crc32(bytes(path)):x}".replace(".", "_")
     if name in sys.modules:
         return sys.modules[name]
@@ -89,6 +92,42 @@ def _run_file(path: Path) -> ModuleType:
             if Path(getattr(sys.modules[added], "__file__", None) or "").parent == path.parent:
                 del sys.modules[added]
     return module
+
+
+def _depth_of_relative_imports(path: Path) -> int:
+    """The most dots that one of the file's imports starts with."""
+    with contextlib.suppress(SyntaxError, ValueError):  # Running it reports these.
+        nodes = ast.walk(ast.parse(path.read_bytes()))
+        return max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0)
+    return 0
+
+
+def _import_from_package(path: Path, depth: int) -> ModuleType:
+    """Imports the file under its dotted name, so that its relative imports work."""
+    top = path.parents[min(depth, len(path.parents)) - 1]  # It need not have an __init__.py.
+    while (top.parent / "__init__.py").is_file():
+        top = top.parent
+    name = ".".join(path.relative_to(top.parent).with_suffix("").parts).removesuffix(".__init__")
+
+    def of_that_package() -> list[str]:
+        return [each for each in sys.modules if each.partition(".")[0] == top.name]
+
+    # Another package of the same name, as from an earlier target, stands aside meanwhile.
+    is_loaded = str(top) in getattr(sys.modules.get(top.name), "__path__", ())
+    aside = {} if is_loaded else {each: sys.modules.pop(each) for each in of_that_package()}
+    sys.path.insert(0, str(top.parent))
+    sys.path.append(str(path.parent))  # For neighbours that it imports as a script would.
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        raise UsageError(f"importing {path} as {name} failed with {error!r}.") from error
+    finally:
+        sys.path.remove(str(top.parent))
+        sys.path.remove(str(path.parent))
+        if aside:
+            for each in of_that_package():
+                del sys.modules[each]
+            sys.modules.update(aside)
 
 
 def _callbacks(target: str, hooks: dict[str, Hook]) -> list[tuple[str, Any]]:

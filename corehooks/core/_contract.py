@@ -71,7 +71,9 @@ def hooks_of(protocol: type) -> Mapping[str, Hook]:
 
 HOOKS = hooks_of(Callback)
 METRIC_HOOKS = ("on_before_log_metrics", "on_log_metrics")
-CONTRACT_NAMES = {parameter for hook in HOOKS.values() for parameter in hook.parameters}
+# In the wrong place, these suggest a mix-up. Not so "step" and "media", which callbacks were free
+# to use for `iteration` or a batch before any hook had them.
+CONTRACT_NAMES = {name for hook in HOOKS.values() for name in hook.parameters} - {"step", "media"}
 _SYNONYMS = {"data", "data_batch"}
 _BY_LETTERS = {name.replace("_", ""): name for name in HOOKS}
 

@@ -31,6 +31,7 @@ from corehooks.core.check import (
 )
 from corehooks.core.hooks import AnyCallback, Callback, M
 from corehooks.core.run import Run
+from corehooks.core.step import StepCheck
 
 P = TypeVar("P")
 # Not Iterable: a dict is one too, which leaves mypy unable to infer its values.
@@ -60,6 +61,8 @@ class CallbackGroup(Callback[M], Generic[M]):
         hooks: A Protocol with hooks of your own, to check and dispatch as well. Those that a
             callback's class names in `@callback(hooks=)` are added by themselves.
     """
+
+    _always_watches_skips = False
 
     @overload
     def __init__(
@@ -236,6 +239,12 @@ class CallbackGroup(Callback[M], Generic[M]):
         self._metrics.trainer_logger = logger
         self._forget_compiled()
 
+    def _watch_skips(self) -> None:
+        """Turns on the warning about skipped steps, also where nobody takes the metrics."""
+        if not self._always_watches_skips:
+            self._always_watches_skips = True
+            self._forget_compiled()
+
     @functools.cached_property
     def _logs_metrics(self) -> bool:
         """Whether anyone takes the metrics. If nobody does, none are recorded."""
@@ -363,6 +372,11 @@ class CallbackGroup(Callback[M], Generic[M]):
     def _own_listeners(self) -> Iterator[object]:
         """Yields what listens to the hooks on the group's own behalf."""
         yield _RankCheck(self)
+        checks_steps = self._has_listeners("on_check_step")
+        if checks_steps:
+            yield _SkipDecision(self.run)
+        if checks_steps or self._logs_metrics or self._always_watches_skips:
+            yield self._metrics.skips
         if self._logs_metrics:
             yield self._metrics
 
@@ -396,6 +410,21 @@ class _RankCheck:
         run, logs = self._group.run, self._group._logs_metrics
         kind = f"one that logs every {run.logging_iter} steps" if logs else "none"
         _ranks.agree(run, "their metric listeners", kind, _ranks.SAME_CALLBACKS)
+        checks = self._group._has_listeners("on_check_step")
+        _ranks.agree(run, "whether a callback has on_check_step", checks, _ranks.SAME_CALLBACKS)
+
+
+class _SkipDecision:
+    """Acts on the calls of `step.skip`, once every callback has had its turn."""
+
+    priority = -math.inf
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def on_check_step(self, model: object, step: object, iteration: int = 0) -> None:
+        if isinstance(step, StepCheck):  # A test may pass a stand-in of its own.
+            step._decide(self._run)
 
 
 def _by_priority(listeners: list[Listener]) -> list[Listener]:

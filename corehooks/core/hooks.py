@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # The mypy plugin imports this module, and must not import to
     from torch.optim.lr_scheduler import LRScheduler
 
     from corehooks.core.run import Run
+    from corehooks.core.step import StepCheck
 
 # The user's model type. With nn.Module as the default, mypy would reject good mixed lists.
 M = TypeVar("M", contravariant=True, default=Any)
@@ -38,7 +39,7 @@ def _set_start(run: Run, model: object, iteration: int, path: str | None = None)
     run.iteration, run.last_checkpoint = iteration, path or run.last_checkpoint
 
 
-def _never_go_back(run: Run, metrics: object, iteration: int) -> None:
+def _never_go_back(run: Run, logged: object, iteration: int) -> None:
     run.iteration = max(run.iteration, iteration)
 
 
@@ -268,6 +269,19 @@ class OnError(Protocol):
         return
 
 
+class OnCheckStep(Protocol[M]):
+    def on_check_step(self, model: M, step: StepCheck, iteration: int = 0) -> None:
+        """Once a step, after the last backward pass. `step.skip()` skips it on all ranks."""
+        return
+
+
+class OnLogMedia(Protocol):
+    @_updates_run(_never_go_back)
+    def on_log_media(self, media: dict[str, Tensor | str], iteration: int = 0) -> None:
+        """Gets the images and text of `run.record_media`, on the rank that recorded them."""
+        return
+
+
 class CosmosHooks(
     OnOptimizerInitStart,
     OnOptimizerInitEnd,
@@ -310,6 +324,8 @@ class Callback(
     OnBeforeLogMetrics,
     OnLogMetrics,
     OnError,
+    OnCheckStep[M],
+    OnLogMedia,
     Protocol[M],
 ):
     """Every hook, each a no-op, so it also serves as a base class. It may gain hooks."""
@@ -355,5 +371,7 @@ AnyCallback: TypeAlias = (
     | OnBeforeLogMetrics
     | OnLogMetrics
     | OnError
+    | OnCheckStep[M]
+    | OnLogMedia
 )
 """Anything with at least one hook."""

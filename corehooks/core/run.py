@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import functools
+import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, Literal, TypeVar
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from corehooks import _checks, _ranks
 from corehooks._metrics.standard import first_dimension
-from corehooks.core import _old_pickles
+from corehooks.core import _media, _old_pickles
 from corehooks.core._pinned import PinnedCheckpoints
 
 T = TypeVar("T")
@@ -125,6 +126,17 @@ class Run:
             if (group := reference()) is not None and group._logs_metrics:
                 group._metrics.store.record(name, value, weight, reduce)
 
+    def record_media(self, name: str, value: Tensor | str | Mapping[str, Any]) -> None:
+        """Hands images or text to this rank's `on_log_media`, at once. The loggers take rank 0's.
+
+        Images are a float tensor of N x C x H x W, from 0 to 1, with 1 or 3 channels. The entries
+        of a mapping are logged as `name/key`.
+        """
+        media = _media.flatten(name, value)
+        if not self._logs_media() and self.rank == 0:
+            warnings.warn(f"{name!r} is not logged. {_media.NO_LISTENER}", stacklevel=2)
+        self._log_media(media)
+
     def find(self, kind: type[T]) -> T:
         """The one callback of this class in the run. One of exactly that class wins over others."""
         found = [each for each in self._callbacks() if isinstance(each, kind)]
@@ -225,6 +237,14 @@ class Run:
     def _callbacks(self) -> list[Any]:
         """The callbacks of all groups that share this Run, each once."""
         return list({id(each): each for group in self._groups() for each in group}.values())
+
+    def _logs_media(self) -> bool:
+        return any(group._has_listeners("on_log_media") for group in self._groups())
+
+    def _log_media(self, media: dict[str, Tensor | str]) -> None:
+        if media:
+            for group in self._groups():
+                group.on_log_media(dict(media), self.iteration)
 
     def _pin_checkpoint_for(self, owner: object) -> None:
         """As `pin_checkpoint`, but no one else's unpinning lifts this pin."""

@@ -16,8 +16,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from corehooks import _modules, _random
+from corehooks._evaluation import evaluating
 from corehooks._optimizers import has_modes, leaf_optimizers
 from corehooks.core.group import CallbackGroup
+from corehooks.core.step import StepCheck
 from corehooks.train._data import END, Stream, to_device
 from corehooks.train._workers import forget_workers, iterate
 
@@ -57,6 +59,7 @@ class Loop:
     def train_step(self, step: Step) -> None:
         group, model, iteration = self.group, self.model, self.iteration
         window = group.run.grad_accum_iter
+        is_checked, mean_loss = group._has_listeners("on_check_step"), None
         for remaining in reversed(range(window)):
             batch = self._next_batch()
             group.on_training_step_start(model, batch, iteration)
@@ -68,9 +71,12 @@ class Loop:
                 group.on_before_backward(model, loss, iteration)
                 self.scaler.scale(loss / window if window > 1 else loss).backward()  # type: ignore[no-untyped-call]
                 group.on_after_backward(model, iteration)
-            if not remaining:
-                self._optimizer_step()
             loss = loss.detach()
+            if is_checked:
+                share = loss.to(torch.promote_types(loss.dtype, torch.float32)) / window
+                mean_loss = share if mean_loss is None else mean_loss + share
+            if not remaining:
+                self._optimizer_step(mean_loss)
             group.on_training_step_batch_end(model, batch, output, loss, iteration)
         self.iteration += 1
         group.on_training_step_end(model, batch, output, loss, self.iteration)
@@ -157,7 +163,10 @@ class Loop:
             )
         return output, loss
 
-    def _optimizer_step(self) -> None:
+    def _optimizer_step(self, loss_to_check: Tensor | None) -> None:
+        if loss_to_check is not None:
+            step = StepCheck(self.optimizer, loss_to_check, self.scaler)
+            self.group.on_check_step(self.model, step, self.iteration)
         arguments = self.model, self.optimizer, self.scheduler
         self.group.on_before_optimizer_step(*arguments, self.scaler, self.iteration)
         self.scaler.step(self.optimizer)
@@ -174,22 +183,15 @@ class Loop:
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
         """Leaves no trace on training: modes and random state come back as they were."""
-        modes = [(module, module.training) for module in self.wrapped.modules()]
-        random_state = _random.get_state(self.device)
         # DDP would broadcast its buffers, and hang if a rank has no validation batch.
         syncs_buffers = self._ddp is not None and self._ddp.require_forward_param_sync
         if self._ddp is not None:
             self._ddp.require_forward_param_sync = False
-        self.wrapped.eval()
-        self.set_mode(training=False)  # Before any average is swapped in.
         try:
-            with torch.no_grad():
+            with evaluating(self.wrapped, self.device):
+                self.set_mode(training=False)  # Before any average is swapped in.
                 yield
         finally:
-            for module, training in modes:  # Parents come first. Some layers override train().
-                if module.training != training:
-                    module.train(training)
             if self._ddp is not None:
                 self._ddp.require_forward_param_sync = syncs_buffers
-            _random.set_state(random_state, self.device)
         self.set_mode(training=True)  # After an error, an average may still be in the model.

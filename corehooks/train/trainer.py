@@ -143,6 +143,7 @@ class Trainer(Generic[M]):
                     on_signals(self._signals, partial(self._terminate, signalled))
                 )
             group = cleanup.enter_context(self.callbacks)
+            group._watch_skips()
             group.on_optimizer_init_start()
             optimizer = _setup.build_optimizer(optimizer, _modules.unwrap(model))
             scheduler = _setup.build_scheduler(scheduler, optimizer)

@@ -110,3 +110,18 @@ def test_lightnings_name_for_a_hook_leads_to_ours(tmp_path, capsys):
     (path := tmp_path / "theirs.py").write_text("class A:\n    def on_train_epoch_end(self): ...")
     assert main(["check", str(path)]) == 1
     assert "Did you mean 'on_epoch_end'" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("has_init", [True, False])
+def test_files_with_relative_imports_in_packages_of_the_same_name(tmp_path, capsys, has_init):
+    for project, hook in (("one", "on_app_end"), ("two", "on_ap_end")):
+        (folder := tmp_path / project / f"pkg{has_init}" / "inner").mkdir(parents=True)
+        (folder.parent / "base.py").write_text(f"class Base:\n    def {hook}(self): ...")
+        (folder / "cb.py").write_text("from ..base import Base\nclass Mine(Base): ...")
+        for each in (folder, folder.parent) if has_init else ():
+            (each / "__init__.py").touch()
+    files = [f"{project}/pkg{has_init}/inner/cb.py" for project in ("one", "two")]
+    assert main(["check", *files]) == 1
+    output = capsys.readouterr().out
+    assert "inner.cb:Mine: ok" in output
+    assert "on_ap_end is not a hook" in output

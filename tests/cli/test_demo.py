@@ -10,13 +10,15 @@ from corehooks.ops import _plain
 TEXT = "A line of text, naïve as it is.\n" * 200
 
 
-def test_the_average_wins_and_every_element_went_through_the_kernel(capsys, monkeypatch, launches):
+def test_the_average_wins_and_every_element_went_through_the_kernel(capsys, caplog, monkeypatch, launches):
     monkeypatch.delattr(_plain, "run")
     assert main(["demo", "--steps", "300"]) == 0
-    output = capsys.readouterr().out
+    output, errors = capsys.readouterr()
     raw, averaged = map(float, re.findall(r"weights: +([\d.]+)", output))
     assert averaged < raw < 3
     assert "Backend: cpu-" in output
+    assert re.search(r"(?m)^Text from the average: The .*\b(the|is|of|and|a)\b", output)
+    assert "Validation scored" not in errors + caplog.text
     elements = sum(parameter.numel() for parameter in ByteTransformer().parameters())
     # An average is the last column, after the step's own five, or alone with its source.
     averaged = [

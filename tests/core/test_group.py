@@ -12,6 +12,7 @@ import corehooks
 from corehooks import Callback, CallbackError, CallbackGroup, CosmosHooks, Run, missing_hooks
 from corehooks.core._contract import HOOKS
 from corehooks.core._dispatch import compile_hook
+from corehooks.testing import exercise
 
 
 @dataclass
@@ -37,8 +38,8 @@ def listener(log, label, priority=0, hooks=("on_before_forward",), error=None):
     return type(label, (), {"priority": priority, **dict.fromkeys(hooks, method)})()
 
 
-def test_there_are_34_hooks_each_with_a_public_protocol():
-    assert (len(HOOKS), len(missing_hooks(object()))) == (34, 28)
+def test_there_are_36_hooks_each_with_a_public_protocol():
+    assert (len(HOOKS), len(missing_hooks(object()))) == (36, 28)
     names = {"On" + name[3:].title().replace("_", "") for name in HOOKS}
     assert {each.__name__ for each in get_args(corehooks.AnyCallback)} == names
     assert names < set(corehooks.__all__)
@@ -294,3 +295,35 @@ def test_adding_callbacks_one_by_one_examines_and_compiles_each_a_fixed_number_o
         group.on_before_forward()
     assert (looks[1], len(calls)) == (2 * looks[0], 500)
     assert sum(len(call.args[1]) for call in compiling.call_args_list) < 2 * 500
+
+
+def test_hooks_that_a_class_declares_need_not_be_declared_again():
+    @corehooks.callback(hooks=Sampling)
+    class Marked:
+        def on_sample(self, images, step=7):
+            seen.append(images)
+
+    class Unmarked:
+        def on_sample(self, images, step=7):
+            seen.append(step)
+
+    seen, late = [], CallbackGroup([Counter()])
+    late.add(Marked())
+    for group in (corehooks.Trainer([Unmarked(), Marked()], max_iter=1).callbacks, late):
+        group.view(Sampling).on_sample("x")
+    assert seen == [7, "x", "x"]
+    exercise(Marked)
+
+
+def test_iteration_may_still_be_called_step():
+    class Old:
+        def on_train_start(self, model, step):
+            seen.append(step)
+
+        def on_training_step_start(self, model, media, step):
+            seen.append(media)
+
+    seen, group = [], CallbackGroup([Old()])
+    group.on_train_start(None, 3)
+    group.on_training_step_start(None, "clip")
+    assert seen == [3, "clip"]

@@ -5,10 +5,11 @@ from typing import Any, Protocol
 from torch import nn
 from torch.optim import Optimizer
 
-from corehooks import AnyCallback, Callback, CallbackGroup, CosmosHooks, Trainer, callback
+from corehooks import AnyCallback, Callback, CallbackGroup, CosmosHooks, Run, Trainer, callback
 from corehooks.bridges.cosmos import CosmosBridge
 from corehooks.bridges.hf import HFBridge
 from corehooks.callbacks import EMACallback
+from corehooks.core.step import StepCheck
 
 
 class Net(nn.Module): ...
@@ -75,6 +76,23 @@ class Inheriting(Callback[Net], Sampling):
     def on_sample(self, images: list[int]) -> None: ...
 
 
+@callback
+class Skips:
+    seen = 0
+
+    def on_check_step(self, model: Net, step: StepCheck, iteration: int = 0) -> None:
+        step.skip(step.loss > 10)
+        self.seen += Run().batch_size(step.loss)
+
+    def on_log_media(self, media: dict[str, float], iteration: int) -> None: ...  # takes 'media' as
+    def on_train_end(self, model: Net, step: int) -> None: ...
+
+
+@callback
+class SkipsWrongly:
+    def on_check_step(self, model: Net, step: int, iteration: int) -> None: ...  # gets "StepCheck"
+
+
 def places(
     optimizer: Optimizer, step: Any, unknown: CallbackGroup, some: list[AnyCallback]
 ) -> None:
@@ -92,7 +110,10 @@ def places(
     fine = [EMACallback(), ForNet()]
     group = CallbackGroup(fine)
     group.add(Typo())  # on_ap_end
-    group.add(Saver())  # on_sample is not a hook
+    group.add(Inheriting())  # on_sample is not a hook
+    group.add(Saver())
+    Trainer([Inheriting(), Saver()], max_iter=1)
+    Trainer([BadSaver()], max_iter=1)  # does not take 'images'
     group.on_train_start(Other())  # expected "Net"
     unknown.add(Typo())  # on_ap_end
     unknown.add(Saver())
