@@ -2,22 +2,61 @@
 
 import inspect
 import re
+import sys
 from collections.abc import Iterator
 from importlib import import_module
+from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 from corehooks.core._contract import HOOKS
 
 MODULES = ("corehooks", "corehooks.callbacks", "corehooks.ops", "corehooks.testing")
+BRIDGES = tuple(f"corehooks.bridges.{name}" for name in ("cosmos", "hf", "lightning", "olmo"))
+TRAINERS = ("lightning", "transformers", "olmo_core")
 HEADING = """# API reference
 
 `make docs` makes this page from the docstrings. The `On...` Protocols have one [hook](hooks.md)
-each, and the bridges are under [other trainers](hosts/README.md).
+each. [Other trainers](hosts/README.md) shows how to use the bridges.
 """
 
 
 class Text(str):
     __repr__ = str.__str__
+
+
+class EmptyTrainers:
+    """An importer that makes each name in the trainers' packages an empty class.
+
+    The trainers cannot all share one environment, and only our own docstrings are wanted.
+    """
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        is_trainer = name.partition(".")[0] in TRAINERS
+        return ModuleSpec(name, self, is_package=True) if is_trainer else None
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        def empty_class(name: str) -> type:
+            if name.startswith("__"):
+                raise AttributeError(name)
+            return type(name, (), {})
+
+        vars(module)["__getattr__"] = empty_class
+
+
+def import_bridges() -> list[ModuleType]:
+    before = set(sys.modules)
+    sys.meta_path.insert(0, importer := EmptyTrainers())
+    try:
+        return [import_module(name) for name in BRIDGES]
+    finally:  # Nothing that was built on the empty classes may stay importable.
+        sys.meta_path.remove(importer)
+        for name in sys.modules.keys() - before:
+            if name.startswith((*TRAINERS, *BRIDGES[1:])):
+                del sys.modules[name]
 
 
 def call_of(name: str, function: Any) -> str:
@@ -56,6 +95,10 @@ def section_of(name: str, value: Any) -> Iterator[str]:
     yield f"### {name}\n\n`{call_of(name, maker)}`\n\n{text_of(name, value)}\n"
     for key, member in members.items():
         is_method = inspect.isfunction(member) or isinstance(member, property)
+        # Most of a bridge's methods are its trainer's hooks, which no user calls.
+        if value.__module__.startswith("corehooks.bridges") and is_method:
+            function = getattr(member, "fget", member)
+            is_method = member.__doc__ and function.__module__.startswith("corehooks.bridges")
         if is_method and not key.startswith("_") and key not in HOOKS:
             dotted = f"{name}.{key}"
             yield f"#### `{call_of(dotted, member)}`\n\n{text_of(dotted, member)}\n"
@@ -63,7 +106,7 @@ def section_of(name: str, value: Any) -> Iterator[str]:
 
 def lines() -> Iterator[str]:
     yield HEADING
-    for module in map(import_module, MODULES):
+    for module in (*map(import_module, MODULES), *import_bridges()):
         yield f"## {module.__name__}\n"
         for name in sorted(module.__all__, key=str.lower):
             value = getattr(module, name)

@@ -50,6 +50,10 @@ class Trainer(Generic[M]):
         async_save: Write in the background, from a copy in CPU memory.
         signals: With a `checkpoint_dir`, these finish the step, save and end `fit`.
         hooks: A Protocol with hooks of your own. The remaining arguments are those of `Run`.
+
+    Attributes:
+        stop_reason: Why the last `fit` ended before `max_iter`, or None if it got there.
+        interrupted: Whether that was a signal.
     """
 
     def __init__(

@@ -75,6 +75,7 @@ def test_every_hook_works_and_those_without_the_model_can_have_it(tmp_path):
     functions |= {hook: lambda hook=hook: fired.update({hook: model}) for hook in early}
     trainer = Trainer([FunctionCallback(**functions)], max_iter=1, checkpoint_dir=tmp_path)
     trainer.fit(model, sgd, batches(), step=mse, val_loader=batches())
+    trainer.run.record_media("note", "text")
     with pytest.raises(ZeroDivisionError):
         Trainer([FunctionCallback(**functions)], max_iter=2, checkpoint_dir=tmp_path).fit(
             model, sgd, batches(), step=lambda *_: 1 / 0

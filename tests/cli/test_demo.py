@@ -10,7 +10,9 @@ from corehooks.ops import _plain
 TEXT = "A line of text, naïve as it is.\n" * 200
 
 
-def test_the_average_wins_and_every_element_went_through_the_kernel(capsys, caplog, monkeypatch, launches):
+def test_the_average_wins_and_every_element_went_through_the_kernel(
+    capsys, caplog, monkeypatch, launches
+):
     monkeypatch.delattr(_plain, "run")
     assert main(["demo", "--steps", "300"]) == 0
     output, errors = capsys.readouterr()

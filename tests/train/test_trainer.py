@@ -45,7 +45,7 @@ def test_the_order_of_the_hooks():
         return [(name, iteration) for name in names]
 
     def micro(iteration, last):
-        stepping = ["before_optimizer_step", "before_zero_grad"] * last
+        stepping = ["check_step", "before_optimizer_step", "before_zero_grad"] * last
         return at(iteration, *MICRO, *stepping, "training_step_batch_end")
 
     recorder = Recorder()

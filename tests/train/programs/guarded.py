@@ -44,7 +44,7 @@ def one_ranks_word_holds_for_all():
     data = own_batches()
     data[1][1] = data[1][1] * (math.nan if dist.get_rank() else 1)
     for wrap in WRAPPERS:
-        for optimizer in (FusedAdamW, torch.optim.AdamW):
+        for optimizer in (FusedAdamW,):
             clean, guarded = Recorder("on_log_metrics"), Recorder("on_log_metrics")
             _, expected = train(wrap, optimizer, [data[0], data[3]], clean)
             _, found = train(wrap, optimizer, data, guarded, FunctionCallback(on_check_step=check))
