@@ -98,7 +98,8 @@ def section_of(name: str, value: Any) -> Iterator[str]:
         # Most of a bridge's methods are its trainer's hooks, which no user calls.
         if value.__module__.startswith("corehooks.bridges") and is_method:
             function = getattr(member, "fget", member)
-            is_method = member.__doc__ and function.__module__.startswith("corehooks.bridges")
+            is_ours = function.__module__.startswith("corehooks.bridges")
+            is_method = is_ours and member.__doc__ and not key.startswith("on_")
         if is_method and not key.startswith("_") and key not in HOOKS:
             dotted = f"{name}.{key}"
             yield f"#### `{call_of(dotted, member)}`\n\n{text_of(dotted, member)}\n"
