@@ -32,11 +32,14 @@ class _Total:
         if isinstance(value, Tensor):
             if isinstance(weight, Tensor):
                 total = self._tensor_for(weight if value.is_cpu else value)
+                value, weight = _within_reach(value, total), _within_reach(weight, total)
                 total.add_(torch.where(weight != 0, value.to(total.dtype) * weight, 0))
             else:
-                self._tensor_for(value).add_(value, alpha=weight)
+                total = self._tensor_for(value)
+                total.add_(_within_reach(value, total), alpha=weight)
         elif isinstance(weight, Tensor):
             total = self._tensor_for(weight)
+            weight = _within_reach(weight, total)
             total.add_(torch.where(weight != 0, weight.to(total.dtype) * value, 0))
         else:
             self.number += value * weight
@@ -44,7 +47,7 @@ class _Total:
     def raise_to(self, value: float | Tensor) -> None:
         if isinstance(value, Tensor):
             total = self._tensor_for(value, -math.inf)
-            torch.maximum(total, value, out=total)
+            torch.maximum(total, _within_reach(value, total), out=total)
         else:
             self.number = _largest([self.number, value])
 
@@ -160,6 +163,11 @@ def combine(ranks: Iterable[Totals]) -> dict[str, float]:
         elif sum(weights) != 0:
             metrics[name] = sum(values) / sum(weights)
     return metrics
+
+
+def _within_reach(value: Tensor, total: Tensor) -> Tensor:
+    """Moves a value from another GPU to the total's. One on the CPU can be used as it is."""
+    return value if value.is_cpu else value.to(total.device)
 
 
 def _largest(values: Iterable[float]) -> float:

@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import random
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from corehooks import _checks, _modules, _random, _ranks
+from corehooks import _checks, _modules, _ranks
 from corehooks._evaluation import evaluating
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks.ema import EMACallback
@@ -75,11 +72,9 @@ class SamplingCallback(Attached):
     ) -> None:
         if iteration % self._every:
             return
-        device = _random.device_of(model)
         media: dict[str, Tensor | str] = {}
         for label, weights in self._weights_to_sample(model):
-            with evaluating(model, device), weights():
-                _seed(self._seed, device)
+            with evaluating(model, self._seed), weights():
                 try:
                     result = self._sample(model)
                 finally:
@@ -107,14 +102,3 @@ def _averages_to_sample(callback: EMACallback) -> Iterator[Weights]:
         return
     if ema.num_updates:
         yield from (partial(ema.swapped, index) for index in range(len(callback._averaging.decays)))
-
-
-def _seed(seed: int, device: torch.device) -> None:
-    """Seeds just the generators that `evaluating` restores. `torch.manual_seed` seeds every GPU."""
-    random.seed(seed)
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        state = torch.Generator(device).manual_seed(seed).get_state()
-        torch.get_device_module(device).set_rng_state(state, device)

@@ -17,7 +17,6 @@ from corehooks._metrics.standard import StandardMetrics
 from corehooks.core import _old_pickles
 from corehooks.core._contract import HOOKS, METRIC_HOOKS, Hook
 from corehooks.core._dispatch import compile_for_all, compile_hook, note_failure
-from corehooks.core._roster import Roster
 from corehooks.core.check import (
     CallbackError,
     Listener,
@@ -437,16 +436,6 @@ def _wrapped(listener: Listener, wrappers: list[Any]) -> Listener:
         method = wrapper.__corehooks_wrap__(listener.owner, listener.method)
         listener = dataclasses.replace(listener, method=method)
     return listener
-
-
-def roster_of(group: CallbackGroup) -> Roster:
-    return Roster(group)
-
-
-def hand_metrics_to(
-    group: CallbackGroup, logger: Callable[[dict[str, float]], None] | None
-) -> None:
-    group._send_metrics_to(logger)
 
 
 def _forwarder(name: str) -> Callable[..., None]:

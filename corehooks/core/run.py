@@ -270,7 +270,3 @@ class Run:
 
 def ledger_of(run: Run) -> Any:
     return SimpleNamespace(callbacks=run._callbacks)
-
-
-def drop_requests(run: Run) -> None:
-    run._drop_requests()

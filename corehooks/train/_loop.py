@@ -188,7 +188,7 @@ class Loop:
         if self._ddp is not None:
             self._ddp.require_forward_param_sync = False
         try:
-            with evaluating(self.wrapped, self.device):
+            with evaluating(self.wrapped):
                 self.set_mode(training=False)  # Before any average is swapped in.
                 yield
         finally:
