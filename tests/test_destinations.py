@@ -4,13 +4,15 @@ import errno
 import os
 import re
 import signal
+import sys
 
+import fsspec
 import pytest
 import torch
 
-from corehooks import CheckpointError, Trainer, callbacks
+from corehooks import CheckpointError, Trainer, callbacks, read_weights
 from corehooks.cli import main
-from tests.helpers import batches, mse, sgd, small_model
+from tests.helpers import assert_same, batches, mse, sgd, small_model
 
 WRITERS = {
     "checkpoints": lambda place: {"checkpoint_dir": place},
@@ -99,3 +101,25 @@ def test_an_interrupted_export_leaves_nothing(monkeypatch, number):
     finally:
         signal.signal(signal.SIGINT, handler)
     assert sorted(os.listdir()) == ["file", "run"]
+
+
+def test_a_store_whose_package_is_missing_is_named_with_it(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    monkeypatch.setattr(sys.modules["fsspec.registry"], "registry", {})
+    with pytest.raises(ImportError, match="pip install s3fs"):
+        Trainer(max_iter=1, checkpoint_dir="s3://bucket/run")
+    assert main(["export", "s3://bucket/run", "out.pt"]) == 2
+    assert "pip install s3fs" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("form", ["memory://{}", "file://{}", "dir://run::file://{}"])
+def test_other_kinds_of_url(tmp_path, form):
+    """The last has real folders, which must be made and removed."""
+    url, model = form.format(tmp_path), small_model()
+    for steps in (2, 4):
+        snapshots = callbacks.EMASnapshotCallback(url.replace("://run", "://run/deep/er"), 1)
+        trainer = Trainer([snapshots], max_iter=steps, checkpoint_dir=url, save_iter=1, keep_last=1)
+        trainer.fit(model, sgd, batches(), step=mse)
+    assert_same(read_weights(trainer.run.last_checkpoint), dict(model.state_dict()))
+    system, path = fsspec.url_to_fs(url)
+    assert len(system.glob(f"{path}/step-*")) == 1

@@ -102,6 +102,13 @@ def test_format_2_of_checkpoints_with_fused_adamw_a_teacher_and_a_pin(tmp_path, 
     assert_same(train_with_a_teacher(folder, 4), expected)
 
 
+def test_format_3_of_checkpoints(tmp_path):
+    folder = shutil.copytree(STORED.with_name("3"), tmp_path / "run")
+    expected = torch.load(folder / "expected.pt", weights_only=True)
+    torch.manual_seed(99)
+    assert_same(train_with_a_teacher(folder, 4), expected)
+
+
 @pytest.mark.parametrize("name", pickled_2.CASES)
 @pytest.mark.parametrize("pickled_again", [False, True])
 def test_objects_that_the_second_release_pickled_train_on(

@@ -21,6 +21,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.filesystem import _StorageInfo
+from torch.distributed.checkpoint.planner import WriteItemType
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 
 from corehooks import _files
@@ -99,7 +100,8 @@ class _Writer(StorageWriter):
         name, results = plan.storage_data, []
         with _files.creating(self._folder / name) as raw:
             file = _CountingFile(raw)
-            for item in plan.items:
+            # Other ranks read what is not sharded, so that lies together, for one request.
+            for item in sorted(plan.items, key=lambda item: item.type == WriteItemType.SHARD):
                 tensor = planner.resolve_data(item).detach().cpu()
                 if tensor.untyped_storage().nbytes() != tensor.nbytes:
                     tensor = tensor.clone()  # Or all of what it is a view of would be saved.

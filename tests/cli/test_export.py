@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from corehooks import Trainer, read_weights, reconstruct_ema
+from corehooks import FunctionCallback, FusedAdamW, Trainer, read_weights, reconstruct_ema
 from corehooks.callbacks import EMACallback, EMASnapshotCallback
 from corehooks.cli import main
 from tests.helpers import assert_same, batches, mse, sgd, small_model
@@ -140,3 +140,20 @@ def test_the_averages_that_other_trainers_leave_in_their_files(tmp_path):
     for name in (*files, "checkpoints"):
         assert_same(read_weights(tmp_path / name, 0)["net.weight"], value)
     assert_same(read_weights(tmp_path / "nemo.ckpt"), raw)
+
+
+def test_masters_of_what_an_applied_average_excludes(tmp_path):
+    model, data = small_model(torch.bfloat16), batches(dtype=torch.bfloat16)
+    optimizer = FusedAdamW(model.parameters())
+    averaging = EMACallback(0.5, exclude="0.bias", apply_at_end=True)
+    masters = {}
+
+    def note_masters():
+        for name, parameter in model.named_parameters():
+            masters[name] = optimizer.state[parameter]["master_weight"].clone()
+
+    stack = [averaging, FunctionCallback(on_training_step_end=note_masters)]
+    Trainer(stack, max_iter=3).fit(model, optimizer, data, step=mse)
+    stack = [averaging, FunctionCallback(on_train_start=lambda run: run.request_checkpoint())]
+    Trainer(stack, max_iter=0, checkpoint_dir=tmp_path).fit(model, optimizer, data, step=mse)
+    assert_same(read_weights(tmp_path, masters=True), masters)

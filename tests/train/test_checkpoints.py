@@ -310,3 +310,12 @@ def test_torchs_samplers_shuffle_each_epoch_and_resume_in_order(tmp_path, kind):
     unbroken = batches_seen("a", 12)
     assert unbroken[:4] != unbroken[4:8]
     assert batches_seen("b", 6, 12) == unbroken
+
+
+def test_torch_itself_reads_the_tensors(tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    fit(tmp_path, model=(model := small_model()))
+    state = {"model/0.weight": torch.empty(8, 4)}
+    dcp.load(state, checkpoint_id=file_of(tmp_path, ".metadata").parent, no_dist=True)
+    assert_same(state["model/0.weight"], model[0].weight.detach())

@@ -3,16 +3,17 @@
 import errno
 import multiprocessing
 import os
+import shutil
 import signal
 import threading
 
 import pytest
 
-from corehooks import CheckpointError, FunctionCallback, Trainer
+from corehooks import CheckpointError, FunctionCallback, Trainer, read_weights
 from corehooks._checkpoint import folders
 from corehooks.callbacks import EarlyStoppingCallback
 from corehooks.testing import Recorder
-from tests.helpers import assert_same, batches, mse, sgd, small_model
+from tests.helpers import ROOT, assert_same, batches, mse, sgd, small_model
 from tests.train.programs import job
 from tests.train.test_checkpoints import fit, saved
 
@@ -131,3 +132,64 @@ def test_a_file_system_without_locks_gets_a_warning(tmp_path, monkeypatch):
     with pytest.warns(UserWarning, match="has no locks"):
         fit(tmp_path)
     assert saved(tmp_path) == ["4"]
+
+
+def test_a_mount_without_rename_or_locks_gives_the_folder_to_the_newer_job(tmp_path, monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    def start_another(iteration):
+        if iteration == 3:
+            fit(tmp_path, model=newer, max_iter=5, save_iter=1, keep_last=2)
+
+    for name in ("fcntl.flock", "os.rename", "os.replace", "os.link"):
+        monkeypatch.setattr(name, refuse)
+    newer = small_model()
+    with (
+        pytest.warns(UserWarning, match="has no locks"),
+        pytest.raises(CheckpointError, match="Another job has taken over"),
+    ):
+        fit(tmp_path, FunctionCallback(on_training_step_end=start_another), save_iter=1)
+    assert sorted(os.listdir(tmp_path)) == ["step-00000004", "step-00000005"]
+    assert_same(read_weights(tmp_path), dict(newer.state_dict()))
+
+
+def test_a_kill_before_any_change_to_the_folder_loses_nothing(tmp_path, monkeypatch):
+    """Copies the folder at each such moment of a save and a deletion, and resumes from each."""
+    run, copies = tmp_path / "run", []
+
+    def copying_before(function):
+        def copy_and_call(*arguments, **keywords):
+            copies.append(shutil.copytree(run, tmp_path / str(len(copies))))
+            return function(*arguments, **keywords)
+
+        return copy_and_call
+
+    fit(run, model=(first := small_model()), max_iter=1)
+    with monkeypatch.context() as patch:
+        for name in ("fsync", "unlink", "rmdir"):
+            patch.setattr(os, name, copying_before(getattr(os, name)))
+        fit(run, model=(second := small_model()), max_iter=2, keep_last=1)
+    # The kill may also come while the manifest is being written.
+    committing = next(copy for copy in copies if (copy / "step-00000002/corehooks.json").exists())
+    copies.append(torn := shutil.copytree(committing, tmp_path / "torn"))
+    os.truncate(torn / "step-00000002/corehooks.json", 100)
+    steps = []
+    for copy in copies:
+        exported = read_weights(copy)
+        steps.append(fit(copy, model=(model := small_model()), max_iter=0).run.iteration)
+        for weights in (exported, dict(model.state_dict())):
+            assert_same(weights, dict((first, second)[steps[-1] - 1].state_dict()))
+        assert [len(list(path.rglob("*"))) for path in copy.iterdir()] in ([5], [5, 5])
+    assert (steps[0], steps[-2], steps[-1]) == (1, 2, 1)
+    assert steps[:-1] == sorted(steps[:-1])
+
+
+def test_what_format_2_left_is_swept_or_pruned_and_an_empty_folder_is_passed_over(tmp_path):
+    fit(tmp_path, max_iter=5)
+    shutil.copytree(ROOT / "tests/formats/2/plain", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(tmp_path / "step-00000004", tmp_path / ".corehooks-partial-step-00000006")
+    (tmp_path / "step-00000009/data-0123456789ab").mkdir(parents=True)
+    assert read_weights(tmp_path)
+    fit(tmp_path, max_iter=6, keep_last=1)
+    assert saved(tmp_path) == ["6", "9"]

@@ -177,6 +177,22 @@ def other_layers_on_each_rank():
         train("layer", None, callbacks.EMASnapshotCallback(FOLDER / "clashing", 2))
 
 
+def packs_that_differ_by_rank_are_read_once_each():
+    from corehooks._checkpoint import distcp, writer
+
+    model = nn.ParameterList(torch.ones(4) for _ in range(50))
+    model.register_buffer("running_mean", torch.tensor(float(RANK)))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(writer, "_MANY", 10)
+        trainer = Trainer(max_iter=1, checkpoint_dir=FOLDER / "packed")
+        trainer.fit(model, sgd, [None], step=lambda m, _: m[0].sum())
+        loads, load = [], distcp.load
+        patch.setattr(distcp, "load", lambda *given: loads.append(load(*given)))
+        weights = read_weights(FOLDER / "packed")
+    assert (len(loads), weights["running_mean"]) == (3, 0)
+    assert_same(weights["0"], model[0].detach())
+
+
 def a_nan_or_damage_on_one_rank_reaches_all():
     def poison(model, iteration):
         if RANK and iteration == 3:
