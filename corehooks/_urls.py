@@ -6,7 +6,7 @@ import errno
 import glob
 import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from importlib import import_module
@@ -236,12 +236,13 @@ class Url:
             raise failure from None  # A traceback would show the client's own message.
 
 
-def _in_its_folder(system: Any, path: str, write: Any) -> Any:
+def _in_its_folder(system: Any, path: str, write: Callable[[], Any]) -> Any:
     """Makes folders only on a system that turns out to need them, and never a bucket."""
     try:
         return write()
-    except FileNotFoundError:
-        if not system.exists(path[: path.find("/", 1)] or "/"):
+    except FileNotFoundError as error:
+        # A store's client gives no errno for a missing bucket, which `makedirs` would create.
+        if error.errno is None and not system.exists(path[: path.find("/", 1)] or "/"):
             raise
     system.makedirs(path.rpartition("/")[0], exist_ok=True)
     return write()

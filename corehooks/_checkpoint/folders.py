@@ -76,10 +76,10 @@ def newest_checkpoint(directory: Location, names: Collection[str]) -> Location |
 
 def is_checkpoint(folder: Location) -> bool:
     """Whether it is one, or a damaged one."""
-    if (folder / MANIFEST).exists():
-        return True
     if not STEP.fullmatch(folder.name):
-        return False
+        return (folder / MANIFEST).exists()
+    if _whole_manifest(folder):
+        return True
     return folder in checkpoints_in(folder.parent) and _has_files(folder)
 
 

@@ -123,7 +123,7 @@ def test_a_failure_at_each_request_in_turn_loses_nothing(server, store, url, fau
     seen, moment, place = [], 9999, copy()
     server.fault = fail
     fit(place, 2, keep_last=1)
-    # Where nothing is written, these two kinds of failure are no different from the first.
+    # At a request that changes nothing, the other kinds of failure show nothing new.
     moments = [
         number
         for number, request in enumerate(seen, 1)
