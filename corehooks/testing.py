@@ -18,6 +18,7 @@ from corehooks import _checks
 from corehooks.core._contract import HOOKS
 from corehooks.core.check import CallbackError, check_callback
 from corehooks.core.hooks import Callback
+from corehooks.core.run import Run
 from corehooks.train.trainer import Trainer
 
 __all__ = ["HookCall", "Recorder", "exercise"]
@@ -63,6 +64,18 @@ class _PlannedError(Exception):
     pass
 
 
+class _Media:
+    """Records images and text at each validation."""
+
+    def on_attach(self, run: Run) -> None:
+        self._run = run
+
+    def on_validation_end(self, model: Any, iteration: int = 0) -> None:
+        images = torch.linspace(0, 1, 2 * 3 * 4 * 4).view(2, 3, 4, 4)
+        if self._run._logs_media():
+            self._run.record_media("samples", {"images": images, "text": f"Step {iteration}"})
+
+
 def exercise(
     make_callback: Callable[[], object],
     *,
@@ -74,9 +87,9 @@ def exercise(
 ) -> None:
     """Drives a callback through a tiny real run. Raises AssertionError with all that went wrong.
 
-    One callback trains unbroken, with accumulation, epochs, validation and checkpoints. A second
-    meets an error, and a third resumes from its checkpoint. The first and the third must end with
-    the same weights, the same `state_dict()` and the same plain attributes.
+    One callback trains unbroken, with accumulation, epochs, validation, media and checkpoints. A
+    second meets an error, and a third resumes from its checkpoint. The first and the third must
+    end with the same weights, the same `state_dict()` and the same plain attributes.
 
     Args:
         make_callback: Makes a new callback on each call. A class will do.
@@ -135,7 +148,7 @@ class _Drill:
 
         try:
             trainer: Trainer = Trainer(
-                [*self.make_others(), callback],
+                [*self.make_others(), callback, _Media()],
                 max_iter=_STEPS,
                 grad_accum_iter=2,
                 logging_iter=1,

@@ -34,35 +34,38 @@ class SkippedSteps:
     def on_train_start(self, model: Any, iteration: int) -> None:
         self.latest: Tensor | None = None
         """1 if the step that ended last was skipped. None if nothing could have skipped it."""
-        self._watches: list[StepWatch] = []
+        self._watches: dict[int, StepWatch] = {}  # By optimizer, as a GAN has several.
         self._flag: Tensor | None = None
+        self._has_stepped = False
         self._steps = 0  # In this logging interval.
         self._all_skipped: Tensor | None = None
         self._unread: tuple[AsyncFlag, int, int] | None = None
         self._has_warned = False
 
     @property
-    def may_have_skipped(self) -> bool:
-        """Whether anything could have skipped the step that is just ending."""
-        return self._flag is not None
+    def surely_stepped(self) -> bool:
+        """Whether the optimizer has made this step, and nothing could have skipped it."""
+        return self._has_stepped and self._flag is None
 
     def on_before_optimizer_step(
         self, model: Any, optimizer: Any, scheduler: Any, grad_scaler: Any, iteration: int
     ) -> None:
-        self._watches.append(watch_step(optimizer, grad_scaler))
+        self._watches[id(optimizer)] = watch_step(optimizer, grad_scaler)
 
     def on_before_zero_grad(
         self, model: Any, optimizer: Any, scheduler: Any, iteration: int
     ) -> None:
-        # Without a scaler, a loop need not fire on_before_optimizer_step.
-        watches, self._watches = self._watches or [watch_step(optimizer)], []
-        self._flag = any_of([self._flag, *(watch.skipped() for watch in watches)])
+        if not self._watches:  # Without a scaler, a loop need not fire on_before_optimizer_step.
+            self._watches[id(optimizer)] = watch_step(optimizer)
+        self._read_watches()
+        self._has_stepped = True
 
     def on_training_step_end(
         self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int
     ) -> None:
         self._warn_if_all_were_skipped()
-        self.latest, self._flag, self._watches = self._flag, None, []
+        self._read_watches()
+        self.latest, self._flag, self._has_stepped = self._flag, None, False
         if self._steps == 0 or self.latest is None:
             self._all_skipped = self.latest
         elif self._all_skipped is not None:
@@ -76,6 +79,11 @@ class SkippedSteps:
         if self._steps:
             self._end_interval(iteration)
             self._warn_if_all_were_skipped()
+
+    def _read_watches(self) -> None:
+        while self._watches:
+            if (flag := self._watches.popitem()[1].skipped()) is not None:
+                self._flag = flag if self._flag is None else any_of([self._flag, flag])
 
     def _end_interval(self, iteration: int) -> None:
         flag, steps, self._steps = self._all_skipped, self._steps, 0

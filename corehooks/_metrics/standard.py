@@ -1,6 +1,6 @@
 """Derives the standard metrics from the hooks, and logs all metrics when they are due.
 
-A group runs this only if one of its callbacks listens to metrics.
+A group runs this only if somebody takes the metrics.
 """
 
 from __future__ import annotations
@@ -150,17 +150,18 @@ class StandardMetrics:
         self._add_time("timer/optimizer_step", self._section_start)
         if (norm := _gradient_norm_of(optimizer)) is not None:
             # The infinite norm of a skipped step must not swamp the mean.
-            weight = norm.isfinite() if self.skips.may_have_skipped else 1
+            weight = 1 if self.skips.surely_stepped else norm.isfinite()
             self.store.record(_OPTIMIZERS_NORM, norm, weight)
 
     def on_training_step_batch_end(
         self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int
     ) -> None:
         self._saw_batch = True
+        store = self.store if self.skips.surely_stepped else self._this_step
         if isinstance(output_batch, Mapping) and any(key in output_batch for key in _TRAIN_RATIO):
-            _record_ratio(self._this_step, "train/loss", _TRAIN_RATIO, output_batch)
+            _record_ratio(store, "train/loss", _TRAIN_RATIO, output_batch)
         elif loss is not None:
-            self._this_step.record("train/loss", loss, self.run.batch_size(data_batch))
+            store.record("train/loss", loss, self.run.batch_size(data_batch))
 
     def on_training_step_end(
         self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int

@@ -20,7 +20,7 @@ Totals = dict[str, tuple[str, float, float]]
 
 
 class _Total:
-    """A running sum, maximum or last value, of numbers on the host and tensors on their device."""
+    """A running sum, maximum or last value, of Python numbers and of tensors on their device."""
 
     __slots__ = ("number", "tensor")
 

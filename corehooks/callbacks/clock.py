@@ -12,6 +12,8 @@ from corehooks.callbacks import _priorities
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._console import say
 
+_REASON = "the clock: the time limit"
+
 
 class ClockCallback(Attached):
     """Has the loop save every so long, and save and stop before the job's time limit.
@@ -44,10 +46,9 @@ class ClockCallback(Attached):
         self._made_at = self._saved_at = monotonic()
         self._stepped_at: float | None = None
         self._longest_step = self._longest_save = 0.0
-        self._is_stopping = False
 
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
-        self._saved_at, self._stepped_at, self._is_stopping = monotonic(), None, False
+        self._saved_at, self._stepped_at = monotonic(), None
         if self._run._saves is False and self._run.rank == 0:
             warnings.warn(
                 "ClockCallback cannot save, as the Trainer has no checkpoint_dir.", stacklevel=1
@@ -62,11 +63,11 @@ class ClockCallback(Attached):
         if self._stepped_at is not None:
             self._longest_step = max(self._longest_step, now - self._stepped_at)
         self._stepped_at = now
-        self._make_requests(iteration)
+        self._make_requests()
 
     def on_validation_end(self, model: Any, iteration: int = 0) -> None:
         if self._stepped_at is not None:
-            self._make_requests(iteration)
+            self._make_requests()
 
     def on_save_checkpoint_start(self, model: Any, iteration: int = 0) -> None:
         self._saved_at = monotonic()
@@ -77,6 +78,11 @@ class ClockCallback(Attached):
     def on_save_checkpoint_success(self, iteration: int = 0, elapsed_time: float = 0) -> None:
         self._longest_save = max(self._longest_save, elapsed_time)
 
+    def on_train_end(self, model: Any, iteration: int = 0) -> None:
+        reason, run = self._run._out_of_time or "", self._run
+        if reason.startswith(_REASON) and run.rank == 0 and iteration != run.max_iter:
+            say(f"Iteration {iteration}: stopped by {reason}.")
+
     def on_app_end(self) -> None:
         self._stepped_at = None
 
@@ -85,27 +91,16 @@ class ClockCallback(Attached):
         self._made_at = self._saved_at = monotonic()  # Another machine's times mean nothing here.
         self._stepped_at = None
 
-    def _make_requests(self, iteration: int) -> None:
+    def _make_requests(self) -> None:
         now, run = monotonic(), self._run
         needed = now - self._made_at + self._longest_step + self._longest_save
         if self._stop_after is not None and needed >= self._stop_after:
-            self._stop(iteration)
+            self._request_save()
+            run._request_stop(f"{_REASON} of {self._stop_after:g} s is near", out_of_time=True)
         # One clock decides, or each rank might ask for a save of its own, a step apart.
         elif self._save_every and run.rank == 0 and now - self._saved_at >= self._save_every:
             self._saved_at = now
             self._request_save()
-
-    def _stop(self, iteration: int) -> None:
-        if self._is_stopping:
-            return
-        self._is_stopping = True
-        reason = f"the clock: the time limit of {self._stop_after:g} s is near"
-        self._request_save()
-        self._run._request_stop(reason, out_of_time=True)
-        if self._run.max_iter is None or iteration < self._run.max_iter:
-            # On whichever rank's clock is first, as the others may never get there.
-            where = f" on rank {self._run.rank}" if self._run.world_size > 1 else ""
-            say(f"Iteration {iteration}: stopping, as the time limit is near{where}.")
 
     def _request_save(self) -> None:
         if self._run._saves is not False:

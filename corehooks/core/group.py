@@ -30,7 +30,7 @@ from corehooks.core.check import (
 )
 from corehooks.core.hooks import AnyCallback, Callback, M
 from corehooks.core.run import Run
-from corehooks.core.step import StepCheck
+from corehooks.core.step import SkipDecision
 
 P = TypeVar("P")
 # Not Iterable: a dict is one too, which leaves mypy unable to infer its values.
@@ -373,7 +373,7 @@ class CallbackGroup(Callback[M], Generic[M]):
         yield _RankCheck(self)
         checks_steps = self._has_listeners("on_check_step")
         if checks_steps:
-            yield _SkipDecision(self.run)
+            yield SkipDecision(self.run)
         if checks_steps or self._logs_metrics or self._always_watches_skips:
             yield self._metrics.skips
         if self._logs_metrics:
@@ -411,19 +411,6 @@ class _RankCheck:
         _ranks.agree(run, "their metric listeners", kind, _ranks.SAME_CALLBACKS)
         checks = self._group._has_listeners("on_check_step")
         _ranks.agree(run, "whether a callback has on_check_step", checks, _ranks.SAME_CALLBACKS)
-
-
-class _SkipDecision:
-    """Acts on the calls of `step.skip`, once every callback has had its turn."""
-
-    priority = -math.inf
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-
-    def on_check_step(self, model: object, step: object, iteration: int = 0) -> None:
-        if isinstance(step, StepCheck):  # A test may pass a stand-in of its own.
-            step._decide(self._run)
 
 
 def _by_priority(listeners: list[Listener]) -> list[Listener]:

@@ -35,8 +35,6 @@ class Requests:
     """The checkpoint is wanted only for as long as it stays pinned."""
     stop_reason: str | None = field(default=None, compare=False)
     """With `stop`, the reason that was given for it."""
-    _out_of_time: bool = field(default=False, compare=False, repr=False, kw_only=True)
-    """The job is about to be killed, so the loop should save and do nothing else."""
 
     def __bool__(self) -> bool:
         return self.stop or self.checkpoint
@@ -61,6 +59,8 @@ class Run:
     # What a loop that knows tells callbacks before on_train_start, so that they can warn early.
     _validates: bool | None = None
     _saves: bool | None = None
+    # The reason of the agreed stop, if the job is about to be killed and should only save.
+    _out_of_time: str | None = None
 
     def __init__(
         self,
@@ -186,11 +186,8 @@ class Run:
         if users_pin or (callbacks_pin and self.iteration not in self.pinned):
             self.pinned.add(self.iteration)
         pin = users_pin or callbacks_pin
-        reason, out_of_time = self._agree_on_stop() if stop else (None, False)
-        only_pinned = pin and not checkpoint
-        return Requests(
-            stop, checkpoint or pin, blocked, only_pinned, reason, _out_of_time=out_of_time
-        )
+        reason = self._agree_on_stop() if stop else None
+        return Requests(stop, checkpoint or pin, blocked, pin and not checkpoint, reason)
 
     def __repr__(self) -> str:
         return f"Run(iteration={self.iteration}, max_iter={self.max_iter}, rank={self.rank})"
@@ -252,20 +249,24 @@ class Run:
         self._requested.add("callback's pin")
 
     def _request_stop(self, reason: str, *, out_of_time: bool) -> None:
-        if out_of_time or not self._stops:
+        # Callbacks may ask at every step of a loop that never polls.
+        if not self._stops or (out_of_time and not self._stops[-1][1]):
             self._stops.append((reason, out_of_time))
         self._requested.add("stop")
 
-    def _agree_on_stop(self) -> tuple[str, bool]:
+    def _agree_on_stop(self) -> str:
         """Of all ranks' reasons, picks the first that is a lack of time, or else the first."""
         own, self._stops = self._stops, []
         stops = [stop for of_rank in _ranks.gather(self, own) for stop in of_rank]
-        return max(stops, key=lambda stop: stop[1], default=(_NO_REASON, False))
+        reason, out_of_time = max(stops, key=lambda stop: stop[1], default=(_NO_REASON, False))
+        self._out_of_time = reason if out_of_time else None
+        return reason
 
     def _drop_requests(self) -> None:
         """Forgets requests that came after a loop's last poll, so the next loop sees none."""
         self._requested.clear()
         self._stops.clear()
+        self._out_of_time = None
 
 
 def ledger_of(run: Run) -> Any:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -18,7 +19,8 @@ class StepCheck:
     """An optimizer step whose gradients are complete, and that a callback may still skip.
 
     A loop makes one for each step, and passes it to `group.on_check_step` on every rank. It then
-    steps as always: if a callback on any rank has skipped, the optimizer does nothing.
+    fires `on_before_optimizer_step`, and steps as always. If a callback on any rank has skipped,
+    the optimizer does nothing.
 
     Args:
         optimizer: The one that is about to step.
@@ -67,6 +69,34 @@ class StepCheck:
             dist.all_reduce(flag, dist.ReduceOp.MAX, group=group)
         if flag is not None:
             _step.request_skip(self._optimizer, flag, self._grad_scaler)
+
+
+class SkipDecision:
+    """Listens to a group's hooks, and acts on `step.skip` once every callback has had its turn."""
+
+    priority: ClassVar[dict[str, float]] = {
+        "on_check_step": -math.inf,
+        "on_before_zero_grad": math.inf,
+    }
+
+    def __init__(self, run: _ranks.Ranks) -> None:
+        self._run, self._awaits_step = run, False
+
+    def on_check_step(self, model: object, step: object, iteration: int) -> None:
+        if isinstance(step, StepCheck):  # A test may pass a stand-in of its own.
+            step._decide(self._run)
+            self._awaits_step = True
+
+    def on_before_optimizer_step(self, *arguments: object) -> None:
+        self._awaits_step = False
+
+    def on_before_zero_grad(self, *arguments: object) -> None:
+        if self._awaits_step:
+            self._awaits_step = False
+            raise RuntimeError(
+                "The loop fired on_check_step, but not on_before_optimizer_step, so averages and "
+                "metrics would count skipped steps. Fire it just before the optimizer steps."
+            )
 
 
 def _plain(value: Any) -> Tensor:

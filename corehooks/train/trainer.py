@@ -201,7 +201,7 @@ class Trainer(Generic[M]):
             requests = self.run.poll()
             done = requests.stop or loop.iteration >= self._max_iter
             # A run that is out of time and will be resumed is not at its last step.
-            is_last = done and (loop.iteration >= self._max_iter or not requests._out_of_time)
+            is_last = done and (loop.iteration >= self._max_iter or not self.run._out_of_time)
             if val_loader is not None and self._validate_last and is_last and not is_due:
                 loop.validate(val_step, val_loader)
                 self.run.poll()  # For the pins. The last step is saved in any case.

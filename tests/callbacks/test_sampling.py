@@ -215,3 +215,12 @@ def test_a_tensorboard_failure_does_not_end_the_run(tmp_path, rows):
         for step in range(1, rows + 1):
             group.on_log_metrics({"loss": 1.0}, step)
     assert rows == 1 or events(board).Scalars("loss")[-1].step == rows
+
+
+def test_exercise_feeds_a_logger_of_media():
+    class TakesOnlyImages:
+        def on_log_media(self, media, iteration=0):
+            self.sizes = [value.shape for value in media.values()]
+
+    with pytest.raises(AssertionError, match="'str' object has no attribute 'shape'"):
+        exercise(TakesOnlyImages)

@@ -114,7 +114,9 @@ def test_the_clock_saves_so_long_after_any_save(tmp_path, taking, save_iter, sav
     assert (trainer.saved, trainer.stop_reason) == (saved, None)
 
 
-def test_the_clock_stops_while_a_step_still_fits_and_the_run_resumes_exactly(tmp_path, taking):
+def test_the_clock_stops_while_a_step_still_fits_and_the_run_resumes_exactly(
+    tmp_path, taking, caplog
+):
     settings = {"max_iter": 9, "validation_iter": 9, "validate_last": True}
     unbroken, model = small_model(), small_model()
     model.load_state_dict(unbroken.state_dict())
@@ -125,6 +127,7 @@ def test_the_clock_stops_while_a_step_still_fits_and_the_run_resumes_exactly(tmp
     trainer = fit(clock, step=taking(40, 10), **settings)
     assert (trainer.saved, trainer.validated, trainer.interrupted) == ([5], [], False)
     assert trainer.stop_reason == "the clock: the time limit of 100 s is near"
+    assert "Iteration 5: stopped by the clock" in caplog.text
     trainer = fit(pickle.loads(pickle.dumps(clock)), step=taking(10), **settings)
     assert (trainer.validated, trainer.stop_reason) == ([9], None)
     assert_same(model.state_dict(), unbroken.state_dict())
