@@ -3,7 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from corehooks import _compat
+
 __version__ = "0.1.0"
+
+_compat.register_removed_modules()
 
 if TYPE_CHECKING:
     from corehooks import callbacks as callbacks
@@ -29,12 +33,14 @@ if TYPE_CHECKING:
         OnBeforeLogMetrics,
         OnBeforeOptimizerStep,
         OnBeforeZeroGrad,
+        OnCheckStep,
         OnEpochEnd,
         OnEpochStart,
         OnError,
         OnLoadCheckpoint,
         OnLoadCheckpointEnd,
         OnLoadCheckpointStart,
+        OnLogMedia,
         OnLogMetrics,
         OnOptimizerInitEnd,
         OnOptimizerInitStart,
@@ -54,8 +60,10 @@ if TYPE_CHECKING:
         OnValidationStepStart,
     )
     from corehooks.core.run import Requests, Run
+    from corehooks.core.step import StepCheck
     from corehooks.train.trainer import Trainer
     from corehooks.weights.adamw import FusedAdamW
+    from corehooks.weights.combined import CombinedOptimizer
     from corehooks.weights.decay import (
         CosineDecay,
         HalfLifeDecay,
@@ -79,6 +87,8 @@ else:
         "CallbackGroup": "core.group",
         "Requests": "core.run",
         "Run": "core.run",
+        "StepCheck": "core.step",
+        "CombinedOptimizer": "weights.combined",
         "CheckpointError": "_checkpoint.folders",
         "Trainer": "train.trainer",
         "PowerDecay": "weights.decay",
@@ -114,6 +124,7 @@ __all__ = [
     "CallbackError",
     "CallbackGroup",
     "CheckpointError",
+    "CombinedOptimizer",
     "CosineDecay",
     "CosmosHooks",
     "FunctionCallback",
@@ -132,12 +143,14 @@ __all__ = [
     "OnBeforeLogMetrics",
     "OnBeforeOptimizerStep",
     "OnBeforeZeroGrad",
+    "OnCheckStep",
     "OnEpochEnd",
     "OnEpochStart",
     "OnError",
     "OnLoadCheckpoint",
     "OnLoadCheckpointEnd",
     "OnLoadCheckpointStart",
+    "OnLogMedia",
     "OnLogMetrics",
     "OnOptimizerInitEnd",
     "OnOptimizerInitStart",
@@ -158,6 +171,7 @@ __all__ = [
     "PowerDecay",
     "Requests",
     "Run",
+    "StepCheck",
     "Trainer",
     "UniformDecay",
     "WarmupDecay",

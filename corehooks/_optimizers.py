@@ -13,14 +13,12 @@ Pairs = Sequence[tuple[Tensor, Tensor]]
 """(parameter, master)"""
 
 
-def followers_of(optimizer: object) -> Any:
-    """The `Followers` of weights/_followers.py, if it is one of our own optimizers."""
-    return getattr(optimizer, "__dict__", {}).get("__corehooks_followers__")
-
-
 def is_ours(optimizer: object) -> bool:
     """Whether it is one of our optimizers. Lightning's wrapper of one has its class, and is not."""
-    return followers_of(optimizer) is not None
+    return "_pending_updates" in getattr(optimizer, "__dict__", ())
+
+
+followers_of = is_ours
 
 
 def scale_of(scaler: Any) -> Tensor | None:
@@ -39,7 +37,7 @@ def is_unscaled(scaler: Any, optimizer: Any) -> bool:
 
 def leaf_optimizers(optimizer: Any) -> Iterator[Any]:
     """The optimizer itself, or those in a container or behind a host's wrapper."""
-    if followers_of(optimizer):
+    if is_ours(optimizer):
         inner = []
     elif isinstance(optimizer, list | tuple):
         inner = list(optimizer)
@@ -54,6 +52,20 @@ def leaf_optimizers(optimizer: Any) -> Iterator[Any]:
         yield from leaf_optimizers(each)
     if not inner and optimizer is not None:
         yield optimizer
+
+
+def inner_optimizers(optimizer: Any) -> Iterator[Any]:
+    """As `leaf_optimizers`, with the parts of a `CombinedOptimizer` in its place."""
+    for leaf in leaf_optimizers(optimizer):
+        yield from vars(leaf).get("optimizers", [leaf]) if is_ours(leaf) else [leaf]
+
+
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    """The tensors that one optimizer trains. For one of ours, never the masters."""
+    if is_ours(optimizer):
+        return list(optimizer._model_parameters())
+    groups = getattr(optimizer, "param_groups", ())
+    return [parameter for group in groups for parameter in group.get("params", ())]
 
 
 def foreign_pairs(optimizer: Any) -> list[tuple[Tensor, Tensor]]:
@@ -80,11 +92,18 @@ def foreign_pairs(optimizer: Any) -> list[tuple[Tensor, Tensor]]:
 
 def master_pairs(optimizer: Any) -> Pairs:
     """Every (parameter, master) whose master is current after a step."""
+    if optimizer is None:
+        return ()
     found = [
-        ours.master_pairs() if (ours := followers_of(leaf)) else foreign_pairs(leaf)
+        leaf._master_pairs() if is_ours(leaf) else foreign_pairs(leaf)
         for leaf in leaf_optimizers(optimizer)
     ]
     return found[0] if len(found) == 1 else [pair for pairs in found for pair in pairs]
+
+
+def own_master_pairs(optimizer: Any) -> Pairs:
+    """Those of our optimizers alone. Another's masters may be ahead of their parameters."""
+    return master_pairs(list(filter(is_ours, inner_optimizers(optimizer))))
 
 
 WITH_MASTERS = " with masters"
@@ -92,8 +111,9 @@ WITH_MASTERS = " with masters"
 
 def kind_of(optimizer: Any) -> str:
     """Optimizers of one kind can go on from each other's state."""
-    ours = followers_of(optimizer)
-    return f"{ours.algorithm()}{WITH_MASTERS}" if ours else type(optimizer).__name__
+    if is_ours(optimizer):
+        return f"{optimizer._algorithm()}{WITH_MASTERS}"
+    return type(optimizer).__name__
 
 
 def optimized_names(optimizer: Any, model: Mapping[str, Any]) -> list[list[str]]:

@@ -62,6 +62,12 @@ def check_can_skip(optimizer: Any) -> None:
             )
 
 
+def requested_skip(optimizer: Any) -> Tensor | None:
+    """The flag that has been requested for the coming step, if any has."""
+    leaves = (leaf for leaf in leaf_optimizers(optimizer) if isinstance(leaf, Optimizer))
+    return any_of(request.flag for request in map(_open_request, leaves) if request is not None)
+
+
 def take_request(optimizer: Optimizer) -> Tensor | None:
     """The flag that was requested for this step of one of our optimizers, which then obeys it."""
     request = _open_request(optimizer) if _requests else None

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corehooks._optimizers import master_pairs
+from corehooks._optimizers import master_pairs, own_master_pairs
 from corehooks._tensors import local, shard_for, sharded_like
-from corehooks.ops._pass import Pass
-from corehooks.ops._reference import REFRESH
-from corehooks.weights._averager import Averager
-from corehooks.weights._mirror import write
-from corehooks.weights._optimizer_base import LOW_PRECISION
+from corehooks.ops._copy import copy_
+from corehooks.weights._average_plan import refresh_pass
+from corehooks.weights._optimizer import LOW_PRECISION
+from corehooks.weights.ema import EMA
 
 
 @dataclass
@@ -22,39 +21,44 @@ class RawWeights:
     tensors: dict[str, Tensor]
     """On the CPU, and the masters where there are any."""
     is_back: bool = False
+    """Whether the model has them again."""
 
     @classmethod
-    def of(cls, averager: Averager) -> RawWeights:
-        averager.settled()
-        averager.refresh_masters()
-        masters = {id(parameter): master for parameter, master in master_pairs(averager.optimizer)}
+    def of(cls, ema: EMA) -> RawWeights:
+        ema._prepare_to_read()
+        refresh_pass(own_master_pairs(ema._optimizer)).run()
+        master_of = {id(parameter): master for parameter, master in ema._tracked.masters}
         tensors = {}
-        for shadow in averager.shadows:
-            tensor = masters.get(id(shadow.parameter), shadow.slot.tensor)
-            tensors[shadow.name] = sharded_like(local(tensor).detach().to("cpu", copy=True), tensor)
+        for entry in ema._tracked.entries:
+            tensor = master_of.get(id(entry.parameter), entry.tensor)
+            tensors[entry.name] = sharded_like(local(tensor).detach().to("cpu", copy=True), tensor)
         return cls(tensors)
 
-    def put_back(self, averager: Averager) -> bool:
-        """Unless the model no longer holds an average: then someone has loaded what they want."""
-        averager.settled()
-        shadows = [shadow for shadow in averager.shadows if shadow.name in self.tensors]
+    def put_back(self, ema: EMA) -> bool:
+        """Writes them into the model, unless someone has loaded other parameters since.
+
+        Buffers do not tell: `update_bn`, or any forward pass, changes them.
+        """
+        ema._prepare_to_read()
+        entries = [entry for entry in ema._tracked.entries if entry.name in self.tensors]
+        parameters = [entry for entry in entries if entry.averaged and not entry.is_buffer]
         # The run that applied it may have had another validate_with, or another precision.
         if any(
-            all(_is_rounded_from(s.slot.tensor, s.value(index)) for s in shadows if s.averaged)
-            for index in range(len(averager.decays))
+            all(_is_rounded_from(entry.tensor, entry.value(index)) for entry in parameters)
+            for index in range(ema._tracked.averages)
         ):
-            write([s.slot.tensor for s in shadows], [self.tensors[s.name] for s in shadows])
+            copy_([entry.tensor for entry in entries], [self.tensors[e.name] for e in entries])
             self.is_back = True
         return self.is_back
 
     @torch.no_grad()
-    def put_back_masters(self, averager: Averager, optimizer: Any) -> None:
-        names = {id(shadow.parameter): shadow.name for shadow in averager.shadows}
+    def put_back_masters(self, ema: EMA, optimizer: Any) -> None:
+        names = {id(entry.parameter): entry.name for entry in ema._tracked.entries}
         for parameter, master in master_pairs(optimizer):
             raw = self.tensors.get(names.get(id(parameter), ""))
             if raw is not None and raw.dtype == master.dtype:  # Otherwise it was never replaced.
                 local(master).copy_(shard_for(raw, master))
-                Pass(REFRESH, [[local(parameter)], [local(master)]]).run()
+                refresh_pass([(local(parameter), local(master))]).run()
 
 
 def _is_rounded_from(live: Tensor, average: Tensor) -> bool:

@@ -10,10 +10,11 @@ from torch import Tensor
 
 from corehooks import _checks
 from corehooks._optimizers import is_deepspeeds, is_unscaled, leaf_optimizers, scale_of
+from corehooks._step import requested_skip
 from corehooks._tensors import placed_like
 from corehooks.callbacks import _priorities
 from corehooks.callbacks._attached import Attached
-from corehooks.weights._norm import clip_factor, scale_gradients, total_norm
+from corehooks.weights._norm import clip_factor, refuse_fsdp1, scale_gradients, total_norm
 
 
 class GradClipCallback(Attached):
@@ -52,6 +53,7 @@ class GradClipCallback(Attached):
             is_scaled = scale is not None and not _unscale(grad_scaler, stepped)
             unscale = scale.reciprocal() if scale is not None and is_scaled else 1.0
             if own := _parameters(stepped):
+                refuse_fsdp1(own, "GradClipCallback")
                 parameters += own
                 gradients = [placed_like(p.grad, p) for p in own if p.grad is not None]
                 norms.append(total_norm(gradients, own, unscale, self._norm_type))
@@ -64,6 +66,9 @@ class GradClipCallback(Attached):
             return
         if scale is not None:  # An overflow only skips the step, and must not swamp the mean.
             self._run.record("optim/grad_norm", total.nan_to_num(0, 0), total.isfinite())
+        elif (skip := requested_skip(optimizer)) is not None:
+            counts = total.isfinite() | (skip.to(total.device) == 0)
+            self._run.record("optim/grad_norm", total.where(counts, 0), counts)
         else:
             self._run.record("optim/grad_norm", total)
 

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from corehooks import _checks, _modules
-from corehooks._optimizers import is_unscaled, leaf_optimizers, scale_of
+from corehooks._optimizers import is_deepspeeds, is_unscaled, leaf_optimizers, scale_of
 from corehooks._tensors import placed_like
 from corehooks.callbacks import _priorities
 from corehooks.callbacks._attached import Attached
-from corehooks.weights._norm import norms_of
+from corehooks.weights._norm import norms_of, refuse_fsdp1
 
 
 class NormMonitorCallback(Attached):
@@ -57,6 +58,10 @@ class NormMonitorCallback(Attached):
         trained = [weight for each in weights.values() for weight in each]
         if not trained:
             return
+        refuse_fsdp1(trained, "NormMonitorCallback")
+        if is_deepspeeds(optimizer):
+            self._record_under_deepspeed(weights, optimizer)
+            return
         for kind, layers, factor in (
             ("weight_norm", weights, 1.0),
             ("grad_norm", gradients, 1.0 if scale is None else scale.reciprocal()),
@@ -64,4 +69,21 @@ class NormMonitorCallback(Attached):
             found = norms_of(list(layers.values()), trained, factor)
             for (layer, tensors), norm in zip(layers.items(), found, strict=True):
                 if tensors:
+                    self._run.record(f"{kind}/{layer}", norm, reduce="last")
+
+    def _record_under_deepspeed(self, weights: dict[str, list[Tensor]], optimizer: Any) -> None:
+        """Each rank has only a part of the gradients, so all gather them, a tensor at a time."""
+        utils = import_module("deepspeed.utils")
+
+        def whole_weight(weight: Tensor) -> Any:  # Under ZeRO-3 the weights are in parts too.
+            return utils.safe_get_full_fp32_param(weight) if hasattr(weight, "ds_id") else weight
+
+        for kind, gather, scale in (
+            ("weight_norm", whole_weight, 1),
+            ("grad_norm", utils.safe_get_full_grad, getattr(optimizer, "loss_scale", 1)),
+        ):
+            for layer, tensors in weights.items():
+                whole = (tensor for tensor in map(gather, tensors) if tensor is not None)
+                if norms := [tensor.float().norm() for tensor in whole]:
+                    norm = torch.stack(norms).norm() / scale
                     self._run.record(f"{kind}/{layer}", norm, reduce="last")

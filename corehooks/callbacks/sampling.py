@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -90,15 +89,6 @@ class SamplingCallback(Attached):
         first = 0  # An average keeps its number, whether or not earlier ones have started.
         for callback in self._run._callbacks():
             if isinstance(callback, EMACallback) and callback._goes_with_weights():
-                for number, weights in enumerate(_averages_to_sample(callback), first):
+                for number, weights in enumerate(callback._averages_to_sample(model), first):
                     yield f"ema_{number}" if number else "ema", weights
-                first += len(callback._averaging.decays)
-
-
-def _averages_to_sample(callback: EMACallback) -> Iterator[Weights]:
-    try:
-        ema = callback.ema
-    except RuntimeError:
-        return
-    if ema.num_updates:
-        yield from (partial(ema.swapped, index) for index in range(len(callback._averaging.decays)))
+                first += len(callback._decays)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import chain, starmap
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,94 +16,100 @@ from corehooks.ops._reference import AVERAGE, COPY, Op
 
 
 class Pass:
-    """Reads the tensors as they are now, so it is made for one run. That writes nothing yet."""
+    """Reads the addresses and layouts of the tensors. It may be run for as long as those hold.
+
+    Attributes:
+        fallback_rows: The rows that no kernel takes, and that plain torch will run.
+        may_overlap: Whether some memory may be freed or shared, which `check` looks into.
+    """
 
     def __init__(self, op: Op, columns: Sequence[list[Tensor]]) -> None:
         _validate.check_lengths(op, columns)
-        self._op, self._engine, self._checked = op, _native.engine(), False
-        self._written_wholes: list[Tensor] = []
-        self._rest: Pass | None = None
-        if self._engine and len(columns) > (most := len(op.columns) + self._engine.MOST_AVERAGES):
-            self._rest = Pass(AVERAGE, [columns[op.averaged or 0], *columns[most:]])
+        self._op, self._engine, self._is_checked = op, _native.engine(), False
+        self._written_dtensors: list[Tensor] = []
+        self._further_averages: Pass | None = None  # Those that are too many for one kernel.
+        if self._engine and len(columns) > (most := len(op.columns) + op.most_averages):
+            self._further_averages = Pass(AVERAGE, [columns[op.averaged or 0], *columns[most:]])
             columns = columns[:most]
         self._read(list(columns))
-        if self.others and any(map(any_dtensor, columns)):
-            _validate.check_sharding(op, columns, self.others)
+        if self.fallback_rows and any(map(any_dtensor, columns)):
+            _validate.check_sharding(op, columns, self.fallback_rows)
             self._read(list(map(local_shards, columns)))
-            self._written_wholes += filter(is_dtensor, chain(*columns[op.first_written :]))
+            self._written_dtensors += filter(is_dtensor, chain(*columns[op.first_written :]))
+
+    def check(self) -> Pass:
+        """Raises for bad arguments, before anything is written."""
+        if not self._is_checked:
+            _validate.check_rows(self._op, self._columns, self.fallback_rows)
+            if self.may_overlap:
+                _validate.check_memory(self._op, self._columns)
+            if self._further_averages:
+                self._further_averages.check()
+            self._is_checked = True
+        return self
+
+    def run(self, skip: Tensor | None = None, *, warn: bool = True, **scalars: Any) -> list[Tensor]:
+        """Runs the op, unless `skip` is not 0, which only the device finds out.
+
+        A scalar is a number, or a float32 tensor where the op allows. Returns the parts of a sum.
+        """
+        self.check()
+        rows = [row for row in map(self._row, self.fallback_rows) if row[0].numel()]
+        if rows and warn:
+            for reason in _validate.obstacles(rows):
+                _native.warn_fallback(reason)
+        if self._written_dtensors:  # Autograd watches a DTensor, not its shard.
+            increment_version(self._written_dtensors)
+        further_weights = None
+        if self._further_averages:
+            own = len(self._columns) - len(self._op.columns)
+            scalars["weights"], further_weights = scalars["weights"][:own], scalars["weights"][own:]
+        parts = self._launch_kernels({**scalars, "skip": 0 if skip is None else skip})
+        if rows:
+            on_one_device = [row for row in rows if not _validate.spans_devices(row)]
+            parts += _plain.run(self._op, on_one_device, skip, scalars)
+            for row in filter(_validate.spans_devices, rows):
+                self._run_across_devices(row, skip, scalars)
+        if self._further_averages:
+            self._further_averages.run(skip, warn=warn, weights=further_weights)
+        return parts
 
     def _read(self, columns: list[list[Tensor]]) -> None:
         self._columns = columns
         self._batches: list[tuple[object, object, torch.device]] = []
-        batches, others, doubtful, in_place = (
-            self._engine.read(self._op.name, columns, self._op.first_written)
-            if self._engine
-            else ([], list(range(len(columns[0]))), True, False)
+        self.fallback_rows: list[int]
+        self.may_overlap: bool
+        if self._engine is None:
+            self.fallback_rows, self.may_overlap = list(range(len(columns[0]))), True
+            return
+        batches, self.fallback_rows, self.may_overlap = self._engine.read(
+            self._op.name, columns, self._op.first_written
         )
         for batch, row in batches:
             device = columns[0][row].device
             if launcher := _native.backend_for(device).launcher:
                 self._batches.append((launcher, batch, device))
-            elif self._engine:
-                others += self._engine.rows(batch)
-        self.others: list[int] = others
-        """The rows that no kernel takes."""
-        self.doubtful: bool = doubtful or bool(self._rest and self._rest.doubtful)
-        """Whether some memory may be freed or shared, which `check` looks into."""
-        self.in_place: bool = in_place or bool(self._rest and self._rest.in_place)
-        """Whether some tensor is its own source."""
+            else:
+                self.fallback_rows += self._engine.rows(batch)
 
-    def check(self) -> Pass:
-        """Raises for bad arguments."""
-        if not self._checked:
-            _validate.check_rows(self._op, self._columns, self.others)
-            if self.doubtful:
-                _validate.check_memory(self._op, self._columns)
-            self._checked = not self._rest or bool(self._rest.check())
-        return self
-
-    def run(self, skip: Tensor | None = None, *, warn: bool = True, **scalars: Any) -> list[Tensor]:
-        """Writes nothing if `skip` is not 0, which only the device finds out.
-
-        A scalar is a number, or a float32 tensor where the op allows. Returns the parts of a sum.
-        """
-        self.check()
-        rows = [row for index in self.others if (row := self._row(index))[0].numel()]
-        for reason in _validate.obstacles(rows) if rows and warn else ():
-            _native.warn_fallback(reason)
-        if self._written_wholes:  # Autograd watches a DTensor, not its shard.
-            increment_version(self._written_wholes)
-        own = dict(scalars)
-        if self._rest:
-            own["weights"] = scalars["weights"][: len(self._columns) - len(self._op.columns)]
-        parts: list[Tensor] = []
-        for _ in self.launches(parts, skip=0 if skip is None else skip, **own):
-            pass
-        if rows:
-            near = [row for row in rows if not _validate.spans_devices(row)]
-            parts += _plain.run(self._op, near, skip, own)
-            for row in filter(_validate.spans_devices, rows):
-                self._run_staged(row, skip, own)
-        if self._rest:
-            self._rest.run(skip, weights=scalars["weights"][len(own["weights"]) :])
-        return parts
-
-    def launches(self, parts: list[Tensor], **scalars: Any) -> Iterator[None]:
-        """The kernels' share alone. Each step launches one, with no Python code in between."""
-        calls = []
+    def _launch_kernels(self, scalars: dict[str, Any]) -> list[Tensor]:
+        parts = []
         for launcher, batch, device in self._batches:
+            assert self._engine is not None
             keywords = _plain.beside(device, scalars)
-            if self._engine and (count := self._engine.count_partials(launcher, batch)):
+            if count := self._engine.count_partials(launcher, batch):
                 parts.append(torch.empty(count, dtype=torch.float32, device=device))
                 keywords["partials"] = parts[-1]
-            calls.append((launcher, batch, keywords))
-        return starmap(self._engine.launch, calls) if self._engine else iter(())
+            self._engine.launch(launcher, batch, keywords)
+        return parts
 
     def _row(self, index: int) -> list[Tensor]:
         return [column[index] for column in self._columns]
 
     @torch.no_grad()
-    def _run_staged(self, row: list[Tensor], skip: Tensor | None, scalars: dict[str, Any]) -> None:
+    def _run_across_devices(
+        self, row: list[Tensor], skip: Tensor | None, scalars: dict[str, Any]
+    ) -> None:
         """Brings a source to its destinations' device, through memory that all rows share."""
         source, *targets = row
         if self._op is COPY and len(targets) == 1 and skip is None:

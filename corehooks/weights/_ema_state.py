@@ -1,40 +1,53 @@
-"""The stored form of an EMA. docs/ema.md describes it."""
+"""The stored form of an EMA, which docs/ema.md describes: how to write and load it."""
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from corehooks import _checks
-from corehooks.weights._inventory import Slot
-from corehooks.weights._shadow import Shadow
+from corehooks._tensors import local, shard_for
+from corehooks.weights._tracked import Entry, TrackedTensors
+from corehooks.weights._update import Counts
+from corehooks.weights.decay import Decay, decay_over
 
 VERSION = 1
+TeacherBuffers = Mapping[str, Mapping[str, Tensor]]
+"""By the index of the average, as text, and then by name."""
 
 
 def pack(
-    slots: Sequence[Slot], shadows: Sequence[Shadow], averages: int, num_updates: int, steps: int
+    tracked: TrackedTensors, counts: Counts, teacher_buffers: TeacherBuffers
 ) -> dict[str, Any]:
-    shadowed = {shadow.slot for shadow in shadows}
-    return {
+    entries = tracked.entries
+    state = {
         "version": VERSION,
-        "num_updates": num_updates,
-        "steps": steps,
+        "num_updates": counts.updates,
+        "steps": counts.steps,
         # Text keys, because torch.distributed.checkpoint turns other keys into text.
         "averages": {
-            str(index): {s.name: s.values[index].detach() for s in shadows if s.averaged}
-            for index in range(averages)
+            str(index): {e.name: e.values[index].detach() for e in entries if e.averaged}
+            for index in range(tracked.averages)
         },
-        "buffers": {s.name: s.values[0].detach() for s in shadows if not s.averaged},
-        "aliases": {alias: s.name for s in shadows for alias in s.slot.names[1:]},
-        "frozen": [slot.names[0] for slot in slots if slot not in shadowed],
+        "buffers": {e.name: e.values[0].detach() for e in entries if not e.averaged},
+        "aliases": {alias: entry.name for entry in entries for alias in entry.names[1:]},
+        "frozen": [entry.name for entry in tracked.frozen()],
     }
+    # Only when there are any, as torch.distributed.checkpoint demands each key that it finds here.
+    if counts.last_decays:
+        state["last_update"] = [counts.last_steps, *counts.last_decays]
+    if teacher_buffers:
+        state["module_buffers"] = teacher_buffers
+    return state
 
 
 def check(state: Mapping[str, Any], averages: int) -> None:
+    """Raises unless it is an EMA's state with that many averages."""
     _checks.state_version("an EMA's state", state, VERSION)
     saved = len(state.get("averages", ())) or averages
     if saved != averages:
@@ -51,26 +64,30 @@ def tensors_of(state: Mapping[str, Any], index: int) -> dict[str, Tensor]:
     return tensors | {alias: tensors[name] for alias, name in aliases if name in tensors}
 
 
-def unpack(
-    state: Mapping[str, Any], slots: Sequence[Slot], shadows: Sequence[Shadow], averages: int
-) -> dict[Slot, list[Tensor]]:
-    """The saved values for each slot. Raises with every mismatch."""
-    check(state, averages)
-    saved = [tensors_of(state, index) for index in range(averages)]
+def counts_of(state: Mapping[str, Any]) -> Counts:
+    last_steps, *last_decays = state.get("last_update", [0])
+    return Counts(int(state["num_updates"]), int(state["steps"]), last_steps, tuple(last_decays))
+
+
+def unpack(state: Mapping[str, Any], tracked: TrackedTensors) -> dict[Entry, list[Tensor]]:
+    """The saved values for each entry. Raises with every mismatch."""
+    check(state, tracked.averages)
+    saved = [tensors_of(state, index) for index in range(tracked.averages)]
     frozen = set(state.get("frozen", ()))
-    needed = {shadow.slot for shadow in shadows if frozen.isdisjoint(shadow.slot.names)}
-    names = {name for slot in slots for name in slot.names}
-    found, missing, misshapen = {}, [], []
-    for slot in slots:
-        name = next((name for name in slot.names if all(name in each for each in saved)), None)
-        if name is None:
-            if slot in needed:
-                missing.append(slot.names[0])
-            continue
-        found[slot] = [each[name] for each in saved]
-        shape = tuple(slot.tensor.shape)
-        shapes = {tuple(v.shape) if isinstance(v, Tensor) else "no tensor" for v in found[slot]}
-        misshapen += [f"{name} (saved {other}, here {shape})" for other in shapes - {shape}]
+    names = {name for entry in tracked.included for name in entry.names}
+    found, misshapen = {}, []
+    missing, unexplained = list[str](), list[str]()
+    for entry in tracked.included:
+        name = next((name for name in entry.names if all(name in each for each in saved)), None)
+        if name is not None:
+            found[entry] = [each[name] for each in saved]
+            shape = tuple(entry.tensor.shape)
+            shapes = {
+                tuple(v.shape) if isinstance(v, Tensor) else "no tensor" for v in found[entry]
+            }
+            misshapen += [f"{name} (saved {other}, here {shape})" for other in shapes - {shape}]
+        elif frozen.isdisjoint(entry.names):
+            (missing if entry.values else unexplained).append(entry.name)
     problems = {
         "Not in the state": missing,
         "Not in the model, or excluded": sorted({n for each in saved for n in each} - names),
@@ -79,12 +96,47 @@ def unpack(
     _checks.refuse_mismatches(
         "The EMA state does not fit this model; nothing was loaded.", problems
     )
-    unexplained = [s.names[0] for s in slots if s not in found and frozen.isdisjoint(s.names)]
     if unexplained and "frozen" in state:
         warnings.warn(
             f"The state has no average of {_checks.some_of(unexplained)}, which it does not list "
             "as frozen. torch.distributed.checkpoint reads only what this EMA already has: "
             "unfreeze what was unfrozen in the saved run, and load again.",
-            stacklevel=4,
+            stacklevel=3,
         )
     return found
+
+
+def check_teacher_buffers(saved: TeacherBuffers, ours: TeacherBuffers) -> None:
+    for key in saved.keys() & ours.keys():
+        wrong = [
+            n for n, t in ours[key].items() if getattr(saved[key].get(n), "shape", None) != t.shape
+        ]
+        problems = {"Missing, or of another shape": wrong}
+        _checks.refuse_mismatches("The saved buffers do not fit ema.module().", problems)
+
+
+def warn_of_another_decay(decays: Sequence[Decay], counts: Counts) -> None:
+    for decay, saved in zip(decays, counts.last_decays, strict=False):
+        ours = decay_over(decay, counts.steps - counts.last_steps + 1, counts.steps)
+        if not math.isclose(1 - ours, 1 - saved, rel_tol=1e-6):
+            warnings.warn(
+                f"The saved average had a decay of {saved:.8g} at step {counts.steps}, where "
+                f"{decay} gives {ours:.8g}. It goes on with the new one.",
+                stacklevel=3,
+            )
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def write(tracked: TrackedTensors, values: Mapping[Entry, Sequence[Tensor | None]]) -> None:
+    """Makes these the entries that have averages. Where a value is None, that average stays."""
+    for entry in values:
+        if not entry.values:
+            tracked.start(entry)
+    for entry, given in values.items():
+        if not entry.averaged:  # A copied buffer has one value for all the averages.
+            given = [value for value in given if value is not None]
+        for average, value in zip(entry.values, given, strict=False):
+            if value is not None:
+                local(average).copy_(shard_for(value.detach(), average))
+    tracked.replace_entries(list(values))

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from corehooks import _ranks
 from corehooks._tensors import any_dtensor, is_dtensor, local, local_shards, placement
 from corehooks.ops._pass import Pass
 from corehooks.ops._reference import SQUARES
@@ -54,6 +55,22 @@ def norms_of(
         part = part.to(device)
         totals = torch.maximum(totals, part) if order == math.inf else totals + part
     return (totals if order == math.inf else totals ** (1 / order)).float()
+
+
+def is_sharded_by_fsdp1(parameters: Sequence[Tensor]) -> bool:
+    """Whether they are FSDP1's shards, which look like whole tensors, so no norm can be right."""
+    if not (_ranks.initialized() and dist.get_world_size() > 1):
+        return False
+    marks = ("_is_flat_param", "_fsdp_flattened")
+    return any(mark in vars(each) for each in (*parameters[:1], *parameters[-1:]) for mark in marks)
+
+
+def refuse_fsdp1(parameters: Sequence[Tensor], who: str) -> None:
+    if is_sharded_by_fsdp1(parameters):
+        raise TypeError(
+            f"Under FullyShardedDataParallel (FSDP1), {who} would see only this rank's part of the "
+            "gradients. Remove it and use the model's own clip_grad_norm_, or shard with FSDP2."
+        )
 
 
 def clip_factor(norm: Tensor, max_norm: float) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any
@@ -12,20 +12,21 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from corehooks._tensors import has_memory, local
+from corehooks._tensors import has_memory, local, local_shards
 from corehooks.ops._pass import Pass
 from corehooks.ops._reference import AVERAGE
 from corehooks.ops._validate import check_not_freed
-from corehooks.weights._rows import Rows
+from corehooks.weights._tracked import Entry
 
 _ALIGNMENT = 64
 _on_side_streams: WeakSet[Offload] = WeakSet()
 
 
 def fence() -> None:
-    """Must come before any write to weights, which another EMA may be copying on a side stream."""
-    for offload in _on_side_streams:
-        offload.fence()
+    """Makes later writes to weights wait for any EMA that is copying them on a side stream."""
+    if _on_side_streams:  # Going through a WeakSet is slow, even through an empty one.
+        for offload in _on_side_streams:
+            offload.fence()
 
 
 def is_remote(source: Tensor, average: Tensor) -> bool:
@@ -33,8 +34,12 @@ def is_remote(source: Tensor, average: Tensor) -> bool:
 
 
 class Offload:
-    def __init__(self, averaged: Rows, copied: Rows) -> None:
-        self._averaged, self._copied = averaged, copied
+    """Updates the entries whose averages are on the CPU."""
+
+    def __init__(self, entries: Sequence[Entry], source_of: Callable[[Entry], Tensor]) -> None:
+        self.entries, self._source_of = set(entries), source_of
+        # Parameters first, then averaged buffers, then what is copied.
+        self._ordered = sorted(entries, key=lambda entry: (not entry.averaged, entry.is_buffer))
         self._staging: list[Tensor] = []
         self._worker = ThreadPoolExecutor(1, "corehooks-average")
         self._blend: Future[None] | None = None
@@ -42,20 +47,23 @@ class Offload:
         self.side_stream = False
         """Copy parameters beside the next step's work. Call `fence` before writing to them."""
 
-    @torch.no_grad()
     def start(self, weights: Sequence[float], skip: Tensor | None) -> None:
-        shadows = [*self._averaged.shadows, *self._copied.shadows]
-        if not shadows:
-            return
+        """Queues the copies to the CPU, and hands the blend to the worker."""
+        if self._ordered:
+            with torch.no_grad():
+                self._start(weights, skip)
+
+    def _start(self, weights: Sequence[float], skip: Tensor | None) -> None:
         self.wait()  # The last blend reads the same staging tensors.
-        sources = self._averaged.sources() + self._copied.sources()
-        for shadow, source in zip(shadows, sources, strict=True):
-            check_not_freed(source, shadow.name)
+        sources = list(map(self._source_of, self._ordered))
+        for entry, source in zip(self._ordered, sources, strict=True):
+            check_not_freed(source, entry.name)
         if not self._staging:
-            likes = self._averaged.averages[0] + self._copied.averages[0]
-            self._staging = _staging_for(sources, likes)
+            self._staging = _staging_for(sources, [local(e.values[0]) for e in self._ordered])
         # A forward pass may write buffers, so only parameters can go on a side stream.
-        aside = sum(not shadow.slot.is_buffer for shadow in shadows) if self.side_stream else 0
+        aside = (
+            sum(e.averaged and not e.is_buffer for e in self._ordered) if self.side_stream else 0
+        )
         if aside:
             _on_side_streams.add(self)
         flag = [] if skip is None else [skip]
@@ -72,7 +80,7 @@ class Offload:
             torch.cuda.current_stream(device).wait_event(event)
 
     def wait(self) -> None:
-        """Raises what the worker raised."""
+        """Waits for the worker, and raises what it raised."""
         if self._blend is not None:
             error = self._blend.exception()  # If this is interrupted, the next call waits again.
             self._blend, self._in_flight = None, []
@@ -84,10 +92,13 @@ class Offload:
         for _, event in self._in_flight:
             event.synchronize()
         if not any(skip):
-            count = len(self._averaged.shadows)
-            Pass(AVERAGE, [self._staging[:count], *self._averaged.averages]).run(weights=weights)
-            for copy, staged in zip(self._copied.averages[0], self._staging[count:], strict=True):
-                copy.copy_(staged)
+            averaged = [entry for entry in self._ordered if entry.averaged]
+            count, values = len(averaged), zip(*(entry.values for entry in averaged), strict=True)
+            if averaged:
+                averages = [local_shards(list(column)) for column in values]
+                Pass(AVERAGE, [self._staging[:count], *averages]).run(weights=weights)
+            for entry, staged in zip(self._ordered[count:], self._staging[count:], strict=True):
+                local(entry.values[0]).copy_(staged)
 
 
 @torch.inference_mode(False)

@@ -1,65 +1,309 @@
-"""The blocks in which an average stands in the place of a model's weights.
+"""Puts an average into its model for a while, and the model's own values back.
 
-Python can raise KeyboardInterrupt between any two calls, so every step here may be repeated.
+Pointers stay as they are, so optimizers, DDP, FSDP2 and CUDA graphs see the average.
 """
 
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+import operator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ContextDecorator, contextmanager
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
-from corehooks.weights._placement import Placement
-from corehooks.weights._shadow import Shadow
+from corehooks._signals import deferred_signals
+from corehooks._tensors import address, any_dtensor, has_memory, local, local_shards
+from corehooks.ops._copy import copy_
+from corehooks.ops._pass import Pass
+from corehooks.ops._reference import EXCHANGE
+from corehooks.weights._tracked import Entry, layout
 
-# The swaps whose blocks are open, oldest first. Two EMAs may swap into one model.
-_open: list[Swap] = []
+if TYPE_CHECKING:
+    from corehooks.weights.ema import EMA
 
-
-def is_swapped(owner: object, shadows: Sequence[Shadow] = ()) -> bool:
-    return any(swap.owner is owner or swap.touches(_parameters(shadows)) for swap in _open)
+_version = operator.attrgetter("_version")
+_open: list[Swap] = []  # Oldest first. Two EMAs may swap into one model.
 
 
 def holds_an_average(parameters: Iterable[Tensor]) -> bool:
-    listed = list(parameters) if _open else []
-    return any(swap.touches(listed) for swap in _open)
+    """Whether some open swap concerns any of these parameters."""
+    ids = set(map(id, parameters)) if _open else set()
+    return any(not swap.parameter_ids.isdisjoint(ids) for swap in _open)
 
 
-def _parameters(shadows: Sequence[Shadow]) -> list[Tensor]:
-    return [shadow.parameter for shadow in shadows if shadow.parameter is not None]
+def has_open_swap(ema: EMA) -> bool:
+    return any(swap.ema is ema for swap in _open)
+
+
+def model_is_swapped(ema: EMA) -> bool:
+    """Whether its model holds an average: its own, or another EMA's."""
+    return any(swap.ema is ema or swap.shares_parameters_with(ema) for swap in _open)
 
 
 @contextmanager
-def lifted(owner: object) -> Iterator[None]:
-    """Brings an EMA's averages home for a moment, inside its blocks."""
-    ours = [swap for swap in _open if swap.owner is owner and swap.wanted]
-    try:
-        for swap in reversed(ours):
-            swap.want(False)
-        yield
-    finally:
-        for swap in ours:
-            swap.want(True)
+def temporarily_unswapped(ema: EMA) -> Iterator[None]:
+    """Takes an EMA's averages out of the model for a moment, inside its `swapped()` blocks."""
+    own = [swap for swap in _open if swap.ema is ema and swap.is_wanted]
+    with deferred_signals():
+        try:
+            for swap in reversed(own):
+                swap.want(False)
+            yield
+        finally:
+            for swap in own:
+                swap.want(True)
 
 
-class Block(io.IOBase, ContextDecorator):
-    """A `with` block around a swap.
+class Swap:
+    """One average in the place of the weights, from `enter` until `exit`.
 
-    IOBase is here for its `__exit__`, which is C and calls `close`. One written in Python could be
-    interrupted before its first line, and leave the average in the model.
+    Parameters of the average's dtype trade places with it, at no cost in memory. Any other tensor
+    is backed up and then overwritten.
+
+    Args:
+        may_trade: If not, the parameters that could are backed up too, by default on the CPU.
+        watch_writes: Sets `was_written` if something writes those parameters meanwhile.
     """
 
-    def __init__(self, make: Callable[[], Swap]) -> None:
-        self._make = make
-        self._swap: Swap | None = None
+    def __init__(
+        self,
+        ema: EMA,
+        index: int,
+        backup_device: torch.device | None,
+        *,
+        keep_buffers: bool = False,
+        may_trade: bool = True,
+        watch_writes: bool = False,
+    ) -> None:
+        self.ema, self._index, self._backup_device = ema, index, backup_device
+        self._keep_buffers, self._may_trade = keep_buffers, may_trade
+        self._watch_writes, self.was_written = watch_writes, False
+        self.could_trade = False
+        """Whether there were any such parameters."""
+        self.parameter_ids = ema._tracked.parameter_ids
+        self.is_wanted = self._is_in_model = False
+        self._forget_tensors()
 
-    def __enter__(self) -> None:  # type: ignore[override]
-        self._swap = self._make()
-        steps = self._swap.around_a_block()
-        self.close = steps.close  # type: ignore[method-assign]
+    def enter(self) -> None:
+        with deferred_signals():
+            _open.append(self)
+            try:
+                self.want(True)
+            except BaseException:
+                self.exit()
+                raise
+
+    def exit(self) -> None:
+        """Puts the model's own values back. A second call does nothing."""
+        with deferred_signals():
+            if self in _open:
+                self.want(False)
+                _open.remove(self)
+
+    def shares_parameters_with(self, ema: EMA) -> bool:
+        return not self.parameter_ids.isdisjoint(ema._tracked.parameter_ids)
+
+    def want(self, is_wanted: bool) -> None:
+        """Moves this average in or out. Blocks may end in any order, but swaps undo only in
+        reverse, so the later ones that it concerns are taken out first and put in again.
+        """
+        self.is_wanted = is_wanted
+        related = self._related_swaps()
+        current = [swap for swap in related if swap._is_in_model]
+        # Of one EMA's swaps only the innermost is in the model.
+        innermost = {swap.ema: swap for swap in related if swap.is_wanted}
+        wanted = [swap for swap in related if innermost.get(swap.ema) is swap]
+        staying = 0
+        while staying < min(len(current), len(wanted)) and current[staying] is wanted[staying]:
+            staying += 1
+        for position, swap in enumerate(current):
+            swap._note_writes(covered_by=current[position + 1 :])
+        for swap in reversed(current[staying:]):
+            swap._move_out()
+        for swap in wanted[staying:]:
+            swap._move_in()
+        for swap in wanted:  # Our own writes are not to be reported as the user's.
+            if swap._watch_writes:
+                swap._versions = list(map(_version, swap._traded))
+        # Autocast keeps its casts of the weights, whatever their version counters say.
+        torch.clear_autocast_cache()
+
+    def _related_swaps(self) -> list[Swap]:
+        """The open swaps that are linked to this one by an EMA or by parameters, oldest first."""
+        related = [self]
+        for known in related:
+            related += [
+                swap
+                for swap in _open
+                if swap not in related
+                and (swap.ema is known.ema or swap.shares_parameters_with(known.ema))
+            ]
+        return sorted(related, key=_open.index)
+
+    def _forget_tensors(self) -> None:
+        self._traded: list[Tensor] = []
+        self._traded_memory: list[Tensor] = []  # Still the old memory after a cast in the block.
+        self._traded_averages: list[Tensor] = []
+        self._versions: list[int] = []
+        self._could_have_traded: list[Entry] = []
+        self._overwritten: list[Tensor] = []
+        self._backups: list[Tensor] = []
+        self._buffers: list[tuple[Entry, Tensor]] = []
+
+    def _move_in(self) -> None:
+        """Checks and allocates first, so that an error leaves the model as it was."""
+        self.ema._tracked.check_not_freed()
+        entries = self.ema._tracked.entries
+        tradable, exchange = self._tradable(entries)
+        traded = tradable if self._may_trade else []
+        could_have_traded = [] if self._may_trade else tradable
+        left_out = set(tradable)
+        others = [entry for entry in entries if entry not in left_out]
+        backups = self._back_up(others, self._backup_device or self.ema._tracked.device)
+        backups += self._back_up(could_have_traded, self._backup_device or torch.device("cpu"))
+
+        self._could_have_traded, self._backups = could_have_traded, backups
+        self._overwritten = [entry.tensor for entry in others + could_have_traded]
+        self._buffers = [(entry, entry.tensor) for entry in others if entry.is_buffer]
+        self._traded = [entry.tensor for entry in traded]
+        self._traded_memory = list(map(Tensor.detach, local_shards(self._traded)))
+        self._traded_averages = local_shards([entry.values[self._index] for entry in traded])
+        self._is_in_model, self.could_trade = True, bool(tradable)
+        if traded and exchange:
+            exchange.run(warn=False)
+            _tell_autograd_of_dtensors(self._traded)
+        copy_(self._overwritten, [entry.value(self._index) for entry in others + could_have_traded])
+
+    def _move_out(self) -> None:
+        if self._keep_buffers:
+            buffers = [entry for entry, _ in self._buffers]
+            copy_([entry.value(self._index) for entry in buffers], [e.tensor for e in buffers])
+            self.ema._refresh_teachers()
+        for module in self.ema._tracked.sharded_modules:
+            module.reshard()  # type: ignore[operator]
+        copy_(local_shards(self._overwritten), self._backups)
+        _tell_autograd_of_dtensors(self._overwritten)
+        self._put_buffers_back()
+        if self._traded:
+            Pass(EXCHANGE, [self._traded_memory, self._traded_averages]).run(warn=False)
+            self._follow_casts()
+            _tell_autograd_of_dtensors(self._traded)
+        self._is_in_model = False
+        self._forget_tensors()
+
+    def _tradable(self, entries: list[Entry]) -> tuple[list[Entry], Pass | None]:
+        """The parameters that can trade places with their average, and the pass that does it."""
+        if self.ema._teachers:  # A teacher's parameters may be views of the average.
+            return [], None
+        # A buffer is always backed up, as a forward pass may change it.
+        found = [e for e in entries if e.parameter is not None and e.parameter.itemsize > 2]
+        exchange = self._exchange_of(found)
+        if unfit := {found[row] for row in exchange.fallback_rows if not _can_trade(found[row])}:
+            found = [entry for entry in found if entry not in unfit]
+            exchange = self._exchange_of(found)
+        try:
+            return found, exchange.check()
+        except ValueError:  # Some share their memory, which a backup can cope with.
+            return [], None
+
+    def _exchange_of(self, entries: list[Entry]) -> Pass:
+        weights = local_shards([entry.tensor for entry in entries])
+        return Pass(EXCHANGE, [weights, local_shards([e.values[self._index] for e in entries])])
+
+    def _back_up(self, entries: list[Entry], device: torch.device | None) -> list[Tensor]:
+        shards = local_shards([entry.tensor for entry in entries])
+        backups = [torch.empty_like(shard, device=device) for shard in shards]
+        copy_(backups, shards)
+        return backups
+
+    def _put_buffers_back(self) -> None:
+        """Undoes the block's rebinding of buffers, unless it came from a cast or a move."""
+        for entry, before in self._buffers:
+            holder, key = entry.places[0]
+            now = holder.get(key)
+            if now is before:
+                continue
+            if now is not None and now.shape == before.shape and layout(now) != layout(before):
+                copy_([now], [before])
+            else:
+                for holder, key in entry.places:
+                    holder[key] = before
+
+    def _follow_casts(self) -> None:
+        """Gives the weights to the parameters that got new memory inside the block."""
+        shards = local_shards(self._traded)
+        if list(map(Tensor.data_ptr, shards)) != list(map(Tensor.data_ptr, self._traded_memory)):
+            pairs = zip(shards, self._traded_memory, strict=True)
+            moved = [(new, old) for new, old in pairs if address(new) != address(old)]
+            copy_([new for new, _ in moved], [old for _, old in moved])
+
+    def _note_writes(self, covered_by: list[Swap]) -> None:
+        """Sets `was_written`. What a later swap has covered was out of the writer's reach."""
+        if not self._watch_writes or self.was_written:
+            return
+        covered = {each for swap in covered_by for each in swap.parameter_ids}
+        for module in self.ema._tracked.sharded_modules:
+            module.reshard()  # type: ignore[operator]
+        self.was_written = any(
+            _version(parameter) != version and id(parameter) not in covered
+            for parameter, version in zip(self._traded, self._versions, strict=True)
+        ) or any(
+            # The values also show a write through .data, which no version counter does.
+            id(entry.parameter) not in covered and _differs(entry.tensor, entry.values[self._index])
+            for entry in self._could_have_traded
+        )
+
+
+def _can_trade(entry: Entry) -> bool:
+    weight, average = local(entry.tensor), local(entry.values[0])
+    return (
+        layout(weight) == layout(average)
+        and has_memory(weight)
+        and not weight.is_neg()
+        and 0 not in weight.stride()
+    )
+
+
+def _differs(weight: Tensor, average: Tensor) -> bool:
+    return layout(weight) != layout(average) or not torch.equal(local(weight), local(average))
+
+
+def _tell_autograd_of_dtensors(tensors: list[Tensor]) -> None:
+    """Autograd sees writes to the tensors that were given, but not to a DTensor around one."""
+    if any_dtensor(tensors):
+        increment_version(tensors)
+
+
+class _ExitInC:
+    """An `__exit__` that runs no Python code before it is safe from Ctrl-C.
+
+    One written in Python could be interrupted before its first line, and would leave the average
+    in the model. That of an IOBase is C, and calls `close`.
+    """
+
+    def __get__(self, block: SwapBlock | None, owner: type) -> Callable[..., Any]:
+        if block is None:  # ExitStack looks it up on the class.
+            return lambda block, *error: block._closer.__exit__(*error)
+        return block._closer.__exit__
+
+
+class _Closer(io.IOBase):
+    """Its `close` is set for each block."""
+
+
+class SwapBlock(ContextDecorator):
+    """The `with` block, or the decorator, of `EMA.swapped`."""
+
+    def __init__(self, make_swap: Callable[[], Swap]) -> None:
+        self._make_swap, self._closer = make_swap, _Closer()
+
+    def __enter__(self) -> None:
+        steps = _enter_and_exit(self._make_swap())
+        self._closer.close = steps.close  # type: ignore[method-assign]
         try:
             next(steps)
             return
@@ -67,86 +311,23 @@ class Block(io.IOBase, ContextDecorator):
             steps.close()
             raise
 
-    def watch(self) -> None:
-        if self._swap and self._swap.placement:
-            self._swap.placement.note_versions()
+    if TYPE_CHECKING:
 
-    def was_written(self) -> bool:
-        """Whether something has written to the weights that traded places with the average."""
-        return bool(self._swap and self._swap.placement and self._swap.placement.was_written())
+        def __exit__(self, *error: object) -> None: ...
 
-    def _recreate_cm(self) -> Block:
-        return Block(self._make)
+    else:
+        __exit__ = _ExitInC()
+
+    def _recreate_cm(self) -> SwapBlock:
+        return SwapBlock(self._make_swap)
 
 
-class Swap:
-    def __init__(
-        self, owner: object, shadows: Sequence[Shadow], prepare: Callable[[], Placement]
-    ) -> None:
-        self.owner, self.shadows, self._prepare = owner, shadows, prepare
-        self.wanted = True
-        self.placement: Placement | None = None
-
-    def around_a_block(self) -> Generator[None]:
+def _enter_and_exit(swap: Swap) -> Generator[None]:
+    try:
         try:
-            try:
-                _open.append(self)
-                self._arrange()
-                yield
-            finally:
-                self._close()
+            swap.enter()
+            yield
         finally:
-            self._close()  # In case the first was interrupted.
-
-    def touches(self, parameters: Iterable[Tensor]) -> bool:
-        return not set(map(id, _parameters(self.shadows))).isdisjoint(map(id, parameters))
-
-    def put_in(self) -> None:
-        self.placement = self.placement or self._prepare()
-        self.placement.put_in()
-
-    def take_out(self) -> None:
-        if self.placement is not None:
-            self.placement.take_out()
-            self.placement = None
-
-    def want(self, wanted: bool) -> None:
-        self.wanted = wanted
-        self._arrange()
-
-    def _close(self) -> None:
-        self.wanted = False
-        if self in _open:
-            self._arrange()
-            _open.remove(self)
-
-    def _arrange(self) -> None:
-        """Blocks may end in any order, but swaps only undo in reverse."""
-        related = [self]
-        for known in related:
-            related += [
-                swap
-                for swap in _open
-                if swap not in related
-                and (swap.owner is known.owner or swap.touches(_parameters(known.shadows)))
-            ]
-        related.sort(key=_open.index)
-        every = list(related)
-        # Of one EMA's blocks the innermost counts, and the others' averages must be home for it.
-        due = {id(swap.owner): swap for swap in related if swap.wanted}.values()
-        while related and (
-            related[0].placement and related[0].placement.is_in
-            if related[0] in due
-            else related[0].placement is None
-        ):
-            del related[0]
-        for swap in reversed(related):
-            swap.take_out()
-        for swap in related:
-            if swap in due:
-                swap.put_in()
-        for swap in every if len(every) > 1 else ():  # Their writes are no one else's.
-            if swap.placement is not None:
-                swap.placement.note_versions()
-        # Autocast keeps its casts of the weights, whatever their version counters say.
-        torch.clear_autocast_cache()
+            swap.exit()
+    finally:
+        swap.exit()  # In case the first was interrupted before it could hold signals back.

@@ -3,43 +3,36 @@
 from __future__ import annotations
 
 import copy
-import operator
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from itertools import chain, compress
 from typing import Any, overload
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
-from corehooks import _checks, _step
+from corehooks import _checks
 from corehooks._optimizers import Pairs
-from corehooks._tensors import (
-    address,
-    any_dtensor,
-    placed_like,
-)
-from corehooks.ops._pass import Pass
-from corehooks.ops._reference import COUNT, REFRESH
-from corehooks.weights._adamw_state import MOMENTS, Columns, state_for
-from corehooks.weights._followers import Followers, Step
-from corehooks.weights._norm import clip_factor, total_norm
-from corehooks.weights._optimizer_base import (
+from corehooks._signals import deferred_signals
+from corehooks._tensors import address, any_dtensor
+from corehooks.weights._adamw_state import MOMENTS, KnownState, state_for
+from corehooks.weights._clipping import RECENT_NORMS, ClippingOptimizer, Decision, with_gradients
+from corehooks.weights._optimizer import (
     FORMAT,
     FORMAT_KEY,
-    LOW_PRECISION,
     MASTER,
-    OptimizerWithMasters,
+    PICKLE_VERSION,
     check_saved_shapes,
+    outside_of_tracing,
     refuse_to_step_an_average,
 )
 
 # How torch's AdamW chooses its implementation. They mean nothing here.
 _TORCHS_OWN = ("foreach", "fused", "capturable", "differentiable")
-_gradient = operator.attrgetter("grad")
 
 
-class FusedAdamW(OptimizerWithMasters):
+class FusedAdamW(ClippingOptimizer):
     """torch's AdamW, which also unscales, clips, and keeps fp32 masters of 16-bit parameters.
 
     `EMACallback` and `EMA.fused_update()` update their averages in the same pass. The gradients
@@ -48,13 +41,16 @@ class FusedAdamW(OptimizerWithMasters):
     Args:
         max_grad_norm: Clips the norm of all groups' gradients. With `math.inf`, only measures it.
         skip_nonfinite: Skips a step whose norm is NaN or infinite, without waiting for the GPU.
+        skip_spikes: Also skips one whose norm is that many standard deviations above the mean of
+            the last 128. It starts with the 64th step. OLMo-core uses 6.
+        amsgrad, foreach, fused: Taken so that torch's configs work. `amsgrad` must be False.
 
     Attributes:
-        grad_norm: The last step's norm before clipping, if either of those is set.
+        grad_norm: The last step's norm before clipping, if it clips or skips by the norm.
+        skipped_steps: How many steps were skipped since it was built, by it or by a scaler.
     """
 
-    _step_supports_amp_scaling = True  # GradScaler leaves `grad_scale` and `found_inf` to us.
-    _known: Columns | None = None
+    _known: KnownState | None = None
 
     def __init__(
         self,
@@ -67,15 +63,17 @@ class FusedAdamW(OptimizerWithMasters):
         maximize: bool = False,
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
+        skip_spikes: float | None = None,
+        amsgrad: bool = False,
+        foreach: bool | None = None,
+        fused: bool | None = None,
     ) -> None:
-        if max_grad_norm is not None and not _checks.number("max_grad_norm", max_grad_norm) > 0:
-            raise ValueError(f"max_grad_norm must be above 0 or None, not {max_grad_norm}.")
-        self.max_grad_norm: float | None = max_grad_norm
-        self.skip_nonfinite: bool = _checks.flag("skip_nonfinite", skip_nonfinite)
-        self.grad_norm: Tensor | None = None
-        self.__corehooks_followers__ = Followers(self._master_pairs, lambda: "AdamW")
+        self._set_up_clipping(max_grad_norm, skip_nonfinite, skip_spikes)
         settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, {**settings, "maximize": maximize})
+        settings["maximize"] = maximize
+        _check_group({**settings, "amsgrad": amsgrad})
+        super().__init__(params, settings)
+        self._reserve_window_key()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Takes the options of torch's AdamW, but for `amsgrad`."""
@@ -95,34 +93,101 @@ class FusedAdamW(OptimizerWithMasters):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        step = self._step
-        if torch.compiler.is_compiling():
-            step = torch.compiler.disable(step)  # type: ignore[no-untyped-call]
-        step()
+        outside_of_tracing(self._step)()
         return loss
 
     def state_dict(self) -> dict[str, Any]:
         """That of torch's AdamW, with "master_weight" in the state of each 16-bit parameter."""
-        parameters = self._parameters()
+        parameters = self._model_parameters()
         # A distributed checkpoint fills only what is there. But accelerate asks before it shards.
         unsharded = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
         early = unsharded and not any_dtensor(parameters)
-        self._conform(p for p in parameters if (p.requires_grad and not early) or self.state.get(p))
-        state = super().state_dict()
-        for group in state["param_groups"]:
-            group[FORMAT_KEY] = FORMAT
+        self._fit_state(
+            p for p in parameters if (p.requires_grad and not early) or self.state.get(p)
+        )
+        # The state of a parameter that has left the groups stays here, as it may come back.
+        everything = self.state
+        self.state = defaultdict(dict, {p: everything[p] for p in parameters if p in everything})
+        try:
+            state = super().state_dict()
+        finally:
+            self.state = everything
+        # Without masters it is torch's own format, and a distributed checkpoint of that loads.
+        if self._master_pairs():
+            for group in state["param_groups"]:
+                group[FORMAT_KEY] = FORMAT
+        self._save_window(state["param_groups"])
         return state
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("max_grad_norm", "skip_nonfinite", "grad_norm")
-        return {**super().__getstate__(), **{name: getattr(self, name) for name in own}}
+        own = {"pickle_version": PICKLE_VERSION, **self._clipping_for_pickle()}
+        return {**super().__getstate__(), **own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        if "max_grad_norm" in state:  # Others call this too, with torch's keys alone.
+            self._check_pickle(state)
+            self._clipping_from_pickle(state)
         super().__setstate__(state)
-        self.__corehooks_followers__ = Followers(self._master_pairs, lambda: "AdamW")
 
-    def _load(self, entries: dict[Any, dict[str, Any]], groups: list[dict[str, Any]]) -> None:
-        loaded = list(zip(entries.items(), self._parameters(), strict=True))
+    @torch.no_grad()
+    def _step(self) -> None:
+        parameters = self._known_state().parameters
+        refuse_to_step_an_average(parameters)
+        stepped, gradients = with_gradients(parameters)
+        if self._is_probe():
+            self._fit_state(stepped)
+        else:
+            self._apply(stepped, gradients, self._decide(gradients, parameters))
+
+    def _apply(self, stepped: list[Tensor], gradients: list[Tensor], decision: Decision) -> None:
+        """Checks everything, and then moves the weights, moments, averages and counts together."""
+        known = self._known or self._known_state()
+        if known.lacking and not known.lacking.isdisjoint(map(id, stepped)):
+            self._fit_state(parameter for parameter in stepped if id(parameter) in known.lacking)
+            known = self._known_state()
+        updates = self._begin_updates(known.master_pairs)
+        plan = known.plan_for(stepped, updates)
+        passes, bookkeeping = plan.read(gradients), plan.read_bookkeeping()
+        if any(each.fallback_rows for each in passes + bookkeeping):
+            # The model may have been cast or moved.
+            self._fit_state([*stepped, *(parameter for parameter, _ in plan.idle_masters)])
+            if self._known_state() is not known:
+                return self._apply(stepped, gradients, decision)
+        for each in passes + bookkeeping:
+            each.check()
+        scalars = [_scalars(group, decision.factor) for group in self.param_groups]
+        with deferred_signals():
+            if any_dtensor(stepped):  # Autograd watches a DTensor, not its shard.
+                increment_version(stepped)
+            for part, each in zip(plan.parts, passes, strict=True):
+                weights = part.rows.lerp_weights(updates)
+                each.run(decision.skip, weights=weights, **scalars[part.group])
+            for each in bookkeeping:
+                each.run(decision.skip)
+            self._commit(decision)
+            self._record_step(decision.skip, updates, plan.done)
+        return None
+
+    def _fit_state(self, parameters: Iterable[Tensor]) -> None:
+        """Makes their state, or lays it out as they are now. What fits stays as it is."""
+        for parameter in parameters:
+            entry = self.state[parameter]
+            fitting = state_for(parameter, entry)
+            if MASTER not in fitting:
+                entry.pop(MASTER, None)
+            entry.update(fitting)
+
+    def _known_state(self) -> KnownState:
+        if self._known is None or not self._known.holds(self.state, self.param_groups):
+            self._known = KnownState(self.state, self.param_groups)
+        return self._known
+
+    def _load(self, state: dict[str, Any]) -> None:
+        groups = state["param_groups"]
+        self._take_format(groups)
+        norms = groups[0].pop(RECENT_NORMS, ())
+        loaded = list(zip(state["state"].items(), self._model_parameters(), strict=True))
         for (key, entry), parameter in loaded:
             check_saved_shapes(key, parameter, entry, *MOMENTS, MASTER)
             if entry.keys() - {MASTER} and not entry.keys() >= {"step", *MOMENTS}:
@@ -133,6 +198,7 @@ class FusedAdamW(OptimizerWithMasters):
         ]
         for group in settings:
             _check_group(group)
+        self._known = None  # It would keep the old state alive beside the new.
         for (_, entry), parameter in loaded:
             own = self.state.pop(parameter, {}).get("step")
             if entry:
@@ -141,122 +207,28 @@ class FusedAdamW(OptimizerWithMasters):
                 self.state[parameter] = state_for(parameter, entry, reuse=ours)
         for group, saved_group in zip(self.param_groups, settings, strict=True):
             group.update(saved_group, params=group["params"])
+        self._load_window(norms)
 
-    def _parameters(self) -> list[Tensor]:
-        return list(chain.from_iterable(group["params"] for group in self.param_groups))
-
-    def _columns(self) -> Columns:
-        if self._known is None or not self._known.describes(self.state):
-            self._known = Columns(self.state)
-        return self._known
+    def _model_parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def _master_pairs(self) -> Pairs:
-        return self._columns().master_pairs
+        return self._known_state().master_pairs
 
-    def _conform(self, parameters: Iterable[Tensor]) -> None:
-        """Makes their state as they are now, and drops that of parameters that were replaced."""
-        for parameter in parameters:
-            state = self.state[parameter]
-            fitting = state_for(parameter, state)
-            state.pop(MASTER, None)
-            state.update(fitting)
-        self._known = None
-        known = set(map(id, self._parameters()))
-        for stray in [key for key in self.state if id(key) not in known]:
-            del self.state[stray]
-
-    @torch.no_grad()
-    def _step(self) -> None:
-        parameters = self._parameters()
-        refuse_to_step_an_average(parameters)
-        found = [_with_gradients(group["params"]) for group in self.param_groups]
-        gradients = list(chain.from_iterable(each for _, each in found))
-        # torch's get_state_dict makes state with a step of zero gradients, which must not count.
-        rates = (group["lr"] for group in self.param_groups)
-        probing = not self.state and all(getattr(r, "is_cpu", True) and not r for r in rates)
-        probing = probing and any(map(Tensor.numel, gradients))
-        scale, norm = getattr(self, "grad_scale", None), None
-        unscale = 1.0 if scale is None else scale.float().reciprocal()
-        if probing or self.skip_nonfinite or self.max_grad_norm is not None:
-            norm = total_norm(gradients, parameters, unscale)
-        factor, skip = self._factor_and_skip(unscale, norm, probing)
-
-        if len(gradients) < len(self.state):
-            self._refresh_idle_masters()
-        try:
-            step, counts = self._plan(found, factor, skip)
-            fits = step.is_regular()
-        except (KeyError, TypeError, ValueError):
-            fits = False
-        if not fits:  # State is yet to be made, or its parameter was cast, moved or sharded.
-            self._conform(parameter for stepped, _ in found for parameter in stepped)
-            step, counts = self._plan(found, factor, skip)
-        step.run()
-        Pass(COUNT, [counts]).run(skip)
-        step.finish()
-
-    def _factor_and_skip(
-        self, factor: Tensor | float, norm: Tensor | None, probing: bool
-    ) -> tuple[Tensor | float, Tensor | None]:
-        """What the gradients are multiplied by, and whether to skip. Both stay on the device."""
-        found_inf = getattr(self, "found_inf", None)  # A plain 0 if there was no gradient.
-        skip = found_inf if isinstance(found_inf, Tensor) else None
-        skip = _step.any_of([skip, _step.take_request(self)])
-        if norm is not None:
-            if self.max_grad_norm is not None and self.max_grad_norm < float("inf"):
-                factor = factor.to(norm.device) if isinstance(factor, Tensor) else factor
-                factor = clip_factor(norm, self.max_grad_norm) * factor
-            if self.skip_nonfinite or self.max_grad_norm is not None:
-                self.grad_norm = norm
-            for bad in [~norm.isfinite()] * self.skip_nonfinite + [norm == 0] * probing:
-                skip = bad if skip is None else skip.to(bad.device) + bad
-        return factor, None if skip is None else skip.float()
-
-    def _plan(
-        self,
-        found: list[tuple[list[Tensor], list[Tensor]]],
-        factor: Tensor | float,
-        skip: Tensor | None,
-    ) -> tuple[Step, list[Tensor]]:
-        """Also returns the counts of the parameters that will be stepped. It writes nothing."""
-        step, counts = self.__corehooks_followers__.begin(skip), list[Tensor]()
-        known = self._columns()
-        for index, (group, (stepped, gradients)) in enumerate(
-            zip(self.param_groups, found, strict=True)
-        ):
-            rate = group["lr"]
-            scalars = {
-                "lr": rate.float() if isinstance(rate, Tensor) and not rate.is_cpu else float(rate),
-                "gradient_factor": -factor if group["maximize"] else factor,
-                "beta1": float(group["betas"][0]),
-                "beta2": float(group["betas"][1]),
-                "eps": float(group["eps"]),
-                "weight_decay": float(group["weight_decay"]),
-            }
-            for part in known.parts(index, stepped):
-                columns = [list(compress(gradients, part.chosen)), *part.columns]
-                step.add(part.op, part.keys, columns, **scalars)
-                counts += part.columns[0]
-        return step, counts
-
-    def _refresh_idle_masters(self) -> None:
-        """An average follows the master, also of a parameter that was loaded but not stepped."""
-        idle = [parameter for parameter, _ in self._master_pairs() if parameter.grad is None]
-        reading = Pass(REFRESH, [idle, [self.state[each][MASTER] for each in idle]])
-        if reading.others:
-            self._conform(idle)
-            idle = [each for each in idle if each.dtype in LOW_PRECISION]
-            reading = Pass(REFRESH, [idle, [self.state[each][MASTER] for each in idle]])
-        reading.run()
+    def _algorithm(self) -> str:
+        return "AdamW"
 
 
-def _with_gradients(parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    gradients = list(map(_gradient, parameters))
-    if set(map(type, gradients)) != {Tensor}:
-        present = [gradient is not None for gradient in gradients]
-        parameters, gradients = (list(compress(each, present)) for each in (parameters, gradients))
-        gradients = list(map(placed_like, gradients, parameters))
-    return parameters, gradients
+def _scalars(group: dict[str, Any], factor: Tensor | float) -> dict[str, Any]:
+    rate = group["lr"]
+    return {
+        "lr": rate.float() if isinstance(rate, Tensor) and not rate.is_cpu else float(rate),
+        "gradient_factor": -factor if group["maximize"] else factor,
+        "beta1": float(group["betas"][0]),
+        "beta2": float(group["betas"][1]),
+        "eps": float(group["eps"]),
+        "weight_decay": float(group["weight_decay"]),
+    }
 
 
 def _check_group(group: dict[str, Any]) -> None:
@@ -277,5 +249,6 @@ def _check_group(group: dict[str, Any]) -> None:
             "FusedAdamW has neither amsgrad nor Adam's coupled weight decay. For those, use "
             "MasterWeightOptimizer around torch's optimizer."
         )
-    if "max_grad_norm" in group:
-        raise ValueError("max_grad_norm applies to all groups together. Pass it to FusedAdamW.")
+    for name in ("max_grad_norm", "skip_nonfinite", "skip_spikes"):
+        if name in group:
+            raise ValueError(f"{name} applies to all groups together. Pass it to FusedAdamW.")

@@ -5,79 +5,62 @@ from __future__ import annotations
 import functools
 import inspect
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
-from corehooks import _step
+from corehooks import _compat
 from corehooks._optimizers import Pairs
-from corehooks._tensors import address, local
+from corehooks._signals import deferred_signals
+from corehooks._step import forget_request, request_skip, take_request
+from corehooks._tensors import address, any_dtensor, local, local_shards, placement
 from corehooks.ops._pass import Pass
 from corehooks.ops._reference import COPY, REFRESH
 from corehooks.weights import _gradients, _swap
-from corehooks.weights._followers import Followers
 from corehooks.weights._gradients import Pair
-from corehooks.weights._optimizer_base import (
+from corehooks.weights._optimizer import (
     FORMAT,
     FORMAT_KEY,
     LOW_PRECISION,
     MASTER,
-    OptimizerWithMasters,
+    PICKLE_VERSION,
+    OurOptimizer,
+    RowsWithAverages,
+    StateView,
+    averaged_ids,
     check_saved_shapes,
+    group_by_averages,
+    outside_of_tracing,
     refuse_to_step_an_average,
 )
+from corehooks.weights._update import Update
 
 
-class _QuietGroup(dict[str, Any]):
-    """What a `_Group` becomes while the inner optimizer works, which looks into it often."""
+class _Group(dict[str, Any]):
+    """A parameter group that upcasts the gradients for the masters when someone asks for those.
 
+    GradScaler and clipping look in `param_groups` before `step`, and give no other warning. The
+    inner optimizer keeps its own dict, which it may share with parts of its own. Settings are
+    copied to that one before each call of the inner optimizer, and back afterwards.
+    """
+
+    inner: dict[str, Any]
     before_params: Callable[[], None]
+
+    def __getitem__(self, key: str) -> Any:
+        if key == "params":
+            self.before_params()
+        return super().__getitem__(key)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self.items()),)
 
 
-class _Group(_QuietGroup):
-    """A parameter group that upcasts the gradients for the masters when someone asks for those.
-
-    GradScaler and clipping look in `param_groups` before `step`, and give no other warning.
-    """
-
-    def __getitem__(self, key: str) -> Any:
-        if key == "params" and "before_params" in vars(self):
-            self.before_params()
-        return super().__getitem__(key)
-
-
-class _State(defaultdict[Any, Any]):
-    """The inner optimizer's state, in which a parameter finds its master's entry."""
-
-    masters: dict[int, Tensor]
-
-    def __missing__(self, key: Any) -> Any:
-        master = self.masters.get(id(key))
-        return super().__missing__(key) if master is None else self[master]
-
-    def __contains__(self, key: object) -> bool:
-        return super().__contains__(self.masters.get(id(key), key))
-
-    def get(self, key: Any, default: Any = None) -> Any:
-        return super().get(self.masters.get(id(key), key), default)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return defaultdict, (dict,), None, None, iter(self.items())
-
-    def copy(self) -> Any:
-        return defaultdict(dict, self)
-
-    __copy__ = copy
-
-
-class MasterWeightOptimizer(OptimizerWithMasters):
+class MasterWeightOptimizer(OurOptimizer):
     """Steps `optimizer_class(masters, **kwargs)`, and rounds the masters into the parameters.
 
     `param_groups` holds the masters, and other parameters as they are. From `unscale_` or a clip
@@ -88,8 +71,8 @@ class MasterWeightOptimizer(OptimizerWithMasters):
     _pairs: dict[int, Pair]  # By the id of the parameter.
     _parameters: list[Tensor]
     _masters: list[Tensor]
-    _master_pairs: Pairs
-    __corehooks_followers__: Followers
+    _parameters_and_masters: Pairs
+    _planned: tuple[list[Any], list[RowsWithAverages], list[frozenset[int]]] | None
 
     def __init__(
         self,
@@ -113,7 +96,7 @@ class MasterWeightOptimizer(OptimizerWithMasters):
         """Takes a group of the model's own parameters."""
         known = dict(self._pairs)
         try:
-            self._quietly(self._inner.add_param_group, self._on_masters(param_group))
+            self._call_inner(self._inner.add_param_group, self._on_masters(param_group))
         except BaseException:
             self._pairs = known
             raise
@@ -126,49 +109,7 @@ class MasterWeightOptimizer(OptimizerWithMasters):
     def step(self, closure: Callable[[], float]) -> float: ...
     def step(self, closure: Callable[[], float] | None = None) -> float | None:
         """Takes over any weights that were loaded or changed, steps, and writes back."""
-        refuse_to_step_an_average(self._parameters)
-        self._refresh()
-        evaluations = 0
-        skip: Tensor | None = None
-
-        def evaluate() -> float:
-            nonlocal evaluations
-            assert closure is not None
-            if evaluations:  # L-BFGS moves the masters between its evaluations.
-                self._write_back()
-            evaluations += 1
-            _gradients.give_back(self._pairs.values(), with_values=True)
-            self._make_groups(_Group)  # Lightning clips inside the closure.
-            loss = closure()
-            self._make_groups(_QuietGroup)
-            self._upcast_all()
-            pass_on_request()
-            return loss
-
-        def pass_on_request() -> None:
-            nonlocal skip
-            if (flag := _step.take_request(self)) is not None:
-                skip = flag
-                self._quietly(_step.request_skip, self._inner, flag)
-
-        self._upcast_all()
-        pass_on_request()
-        self._has_stepped = True
-        try:
-            loss: float | None = self._quietly(
-                self._inner.step, *[evaluate] * (closure is not None)
-            )
-        finally:
-            _step.forget_request(self._inner)
-            _gradients.give_back(self._pairs.values(), with_values=True)
-        try:
-            step = self.__corehooks_followers__.begin(skip)
-            step.add(COPY, list(self._pairs), [self._masters, self._parameters])
-            step.run()
-        except BaseException:
-            self._write_back()  # Or the next step would take the old weights for a load.
-            raise
-        step.finish()
+        loss: float | None = outside_of_tracing(self._step)(closure)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -179,48 +120,139 @@ class MasterWeightOptimizer(OptimizerWithMasters):
                 parameter.grad = None
             elif parameter.grad is not None:
                 parameter.grad.detach().zero_()
-        self._quietly(self._inner.zero_grad, set_to_none)
+        self._call_inner(self._inner.zero_grad, set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's, with each master as "master_weight" in its parameter's state."""
-        self._thaw()
-        state: dict[str, Any] = self._quietly(super().state_dict)
-        entries = state["state"] = dict(state["state"])
-        masters = set(map(id, self._masters))
-        keys = [key for group in state["param_groups"] for key in group["params"]]
-        for key, tensor in zip(keys, self._stepped(), strict=False):
-            if id(tensor) in masters:
-                entries[key] = {**entries.get(key, {}), MASTER: tensor.detach()}
-        for group in state["param_groups"]:
-            group[FORMAT_KEY] = FORMAT
-        return state
+        return self._with_state_dict_hooks(self._state_with_masters)
 
     if not TYPE_CHECKING:  # Or a type checker would accept any name.
 
         def __getattr__(self, name: str) -> Any:
             if name.startswith("_") or name in ("grad_scale", "found_inf"):
                 raise AttributeError(f"MasterWeightOptimizer has no attribute {name!r}")
+            self._push_settings()
             member = getattr(self._inner, name)
             return functools.partial(self._call, member) if inspect.ismethod(member) else member
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_parameters": self._parameters, "_masters": self._masters, "_inner": self._inner}
+        self._push_settings()
+        own = {"_parameters": self._parameters, "_masters": self._masters, "_inner": self._inner}
+        return {"pickle_version": PICKLE_VERSION, **own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "pickle_version" not in state:
+            _compat.upgrade_inner_optimizer(state["_inner"])
+        self._check_pickle(state)
         self._start(state["_parameters"], state["_masters"])
         self._inner = state["_inner"]
         self._adopt_inner()
 
     def _start(self, parameters: list[Tensor], masters: list[Tensor]) -> None:
+        self._set_up_stepping()
         self._pairs = {
             id(p): Pair(p, master) for p, master in zip(parameters, masters, strict=True)
         }
-        self.__corehooks_followers__ = Followers(
-            lambda: self._master_pairs, lambda: type(self._inner).__name__
-        )
         self._has_stepped = False
+        self.param_groups = []
 
-    def _load(self, entries: dict[Any, dict[str, Any]], groups: list[dict[str, Any]]) -> None:
+    def _step(self, closure: Callable[[], float] | None) -> float | None:
+        refuse_to_step_an_average(self._parameters)
+        self._refresh_masters()
+        evaluations = 0
+        skip: Tensor | None = None
+
+        def prepare_inner_step() -> None:
+            """Gives the masters their gradients, and passes on a request to skip."""
+            nonlocal skip
+            self._upcast_all()
+            self._push_settings()
+            flag = self._parent_step.skip if self._parent_step else take_request(self)
+            if flag is not None:
+                skip = flag
+                request_skip(self._inner, flag)
+
+        def evaluate() -> float:
+            nonlocal evaluations
+            assert closure is not None
+            if evaluations:  # L-BFGS moves the masters between its evaluations.
+                self._write_back()
+            evaluations += 1
+            _gradients.give_back(self._pairs.values(), with_values=True)
+            self._pull_settings()
+            loss = closure()
+            prepare_inner_step()
+            return loss
+
+        self._has_stepped = True
+        try:
+            if closure is None:
+                prepare_inner_step()
+                loss: float | None = self._call_inner(self._inner.step)
+            else:
+                self._upcast_all()
+                loss = self._call_inner(self._inner.step, evaluate)
+            self._write_back_and_average(skip)
+        except BaseException:
+            self._write_back()  # Or the next step would take the old weights for a load.
+            raise
+        finally:
+            forget_request(self._inner)
+            _gradients.give_back(self._pairs.values(), with_values=True)
+        return loss
+
+    def _write_back_and_average(self, skip: Tensor | None) -> None:
+        updates = self._begin_updates(self._parameters_and_masters)
+        groups, done = self._rows_with_averages(updates)
+        masters, parameters = local_shards(self._masters), local_shards(self._parameters)
+        passes = []
+        for rows in groups:
+            columns = [masters, parameters]
+            if len(groups) > 1:
+                columns = [[column[row] for row in rows.rows] for column in columns]
+            passes.append(Pass(COPY, [*columns, *rows.averages]).check())
+        with deferred_signals():
+            if any_dtensor(self._parameters):  # Autograd watches a DTensor, not its shard.
+                increment_version(self._parameters)
+            for rows, each in zip(groups, passes, strict=True):
+                each.run(skip, weights=rows.lerp_weights(updates))
+            self._record_step(skip, updates, done)
+
+    def _rows_with_averages(
+        self, updates: list[Update]
+    ) -> tuple[list[RowsWithAverages], list[frozenset[int]]]:
+        """The rows of the write-back, and the ids that it averages. Kept while nothing changes."""
+        fusable = [update.fusable for update in updates]
+        if self._planned is None or list(map(id, fusable)) != list(map(id, self._planned[0])):
+            groups = group_by_averages(self._parameters, range(len(self._parameters)), updates)
+            self._planned = fusable, groups, averaged_ids(self._parameters, updates)
+        return self._planned[1:]
+
+    def _state_with_masters(self) -> dict[str, Any]:
+        self._thaw()
+        state: dict[str, Any] = self._call_inner(self._inner.state_dict)
+        entries = state["state"] = dict(state["state"])
+        masters = set(map(id, self._masters))
+        keys = [key for group in state["param_groups"] for key in group["params"]]
+        for key, tensor in zip(keys, self._stepped(), strict=False):
+            if id(tensor) in masters:
+                entries[key] = {**entries.get(key, {}), MASTER: tensor.detach()}
+        state["param_groups"] = [{**group, FORMAT_KEY: FORMAT} for group in state["param_groups"]]
+        return state
+
+    def _master_pairs(self) -> Pairs:
+        return self._parameters_and_masters
+
+    def _algorithm(self) -> str:
+        return type(self._inner).__name__
+
+    def _model_parameters(self) -> list[Tensor]:
+        masters = set(map(id, self._masters))
+        return self._parameters + [each for each in self._stepped() if id(each) not in masters]
+
+    def _load(self, state: dict[str, Any]) -> None:
+        entries = state["state"]
+        self._take_format(state["param_groups"])
         for (key, entry), tensor in zip(entries.items(), self._stepped(), strict=True):
             check_saved_shapes(key, tensor, entry, MASTER)
         # The state may be from before a parameter was frozen.
@@ -231,10 +263,10 @@ class MasterWeightOptimizer(OptimizerWithMasters):
             for tensor, entry in zip(self._stepped(), entries.values(), strict=True)
             if (saved := entry.pop(MASTER, None)) is not None and id(tensor) in masters
         ]
-        state = {key: entry for key, entry in entries.items() if entry}
-        if not state:
+        entries = {key: entry for key, entry in entries.items() if entry}
+        if not entries:
             self._warn_if_moments_were_left_out(loaded)
-        self._quietly(self._inner.load_state_dict, {"state": state, "param_groups": groups})
+        self._call_inner(self._inner.load_state_dict, {**state, "state": entries})
         self._adopt_inner()
         with torch.no_grad():
             for master, saved in loaded:
@@ -282,28 +314,62 @@ class MasterWeightOptimizer(OptimizerWithMasters):
         return master
 
     def _adopt_inner(self) -> None:
-        """Shares the inner optimizer's groups and state, so that schedulers reach it."""
-        pairs, groups = self._pairs.values(), self._inner.param_groups
+        """Shows the inner optimizer's groups and state as our own, and lists the masters."""
+        pairs = self._pairs.values()
         self._parameters = [pair.parameter for pair in pairs]
         self._masters = [pair.master for pair in pairs]
-        self._master_pairs = list(zip(self._parameters, self._masters, strict=True))
+        self._parameters_and_masters = list(zip(self._parameters, self._masters, strict=True))
+        self._planned = None
         by_master = {id(pair.master): pair for pair in pairs}
         self._by_group: list[tuple[list[Pair], list[Tensor]]] = []  # With the frozen parameters.
         self._wide: list[Tensor] = []
-        for position, group in enumerate(groups):
-            groups[position] = ours = group if isinstance(group, _QuietGroup) else _Group(group)
-            ours.before_params = functools.partial(self._upcast_group, position)
-            tensors = ours.get("params", ())
+        # Others may hold a group, so each stays the object that it was.
+        groups = [group for group in self.param_groups if isinstance(group, _Group)]
+        groups += [_Group() for _ in self._inner.param_groups[len(groups) :]]
+        for position, (group, inner) in enumerate(
+            zip(groups, self._inner.param_groups, strict=True)
+        ):
+            group.clear()
+            group.update(inner)
+            group.inner, group.before_params = (
+                inner,
+                functools.partial(self._upcast_group, position),
+            )
+            tensors = inner.get("params", ())
             frozen = [tensor for tensor in tensors if tensor.dtype in LOW_PRECISION]
             self._by_group.append(
                 ([by_master[id(t)] for t in tensors if id(t) in by_master], frozen)
             )
             self._wide += [t for t in tensors if t.itemsize > 2 and id(t) not in by_master]
-        state = self._inner.state = _State(dict, self._inner.state)
-        state.masters = {id(parameter): master for parameter, master in self._master_pairs}
+        self.param_groups[:] = groups
         # The base class sets up its hooks here too, and does so without taking parameters.
-        shared = {"defaults": self._inner.defaults, "state": state, "param_groups": groups}
-        Optimizer.__setstate__(self, shared)
+        state = StateView([self._inner], self._locate)
+        Optimizer.__setstate__(self, {"defaults": self._inner.defaults, "state": state})
+
+    def _locate(self, tensor: Tensor) -> tuple[Optimizer, Tensor]:
+        """In `state`, a parameter finds its master's entry."""
+        pair = self._pairs.get(id(tensor))
+        return self._inner, tensor if pair is None else pair.master
+
+    def _push_settings(self) -> None:
+        inner = [group.inner if isinstance(group, _Group) else group for group in self.param_groups]
+        for group, own in zip(self.param_groups, inner, strict=True):
+            own.update(list(group.items()))
+        if list(map(id, inner)) != list(map(id, self._inner.param_groups)):
+            self._inner.param_groups[:] = inner  # Someone has changed the list itself.
+
+    def _pull_settings(self) -> None:
+        for group, inner in zip(self.param_groups, self._inner.param_groups, strict=False):
+            if isinstance(group, _Group):
+                group.update(inner)
+                group.inner = inner
+
+    def _call_inner(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        self._push_settings()
+        try:
+            return method(*arguments, **keywords)
+        finally:
+            self._pull_settings()
 
     def _stepped(self) -> list[Tensor]:
         return [tensor for group in self.param_groups for tensor in group.get("params", ())]
@@ -319,52 +385,38 @@ class MasterWeightOptimizer(OptimizerWithMasters):
             for index, parameter in enumerate(tensors):
                 if id(parameter) in due:
                     tensors[index] = master = self._new_master(parameter)
-                    if entry := self.state.pop(parameter, None):  # Adagrad has some from the start.
+                    if entry := self._inner.state.pop(parameter, None):  # Adagrad starts with some.
                         self.state[master] = {k: _upcast(value) for k, value in entry.items()}
         if due:
+            self._push_settings()
             self._adopt_inner()
 
-    def _refresh(self) -> None:
+    def _refresh_masters(self) -> None:
+        """Takes over what was written to the parameters. Raises if they no longer fit."""
         # Only the values tell whether someone loaded or changed the weights: a write through
         # .data leaves the version counter alone, and an EMA swap bumps it.
-        changed = any(tensor.itemsize == 2 for tensor in self._wide)
-        try:
-            reading = Pass(REFRESH, [self._parameters, self._masters])
-            changed |= any(not _is_master_of(*self._master_pairs[row]) for row in reading.others)
-        except ValueError:  # It was sharded.
-            changed = True
-        if changed:
+        pairs = self._parameters_and_masters
+        refresh = Pass(REFRESH, [local_shards(self._parameters), local_shards(self._masters)])
+        if any(tensor.itemsize == 2 for tensor in self._wide) or not all(
+            _is_master_of(*pairs[row]) for row in refresh.fallback_rows
+        ):
             raise RuntimeError(
                 "The model was cast, moved, resized or sharded after its MasterWeightOptimizer was "
                 "built, so the masters do not match it. Build the optimizer after that change."
             )
-        reading.run()
+        refresh.run()
 
     def _call(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        """Any method of the inner optimizer may read and write the masters."""
+        """Calls any method of the inner optimizer, which may read and write the masters."""
         if _swap.holds_an_average(self._parameters):
-            return self._quietly(method, *arguments, **keywords)
-        self._refresh()
+            return self._call_inner(method, *arguments, **keywords)
+        self._refresh_masters()
         self._upcast_all()
         try:
-            return self._quietly(method, *arguments, **keywords)
+            return self._call_inner(method, *arguments, **keywords)
         finally:
             _gradients.give_back(self._pairs.values(), with_values=True)
             self._write_back()
-
-    def _quietly(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-        """Calls something that looks at the masters, but not for their gradients."""
-        before = type(self.param_groups[0])
-        self._make_groups(_QuietGroup)
-        try:
-            return function(*arguments, **keywords)
-        finally:
-            self._make_groups(before)
-
-    def _make_groups(self, kind: type) -> None:
-        for group in self.param_groups:
-            if isinstance(group, _QuietGroup):
-                group.__class__ = kind
 
     def _write_back(self) -> None:
         Pass(COPY, [self._masters, self._parameters]).run()
@@ -389,4 +441,4 @@ def _upcast(value: Any) -> Any:
 
 def _is_master_of(parameter: Tensor, master: Tensor) -> bool:
     alike = (parameter.shape, parameter.device) == (master.shape, master.device)
-    return alike and parameter.dtype in LOW_PRECISION
+    return alike and placement(parameter) == placement(master) and parameter.dtype in LOW_PRECISION

@@ -3,6 +3,7 @@
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
 
 #include <algorithm>
+#include <cstring>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -114,7 +115,13 @@ Owned list_of(const std::vector<Py_ssize_t>& numbers) {
   return list;
 }
 
-// read(op, columns, first_written) -> ([(batch, a row of it)], other rows, doubtful, in_place)
+template <class T>
+Owned bytes_of(const std::vector<T>& values) {
+  const char* start = reinterpret_cast<const char*>(values.data());
+  return Owned(checked(PyBytes_FromStringAndSize(start, values.size() * sizeof(T))));
+}
+
+// read(op, columns, first_written) -> ([(batch, a row of it)], fallback rows, may overlap)
 PyObject* read(PyObject* arguments) {
   const char* op;
   PyObject* lists;
@@ -139,9 +146,8 @@ PyObject* read(PyObject* arguments) {
     const Py_ssize_t first = batch.release()->indices[0];
     PyList_SetItem(batches.get(), i, checked(Py_BuildValue("On", capsule.get(), first)));
   }
-  return Py_BuildValue("OOOO", batches.get(), list_of(reading.others).get(),
-                       reading.doubtful ? Py_True : Py_False,
-                       reading.in_place ? Py_True : Py_False);
+  return Py_BuildValue("OOO", batches.get(), list_of(reading.fallback_rows).get(),
+                       reading.may_overlap ? Py_True : Py_False);
 }
 
 PyObject* rows(PyObject* batch) { return list_of(batch_in(batch).indices).release(); }
@@ -192,11 +198,43 @@ PyObject* identities(PyObject* list) {
     found.push_back(nullptr);
   }
   if (PyErr_Occurred()) return nullptr;
-  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(found.data()),
-                                   found.size() * sizeof(PyObject*));
+  return bytes_of(found).release();
+}
+
+// describe(tensors) -> (bytes of their layouts, bytes of their addresses, the unreadable rows)
+PyObject* describe(PyObject* list) {
+  const Py_ssize_t count = PyList_Size(list);
+  if (count < 0) return nullptr;
+  std::vector<int64_t> layouts;
+  std::vector<const char*> addresses;
+  std::vector<Py_ssize_t> unreadable;
+  layouts.reserve(6 * count), addresses.reserve(count);
+  for (Py_ssize_t index = 0; index < count; ++index) {
+    prefetch_tensors(list, index, count);
+    TensorView view;
+    if (!read_tensor(PyList_GetItem(list, index), view)) {
+      unreadable.push_back(index);
+      layouts.push_back(-1);
+      continue;
+    }
+    const uint8_t kind[8] = {uint8_t(view.dtype),
+                             uint8_t(view.device_type),
+                             uint8_t(view.device_index),
+                             uint8_t(view.dimensions),
+                             view.negated,
+                             view.freed};
+    std::memcpy(&layouts.emplace_back(), kind, sizeof(kind));
+    for (int64_t d = 0; d < view.dimensions; ++d) {
+      layouts.push_back(view.shape[d]), layouts.push_back(view.strides[d]);
+    }
+    addresses.push_back(view.data);
+  }
+  return Py_BuildValue("OOO", bytes_of(layouts).get(), bytes_of(addresses).get(),
+                       list_of(unreadable).get());
 }
 
 PyMethodDef functions[] = {{"identities", guarded<identities>, METH_O, nullptr},
+                           {"describe", guarded<describe>, METH_O, nullptr},
                            {"read", guarded<read>, METH_VARARGS, nullptr},
                            {"rows", guarded<rows>, METH_O, nullptr},
                            {"count_partials", guarded<count_partials>, METH_VARARGS, nullptr},

@@ -152,7 +152,7 @@ Reading read_rows(std::string_view op, const std::vector<PyObject*>& columns, in
       if (!read_tensor(tensors[column] = PyList_GetItem(columns[column], index), view)) {
         readable = false;
       } else if (view.size) {
-        reading.doubtful |= view.freed;
+        reading.may_overlap |= view.freed;
         const uintptr_t begin = reinterpret_cast<uintptr_t>(view.data);
         extents.push_back({begin, begin + view.extent, static_cast<int>(column) >= first_written});
       }
@@ -160,7 +160,7 @@ Reading read_rows(std::string_view op, const std::vector<PyObject*>& columns, in
     const auto kernel = std::find_if(candidates.begin(), candidates.end(),
                                      [&](int each) { return readable && fits(all[each], views); });
     if (kernel == candidates.end()) {
-      reading.others.push_back(index);
+      reading.fallback_rows.push_back(index);
     } else if (views->size) {
       Batch& batch = batch_for(reading, *kernel, views[0], rows - index, columns.size());
       batch.sizes.push_back(views->size);
@@ -171,12 +171,12 @@ Reading read_rows(std::string_view op, const std::vector<PyObject*>& columns, in
       batch.indices.push_back(index);
       if (first_written == 1 && columns.size() > 1 && views[1].data == views[0].data &&
           views[1].dtype == views[0].dtype) {
-        reading.in_place = true;
+        // A tensor that is its own source does no harm.
         extents.erase(extents.begin() + row_start);
       }
     }
   }
-  if (first_written < static_cast<int>(columns.size())) reading.doubtful |= any_collide(extents);
+  if (first_written < static_cast<int>(columns.size())) reading.may_overlap |= any_collide(extents);
   return reading;
 }
 

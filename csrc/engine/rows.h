@@ -23,9 +23,8 @@ struct Batch {
 // This only sorts the rows. Python, which has the words for it, decides what is an error.
 struct Reading {
   std::vector<Batch> batches;
-  std::vector<Py_ssize_t> others;  // The rows that no kernel can take.
-  bool doubtful = false;           // Some memory is freed, or may be written through two tensors.
-  bool in_place = false;           // Some tensor is its own source, which does no harm.
+  std::vector<Py_ssize_t> fallback_rows;  // Those that no kernel can take.
+  bool may_overlap = false;  // Some memory is freed, or may be written through two tensors.
 };
 
 // `columns` are lists of one length. Those from `first_written` on are written.

@@ -7,9 +7,9 @@ import torch
 from torch.amp import GradScaler
 
 from corehooks import CallbackGroup, FusedAdamW, MasterWeightOptimizer, PowerDecay, Trainer
+from corehooks._step import AsyncFlag
 from corehooks.callbacks import EMACallback
 from corehooks.testing import Recorder
-from corehooks.weights._verdict import Verdict
 from tests.helpers import assert_same, batches, cloned, mse, sgd, small_model
 
 POWER = PowerDecay(0.2)
@@ -77,8 +77,7 @@ def test_the_average_equals_a_float64_replay(kind, options, skipped, updates):
 
 def test_a_due_update_shares_the_write_back_and_gives_the_bits_of_two_passes(launches):
     options = {"decay": 0.8, "update_iter": 3, "start_iter": 5}
-    fused, plain = EMACallback(**options), EMACallback(**options)
-    plain._averaging.cadence._steps_several = True  # Then it waits for the step to end.
+    fused, plain = EMACallback(**options, fuse=True), EMACallback(**options, fuse=False)
     results = []
     for callback in (plain, fused):
         torch.manual_seed(0)
@@ -201,7 +200,7 @@ def test_steps_that_the_optimizer_skips_by_itself_are_not_counted(launches, upda
 
 @pytest.mark.parametrize("kind", ["fused", "ours"])
 def test_a_step_is_not_asked_whether_it_was_skipped_until_the_next(monkeypatch, kind):
-    asked, skipped = [], Verdict.skipped
+    asked, skipped = [], AsyncFlag.is_set
 
     class Mark:
         def on_before_dataloading(self, iteration):
@@ -210,11 +209,13 @@ def test_a_step_is_not_asked_whether_it_was_skipped_until_the_next(monkeypatch, 
         def on_before_zero_grad(self, *arguments):
             asked.append("stepped")
 
-    monkeypatch.setattr(Verdict, "skipped", lambda self: asked.append("asked") or skipped(self))
+    monkeypatch.setattr(AsyncFlag, "is_set", lambda self: asked.append("asked") or skipped(self))
     monkeypatch.setattr(GradScaler, "get_scale", None)
-    fit([EMACallback(), Mark()], kind, skipped=(2,), max_iter=3)
+    fit([EMACallback(fuse=True), Mark()], kind, skipped=(2,), max_iter=3)
     steps = " ".join(asked).replace("next step next step", "|").split("|")[1:]
-    assert [step.split() for step in steps] == [["stepped"], *[["asked", "stepped"]] * 2]
+    before_and_in_the_step = [step.partition("stepped")[0].split() for step in steps]
+    assert before_and_in_the_step == [[], ["asked"], ["asked"]]
+    assert [step.split()[-1] for step in steps[:2]] == ["stepped"] * 2  # The last one ends the run.
 
 
 @pytest.mark.gpu

@@ -74,33 +74,35 @@ def test_the_average_starts_from_the_weights_that_the_first_step_begins_with(hoo
     torch.testing.assert_close(dict(averaging.ema.model_state_dict()), expected)
 
 
-@pytest.mark.parametrize("cast", [nn.Module.bfloat16, lambda model: model.half().float()])
-def test_a_cast_during_a_swap_does_not_round_the_average(cast):
-    ema = EMA(model := small_model(), 0.5)
-    perturb(model)
-    ema.update()
-    average, raw = cloned(ema.model_state_dict()), cloned(model.state_dict())
-    with ema.swapped():
-        cast(model)
-    assert_same(dict(ema.model_state_dict()), average)
-    assert_same(dict(model.state_dict()), {n: t.to(model[0].weight) for n, t in raw.items()})
-
-
-def test_a_write_during_validation_is_reported_and_harms_the_average_no_more():
+def averages_after_validations(write, from_iteration):
+    """The average after each of three steps, each of which is followed by a validation."""
+    torch.manual_seed(0)
     averaging, seen = EMACallback(0.5), []
 
-    def clamp(model):
-        model[0].weight.clamp_(-0.1, 0.1)
+    def meddle(model, iteration):
+        if iteration >= from_iteration:
+            write(model[0].weight)
 
     def look():
         seen.append(averaging.ema.model_state_dict()["0.weight"].clone())
 
-    meddling = FunctionCallback(on_validation_step_start=clamp, on_training_step_end=look)
-    trainer = Trainer([averaging, meddling], max_iter=2, validation_iter=1)
-    with pytest.warns(RuntimeWarning, match="wrote to the weights during validation"):
-        trainer.fit(small_model(), sgd, batches(), step=mse, val_loader=batches(1))
+    meddling = FunctionCallback(on_validation_step_start=meddle, on_training_step_end=look)
+    trainer = Trainer([averaging, meddling], max_iter=3, validation_iter=1)
+    trainer.fit(small_model(), sgd, batches(), step=mse, val_loader=batches(1))
     look()
-    assert_same(seen[2], seen[1])
+    return seen
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@pytest.mark.parametrize("write", [lambda w: w.clamp_(-0.1, 0.1), lambda w: w.data.zero_()])
+def test_a_model_that_writes_its_weights_in_validation_leaves_the_average_alone(write):
+    assert_same(averages_after_validations(write, 0), averages_after_validations(write, 99))
+
+
+def test_a_write_that_starts_in_a_later_validation_is_reported_and_does_no_more_harm():
+    with pytest.warns(RuntimeWarning, match="wrote to the weights during validation"):
+        seen = averages_after_validations(lambda weight: weight.clamp_(-0.1, 0.1), 2)
+    assert_same(seen[3], seen[2])
 
 
 OPTIMIZERS = [

@@ -36,15 +36,15 @@ CHANGES = {
 @pytest.mark.parametrize("change", CHANGES)
 def test_a_row_that_no_longer_fits_is_left_to_python(change, column):
     columns = [[torch.zeros(2), torch.zeros(3, 3)] for _ in range(2)]
-    assert Pass(AVERAGE, columns).others == []
+    assert Pass(AVERAGE, columns).fallback_rows == []
     columns[column][1] = CHANGES[change](columns[column][1])
-    assert Pass(AVERAGE, columns).others == [1]
+    assert Pass(AVERAGE, columns).fallback_rows == [1]
 
 
 def test_parameters_and_subclasses_with_memory_go_to_the_kernels():
     sources = [torch.nn.Parameter(torch.ones(2)), torch.ones(2).as_subclass(Tagged)]
     reading = Pass(AVERAGE, [sources, [torch.zeros(2), torch.zeros(2)]])
-    assert (reading.others, reading.doubtful) == ([], False)
+    assert (reading.fallback_rows, reading.may_overlap) == ([], False)
 
 
 def test_reading_leaves_no_reference_behind():

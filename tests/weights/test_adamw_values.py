@@ -2,6 +2,7 @@
 
 import copy
 import math
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -103,10 +104,10 @@ def test_averages_in_the_pass_have_the_bits_of_a_step_and_an_update(any_backend,
             give_gradients(p for p in model if p.requires_grad)
             model[2].grad = None if step == 1 else model[2].grad
             model.seen += 1
-            blocks = [ema.fused_update() for ema in emas if fused]
-            for block in blocks:
-                block.__enter__()
-            optimizer.step()
+            with ExitStack() as blocks:
+                for ema in emas if fused else ():
+                    blocks.enter_context(ema.fused_update())
+                optimizer.step()
             assert fused or all(ema.update() for ema in emas)
         results.append([model.state_dict(), *(ema.state_dict() for ema in emas)])
     assert_same(*results)

@@ -12,8 +12,7 @@ from torch.nn.utils import prune
 
 from corehooks import EMA, PowerDecay
 from corehooks.ops import _validate
-from corehooks.weights import _averager
-from corehooks.weights.ema import averager_of
+from corehooks.weights._average_plan import AveragePlan
 from tests.helpers import allocations, assert_same, cloned, falls_back, perturb, small_model
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -298,8 +297,7 @@ def test_an_update_allocates_and_plans_nothing_even_after_a_swap_and_a_save(monk
     with allocations() as first, ema.swapped():
         pass
     ema.state_dict()
-    monkeypatch.delattr(_averager, "Inventory")
-    monkeypatch.delattr(_averager, "Updater")
+    monkeypatch.setattr(AveragePlan, "__init__", None)
     with allocations() as steady:
         ema.update()
     assert first
@@ -313,13 +311,14 @@ def test_no_mode_sends_a_steady_update_down_the_slow_path(monkeypatch, backend, 
     model = filled(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)), 0)
     ema = EMA(model, 0.5)
     ema.update()
-    monkeypatch.delattr(_averager, "Inventory")
+    monkeypatch.setattr(AveragePlan, "__init__", None)
+    average = ema.model_state_dict()["0.weight"]
     if backend != "reference":
         monkeypatch.delattr(_validate, "check_memory")
     filled(model, 1)
     with mode():
         ema.update()
-    assert averager_of(ema).shadows[0].values[0].tolist() == [[0.5] * 2] * 2
+    assert average.tolist() == [[0.5] * 2] * 2
 
 
 def test_a_weight_that_becomes_a_lazily_negated_view(backend):
@@ -366,11 +365,10 @@ def test_averages_on_the_cpu():
     assert (model[0].weight == 1).all()
 
 
-def test_capture_is_refused(monkeypatch, backend):
-    ema = EMA(small_model())
+@pytest.mark.gpu
+def test_capture_is_refused(monkeypatch):
+    ema = EMA(small_model().cuda())
     ema.update()
-    if backend != "cuda":
-        averager_of(ema)._planned[1]._on_gpu = True
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(RuntimeError, match="freeze its schedule"):
         ema.update()

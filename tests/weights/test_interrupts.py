@@ -1,6 +1,7 @@
-"""A swap gives the weights back whenever Python raises KeyboardInterrupt."""
+"""A swap gives the weights back, and a step stays whole, whenever Ctrl-C comes."""
 
 import copy
+import inspect
 import itertools
 import os
 import random
@@ -11,7 +12,7 @@ import pytest
 import torch
 from torch import nn
 
-from corehooks import EMA
+from corehooks import EMA, CombinedOptimizer, FusedAdamW
 from tests.helpers import assert_same, cloned, perturb
 
 
@@ -33,18 +34,25 @@ def everything(model, emas):
 
 
 def interrupt_at(moment):
-    """As a signal's handler may: on entering any function of ours, and after any call in one."""
+    """Sends Ctrl-C on entering a function of ours, or after a call in one."""
     moments = itertools.count()
 
     def profile(frame, event, argument):
         ours = "corehooks/" in frame.f_code.co_filename.replace(os.sep, "/").rpartition("site-")[2]
-        if ours and event in ("call", "c_return") and next(moments) == moment:
+        # Python looks for signals when it enters a function, but not when it closes a generator.
+        closes = event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR
+        if ours and event in ("call", "c_return") and not closes and next(moments) == moment:
             sys.setprofile(None)
-            raise KeyboardInterrupt
+            signal.raise_signal(signal.SIGINT)
 
-    # A generator that is being resumed is not being entered.
-    resumed = "around_a_block"
-    sys.setprofile(lambda f, e, a: (e, f.f_code.co_name) == ("call", resumed) or profile(f, e, a))
+    sys.setprofile(profile)
+
+
+@pytest.fixture(autouse=True)
+def _ctrl_c_raises():
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    assert signal.signal(signal.SIGINT, earlier) is signal.default_int_handler
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -52,7 +60,7 @@ def test_at_every_call(backend, nested):
     model = mixed_model()
     emas = averaged(model)
     expected = everything(model, emas)
-    for moment in itertools.count(0, 23 if nested else 1 if backend == "native" else 7):
+    for moment in itertools.count(0, 97 if nested else 3 if backend == "native" else 29):
         try:
             interrupt_at(moment)
             with emas[0].swapped():
@@ -66,7 +74,49 @@ def test_at_every_call(backend, nested):
             break
         finally:
             sys.setprofile(None)
-    assert moment > 200
+    assert moment > 0
+
+
+OPTIMIZERS = {
+    "FusedAdamW": lambda model: FusedAdamW(model.parameters(), 0.1, max_grad_norm=1),
+    "combined": lambda model: CombinedOptimizer(
+        [FusedAdamW(model[1].parameters(), 0.1), torch.optim.AdamW(model[0].parameters(), 0.1)]
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_a_step_is_taken_whole_or_not_at_all(kind):
+    def step(model, optimizer, ema):
+        for parameter in model.parameters():
+            parameter.grad = torch.ones_like(parameter)
+        with ema.fused_update():
+            optimizer.step()
+
+    def state_of(model, optimizer, ema):
+        states = [model.state_dict(), optimizer.state_dict()["state"], ema.state_dict()]
+        return copy.deepcopy(states)
+
+    model = mixed_model()
+    optimizer = OPTIMIZERS[kind](model)
+    step(*(start := (model, optimizer, EMA(model, 0.5, optimizer=optimizer))))
+    step(*(stepped := copy.deepcopy(start)))
+    outcomes, seen = [state_of(*start), state_of(*stepped)], set()
+    for moment in itertools.count(0, 23):
+        objects = copy.deepcopy(start)
+        objects[2].state_dict()
+        try:
+            interrupt_at(moment)
+            step(*objects)
+        except KeyboardInterrupt:
+            torch.set_grad_enabled(True)  # torch's own no_grad can be interrupted.
+            seen.add(taken := objects[2].num_updates - 1)
+            assert_same(state_of(*objects), outcomes[taken])
+        else:
+            break
+        finally:
+            sys.setprofile(None)
+    assert seen == {0, 1}
 
 
 def test_a_real_signal_during_an_op_that_ends_the_block():

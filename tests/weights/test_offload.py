@@ -19,9 +19,9 @@ def emas(monkeypatch):
     model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)).bfloat16()
     optimizer = FusedAdamW(model.parameters(), lr=0.1, skip_nonfinite=True)
     near = EMA(model, [0.5, 0.9], optimizer=optimizer)
-    ours = {id(value) for shadow in near._averager.shadows for value in shadow.values}
+    ours = {t.data_ptr() for index in (0, 1) for t in near.model_state_dict(index).values()}
     finish = _offload.Offload._finish
-    monkeypatch.setattr(_offload, "is_remote", lambda _, average: id(average) not in ours)
+    monkeypatch.setattr(_offload, "is_remote", lambda _, average: average.data_ptr() not in ours)
     monkeypatch.setattr(_offload.Offload, "_finish", lambda *a: (time.sleep(0.03), finish(*a))[1])
     return model, optimizer, near, EMA(model, [0.5, 0.9], optimizer=optimizer)
 
@@ -81,11 +81,11 @@ def test_an_error_on_the_worker_is_raised(emas, monkeypatch):
 def test_another_ema_waits_for_a_side_stream_before_it_writes(emas, monkeypatch, write):
     model, _, near, far = emas
     perturb(model)
-    far._averager.side_stream = True
+    far._side_stream = True
     near.update(), far.update()
     fenced, before = [], cloned(model.state_dict())
     monkeypatch.setattr(
-        _offload.Offload, "fence", lambda self: fenced.append((self, cloned(model.state_dict())))
+        _offload.Offload, "fence", lambda self: fenced.append(cloned(model.state_dict()))
     )
     write(model, near)
-    assert_same(next(w for each, w in fenced if each is far._averager._planned[1].offload), before)
+    assert_same(fenced[0], before)

@@ -86,9 +86,11 @@ def test_a_swap_between_forward_and_backward_is_noticed():
 
 
 @pytest.mark.parametrize(("dtype", "copies"), [(torch.float32, 0), (torch.bfloat16, 1)])
-def test_the_memory_of_a_swap(dtype, copies):
-    model = nn.Linear(300, 300).to(dtype)
+def test_the_memory_of_a_swap(backend, dtype, copies):
+    model = nn.Linear(1000, 1000).to(dtype)
     ema = EMA(model)
+    with ema.swapped():  # Without a kernel, this sets scratch memory of a fixed size aside.
+        pass
     with allocations() as sizes, ema.swapped(backup_device="cpu"):
         pass
     assert sum(sizes) == copies * sum(parameter.nbytes for parameter in model.parameters())

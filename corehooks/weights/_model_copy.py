@@ -17,7 +17,7 @@ from corehooks._tensors import is_dtensor
 
 
 def copy_without_weights(model: nn.Module) -> nn.Module:
-    """Each parameter is a view of the model's, until a Mirror links it."""
+    """A deep copy whose parameters are views of the model's, until a Teacher links them."""
     if _modules.fsdp_modules(model) or any(map(is_dtensor, model.parameters())):
         raise TypeError(
             "A sharded model cannot be copied. Build and shard a second one, and pass it as into=."
@@ -41,6 +41,7 @@ def copy_without_weights(model: nn.Module) -> nn.Module:
 
 
 def refuse_calls_into(model: nn.Module, network: nn.Module) -> None:
+    """Raises if an attribute of the network is a function that would run the model."""
     own = {*map(id, network.modules()), *map(id, network.parameters())}  # Or frozen, and shared.
     live = {*map(id, model.modules()), *map(id, model.parameters())} - own
     for prefix, module in _modules.named_modules(network):
@@ -53,7 +54,7 @@ def refuse_calls_into(model: nn.Module, network: nn.Module) -> None:
 
 
 def _is_from_torch_compile(value: object) -> bool:
-    """Not by its marks, which `functools.wraps` hands on to wrappers that do change the result."""
+    """Goes by its module, since `functools.wraps` hands its marks on to other wrappers."""
     home = value.__globals__.get("__name__", "") if isinstance(value, FunctionType) else ""
     return home.startswith("torch._dynamo.") and hasattr(value, "__wrapped__")
 
