@@ -15,6 +15,7 @@ from corehooks import _checks, _modules
 from corehooks._loaders import length_of
 from corehooks._optimizers import followers_of, optimized_names
 from corehooks._stand_ins import ConstantSchedule, disabled_scaler
+from corehooks._step import check_can_skip
 from corehooks.bridges._pins import Keeping, Pins
 from corehooks.bridges._protocols import OwnsWeights
 from corehooks.bridges._saves import SaveTracker
@@ -23,6 +24,7 @@ from corehooks.core._contract import METRIC_HOOKS
 from corehooks.core.group import CallbackGroup, Callbacks
 from corehooks.core.hooks import M
 from corehooks.core.run import Requests, Run
+from corehooks.core.step import StepCheck
 
 _STATE_VERSION = 1
 STEP_HOOKS = (
@@ -31,6 +33,7 @@ STEP_HOOKS = (
 )
 FORWARD_HOOKS = ("on_before_forward", "on_after_forward")
 BACKWARD_HOOKS = ("on_before_backward", "on_after_backward")
+LOSS_HOOKS = (*BACKWARD_HOOKS, "on_check_step")
 LOADING_HOOKS = ("on_before_dataloading", "on_after_dataloading")
 OPTIMIZER_INIT_HOOKS = ("on_optimizer_init_start", "on_optimizer_init_end")
 VALIDATION_STEP_HOOKS = ("on_validation_step_start", "on_validation_step_end")
@@ -49,6 +52,7 @@ class Bridge(Generic[M]):
     _KEEPING: ClassVar[Keeping] = "copy"
     # A section that has begun, and whose end the trainer does not announce.
     _open_section: Section | None = None
+    _losses: tuple[torch.Tensor, ...] = ()  # Of this step's micro-batches, for `on_check_step`.
 
     def __init__(
         self,
@@ -146,6 +150,7 @@ class Bridge(Generic[M]):
         """Opens a run. Whatever is wrapped through the result is undone at its end."""
         self._session = session = ExitStack()
         self._epoch = self._open_section = None
+        self._losses = ()
         self._saves.reset()
         session.callback(self._group.run._drop_requests)
         session.enter_context(self._group)
@@ -177,7 +182,34 @@ class Bridge(Generic[M]):
         self._group.on_training_step_start(self._model, batch, iteration)
         self._group.on_training_step_batch_start(self._model, batch, iteration)
 
+    def _before_backward(self, loss: Any, iteration: int) -> None:
+        """`loss` is neither scaled nor divided."""
+        if self._group._has_listeners("on_check_step"):
+            self._losses = (*self._losses, loss.detach().float())
+        self._group.on_before_backward(self._model, loss, iteration)
+
+    def _checks_steps(self, optimizer: Any) -> bool:
+        """Whether to fire `on_check_step`. Raises if it is needed, and steps cannot be skipped."""
+        if not self._group._has_listeners("on_check_step"):
+            return False
+        try:
+            check_can_skip(optimizer)
+        except TypeError:
+            if self._may_skip():
+                raise
+            return False
+        return True
+
+    def _may_skip(self) -> bool:
+        """A `Recorder` has every hook, but only listens."""
+        kinds = (type(self._group[each.owner]) for each in self._group._listeners("on_check_step"))
+        return any(kind.__module__ != "corehooks.testing" for kind in kinds)
+
     def _before_step(self, optimizer: Any, scheduler: Any, scaler: Any, iteration: int) -> None:
+        losses, self._losses = self._losses, ()
+        if losses and self._checks_steps(optimizer):
+            step = StepCheck(optimizer, torch.stack(losses).mean(), scaler)
+            self._group.on_check_step(self._model, step, iteration)
         self._stepping = optimizer, scheduler or ConstantSchedule(optimizer)
         scaler = scaler or disabled_scaler()
         self._group.on_before_optimizer_step(self._model, *self._stepping, scaler, iteration)

@@ -88,7 +88,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         }
         self._configure(state.logging_steps, args.to_dict(), **settings)
         # Only now: a search makes a new accelerator for each trial, and DeepSpeed's engine is late.
-        if self._wants(*_base.BACKWARD_HOOKS):
+        if self._wants(*_base.LOSS_HOOKS):
             wrap(self._session, self._trainer.accelerator, "backward", self._backward)
         if self._trainer.is_deepspeed_enabled:
             wrap(self._session, self._trainer.deepspeed, "step", self._deepspeed_step)
@@ -100,6 +100,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         for leaf in filter(is_ours, leaf_optimizers(self._optimizer)):
             _warn_of_unused_settings(leaf, options, args)
             _warn_of_two_clips(leaf, args)
+        self._checks_steps(self._optimizer)
         self._start_training(iteration)
         self._follow_requests(self._iteration)
 
@@ -241,7 +242,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         return loss
 
     def _backward(self, backward: Callable[..., None], loss: Any, **kwargs: Any) -> None:
-        self._group.on_before_backward(self._model, self._undivided(loss), self._iteration)
+        self._before_backward(self._undivided(loss), self._iteration)
         self._open_section = "backward"
         backward(loss, **kwargs)
         self._close_section("backward", self._iteration)

@@ -22,7 +22,7 @@ from corehooks.core.run import Requests
 
 __all__ = ["OlmoBridge"]
 
-_MICRO_BATCH_HOOKS = (*_base.STEP_HOOKS, *_base.FORWARD_HOOKS, *_base.BACKWARD_HOOKS)
+_MICRO_BATCH_HOOKS = (*_base.STEP_HOOKS, *_base.FORWARD_HOOKS, *_base.LOSS_HOOKS)
 # OLMo-core's checkpointer has 1, and must find the step finished.
 _LOWEST_PRIORITY = 2
 
@@ -56,6 +56,11 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
         self._model = _modules.unwrap(module.model)
         self._warn_of(*_base.OPTIMIZER_INIT_HOOKS)
         if not isinstance(module, TransformerTrainModule):
+            if self._may_skip():
+                raise TypeError(
+                    f"on_check_step needs the loss, which a {type(module).__name__} does not "
+                    "show. Remove that hook, or use a TransformerTrainModule."
+                )
             self._warn_of(*_base.STEP_HOOKS[:2], *_base.FORWARD_HOOKS, *_base.BACKWARD_HOOKS)
 
     def state_dict(self) -> dict[str, Any]:
@@ -172,7 +177,7 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
             * batch["loss_div_factor"]
             / self._tokens(batch["labels"], output.loss)
         )
-        group.on_before_backward(self._model, loss, iteration)
+        self._before_backward(loss, iteration)
         self._micro_batch, self._open_section = (batch, {}, loss.detach()), "backward"
         return output
 

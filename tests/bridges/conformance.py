@@ -4,13 +4,14 @@ import copy
 import json
 import re
 import warnings
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from corehooks import FunctionCallback, PowerDecay, callbacks, read_weights
+from corehooks import CombinedOptimizer, FunctionCallback, FusedAdamW, PowerDecay, callbacks, read_weights
 from corehooks.core._contract import HOOKS
 from corehooks.testing import Recorder
 from tests.helpers import ROOT, assert_same, cloned, python
@@ -24,8 +25,8 @@ MICRO = (
     "training_step_batch_start before_forward after_forward before_backward after_backward "
 )
 STEP = (
-    f"({MICRO}training_step_batch_end )*{MICRO}before_optimizer_step before_zero_grad "
-    "training_step_batch_end training_step_end "
+    f"({MICRO}training_step_batch_end )*{MICRO}check_step before_optimizer_step "
+    "before_zero_grad training_step_batch_end training_step_end "
 )
 VALIDATION = "validation_start (validation_step_start validation_step_end )+validation_end "
 SAVE = "save_checkpoint_start save_checkpoint save_checkpoint_end "
@@ -85,6 +86,19 @@ print(sum(mse(model.net, batch).item() for batch in batches({count})) / {count})
     return float(python("-c", program).stdout)
 
 
+TORCH_ADAMW, FUSED_ADAMW = (partial(kind, lr=0.01) for kind in (torch.optim.AdamW, FusedAdamW))
+
+
+def muon_with(adamw, parameters, **options):
+    matrices, others = ([p for p in parameters if (p.ndim == 2) == is_2d] for is_2d in (True, False))
+    return CombinedOptimizer([torch.optim.Muon(matrices, lr=0.01), adamw(others)], **options)
+
+
+def logged(recorder, name):
+    rows = (call["metrics"] for call in recorder.arguments_of("on_log_metrics"))
+    return {row["iteration"]: row[name] for row in rows if name in row}
+
+
 def files_in(folder):
     files = (path for path in Path(folder).rglob("*") if path.is_file())
     return {path.relative_to(folder): path.read_bytes() for path in files}
@@ -105,7 +119,7 @@ def failing_at(step):
     return FunctionCallback(on_train_start=install)
 
 
-@pytest.mark.filterwarnings("ignore:.* cannot fire")
+@pytest.mark.filterwarnings("ignore:.* cannot fire", "ignore:.*TrainingArguments")
 class Conformance:
     """A host trains for STEPS with accumulation, over epochs that the window does not divide.
 
@@ -117,8 +131,8 @@ class Conformance:
     page: str
     micro_batches: list[int]  # In each step.
 
-    def launch(self, folder, members):
-        """Returns the model."""
+    def launch(self, folder, members, optimizer=None):
+        """Returns the model. `optimizer` makes one from a list of parameters."""
         raise NotImplementedError
 
     def true_loss(self, model, batch):
@@ -210,7 +224,9 @@ class Conformance:
         assert resumed["recorder"].arguments_of("on_train_start")[0]["iteration"] == 3
 
         missing = documented_as_missing(self.host)
-        assert {*broken["recorder"].hooks, *resumed["recorder"].hooks} == set(HOOKS) - missing
+        assert {*broken["recorder"].hooks, *resumed["recorder"].hooks} == (
+            set(HOOKS) - missing - {"on_log_media"}  # Nothing here records any.
+        )
         warned = re.findall(
             r"cannot fire (\w+), which callback '(\w+)'",
             str([str(w.message) for w in caught]).replace("\\'", "'"),
@@ -309,6 +325,84 @@ class Conformance:
         assert (resumed[1].best, resumed[1].iteration) == (1, 6)
         assert resumed[1].path == first[1].path or first[1].path is None  # Its save came late.
         assert_same(read_weights(resumed[1].path), read_weights(self.checkpoint(tmp_path, 6)))
+
+    def test_fused_adamw_trains_as_torchs_and_resumes_from_either(self, tmp_path):
+        def finish(name, first, second):
+            """Each clips, and the second goes on from the first one's third step."""
+            clips = {TORCH_ADAMW: [callbacks.GradClipCallback(0.5)]}
+            made = {FUSED_ADAMW: partial(FUSED_ADAMW, max_grad_norm=0.5), TORCH_ADAMW: TORCH_ADAMW}
+            if first is not None:
+                members = [*clips.get(first, ()), callbacks.EMACallback(DECAY), failing_at(4)]
+                with pytest.raises(ZeroDivisionError):
+                    self.launch(tmp_path / name, members, made[first])
+            ema, recorder = callbacks.EMACallback(DECAY), Recorder("on_log_metrics")
+            model = self.launch(tmp_path / name, [*clips.get(second, ()), ema, recorder], made[second])
+            norm = logged(recorder, "optim/grad_norm")[6]
+            return [dict(model.state_dict()), dict(ema.ema.model_state_dict()), norm]
+
+        theirs, ours = finish("a", None, TORCH_ADAMW), finish("b", None, FUSED_ADAMW)
+        torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-5)
+        assert_same(finish("c", FUSED_ADAMW, FUSED_ADAMW), ours)
+        switched = finish("d", TORCH_ADAMW, FUSED_ADAMW)
+        torch.testing.assert_close(switched, theirs, rtol=1e-5, atol=1e-5)
+
+    def test_a_combined_optimizer_is_scheduled_averaged_once_a_step_and_resumes(self, tmp_path):
+        combined = partial(muon_with, FUSED_ADAMW, max_grad_norm=0.5)
+        watcher, ema, resumed = Watcher(), *(callbacks.EMACallback(0.5) for _ in "ab")
+        model = self.launch(tmp_path / "a", [watcher, ema], combined)
+        assert ema.ema.num_updates == STEPS
+        for name, average in ema.ema.model_state_dict().items():
+            assert not torch.equal(watcher.after[STEPS][name], watcher.after[STEPS - 1][name])
+            expected = (watcher.validated[6][name] + watcher.after[STEPS][name]) / 2
+            torch.testing.assert_close(average, expected)
+        with pytest.raises(ZeroDivisionError):
+            self.launch(tmp_path / "b", [callbacks.EMACallback(0.5), failing_at(4)], combined)
+        assert_same(self.launch(tmp_path / "b", [resumed], combined).state_dict(), model.state_dict())
+        assert_same(resumed.state_dict(), ema.state_dict())
+
+    @pytest.mark.parametrize("optimizer", [TORCH_ADAMW, FUSED_ADAMW], ids=["torch's", "ours"])
+    def test_a_callback_skips_a_step(self, tmp_path, optimizer):
+        def check(step, iteration):
+            means.append(step.loss.item())
+            step.skip(torch.tensor(iteration == 2))
+
+        means, watcher, ema = [], Watcher(), callbacks.EMACallback(DECAY)
+        recorder = Recorder("on_before_backward", "on_log_metrics")
+        self.launch(tmp_path, [FunctionCallback(on_check_step=check), watcher, ema, recorder], optimizer)
+        assert_same(watcher.after[3], watcher.after[2])
+        assert not any(map(torch.equal, watcher.after[4].values(), watcher.after[3].values()))
+        assert ema.ema.num_updates == STEPS - 1
+        assert max(logged(recorder, "optim/skipped_steps").values()) == 1
+        losses = torch.stack([c["loss"] for c in recorder.arguments_of("on_before_backward")])
+        assert means == pytest.approx([part.mean().item() for part in losses.split(self.micro_batches)])
+
+    def test_samples_reach_the_loggers_and_the_clock_saves_and_stops(self, tmp_path, monkeypatch):
+        def sample(model):
+            seen.append(cloned(model.state_dict()))
+            return {"image": torch.rand(1, 3, 2, 2), "text": "a_b"}
+
+        def tick(iteration):
+            now[0] = 10.0 * iteration
+
+        now, seen, watcher, ema = [0.0], [], Watcher(), callbacks.EMACallback(DECAY)
+        monkeypatch.setattr("corehooks.callbacks.clock.monotonic", lambda: now[0])
+        members = [
+            *(watcher, ema, FunctionCallback(on_training_step_end=tick)),
+            callbacks.SamplingCallback(sample, 5),
+            callbacks.ClockCallback(save_every=15, stop_after=55),
+            callbacks.TensorBoardCallback(tmp_path / "board"),
+            FunctionCallback(on_train_start=lambda run: run.record_media("mine", "hello")),
+            recorder := Recorder("on_log_media", "on_save_checkpoint_success", "on_train_end"),
+        ]
+        self.launch(tmp_path / "run", members)
+        assert recorder.arguments_of("on_train_end")[0]["iteration"] == 5
+        saves = {call["iteration"] for call in recorder.arguments_of("on_save_checkpoint_success")}
+        assert saves - {0} == {2, 3, 5}
+        assert_same(seen, [watcher.after[5], dict(ema.ema.model_state_dict())])
+        mine, samples = (call["media"] for call in recorder.arguments_of("on_log_media"))
+        assert (mine, samples["samples/ema/text"]) == ({"mine": "hello"}, "a_b")
+        board = EventAccumulator(str(tmp_path / "board")).Reload()
+        assert {each.step for tag in board.Tags()["images"] for each in board.Images(tag)} == {5}
 
     def test_public_names_and_signatures_stay(self):
         assert_surface_is_as_recorded(self.module)

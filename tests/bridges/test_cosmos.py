@@ -28,8 +28,9 @@ DATA = [{"x": x, "y": y} for x, y in batches(3)]
 
 
 class Model(ImaginaireModel):
-    def __init__(self, precision=torch.float32, ema=False):
+    def __init__(self, precision=torch.float32, ema=False, optimizer=None):
         super().__init__()
+        self.make_optimizer = optimizer or torch.optim.AdamW
         torch.manual_seed(0)
         self.net, self.precision = small_model(precision), precision
         self.pipe = types.SimpleNamespace(ema_scope=lambda **_: contextlib.nullcontext())
@@ -42,7 +43,7 @@ class Model(ImaginaireModel):
 
     def init_optimizer_scheduler(self, *configs):
         low = self.precision != torch.float32
-        optimizer = (MastersOnlySGD if low else torch.optim.AdamW)(self.parameters())
+        optimizer = (MastersOnlySGD if low else self.make_optimizer)(list(self.parameters()))
         return optimizer, torch.optim.lr_scheduler.ConstantLR(optimizer, 1.0)
 
     def training_step(self, data, iteration):
@@ -101,8 +102,9 @@ class TestConformance(Conformance):
     module = "corehooks.bridges.cosmos"
     host, page, micro_batches = "Cosmos", "cosmos.md", [2] * STEPS
 
-    def launch(self, folder, members):
-        return train(folder, {"ours": {"_target_": lambda: CosmosBridge(members)}})[1]
+    def launch(self, folder, members, optimizer=None):
+        entries = {"ours": {"_target_": lambda: CosmosBridge(members)}}
+        return train(folder, entries, model=Model(optimizer=optimizer))[1]
 
     def true_loss(self, model, batch):
         return model.training_step(batch, 0)[1]

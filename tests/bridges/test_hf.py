@@ -74,8 +74,11 @@ class TestConformance(Conformance):
     module = "corehooks.bridges.hf"
     host, page, micro_batches = "Hugging Face", "hugging-face.md", [2, 2, 1, 2, 2, 1, 2]
 
-    def launch(self, folder, members):
+    def launch(self, folder, members, optimizer=None):
         trainer = build(folder, HFBridge(members), restore_callback_states_from_checkpoint=True)
+        if optimizer is not None:
+            trainer.optimizer = optimizer(list(trainer.model.parameters()))
+            trainer.args.max_grad_norm = 0
         trainer.train(resume_from_checkpoint=any(folder.glob("checkpoint-*")))
         return trainer.model
 

@@ -61,7 +61,7 @@ class Module(pl.LightningModule):
     def predict_step(self, batch, batch_idx): ...
 
     def configure_optimizers(self):
-        optimizer = self.make_optimizer(self.parameters())
+        optimizer = self.make_optimizer(list(self.parameters()))
         scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
         return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
 
@@ -90,8 +90,8 @@ class TestConformance(Conformance):
     module = "corehooks.bridges.lightning"
     host, page, micro_batches = "Lightning", "lightning.md", [2, 2, 1, 2, 2, 1, 2]
 
-    def launch(self, folder, members):
-        trainer = fit(folder, LightningBridge(members))
+    def launch(self, folder, members, optimizer=None):
+        trainer = fit(folder, LightningBridge(members), model=optimizer and Module(optimizer))
         assert "save_checkpoint" not in vars(trainer)
         return trainer.lightning_module
 

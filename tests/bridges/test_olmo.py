@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from olmo_core.data import DataLoaderBase
@@ -5,7 +7,7 @@ from olmo_core.data.utils import get_labels
 from olmo_core.distributed.checkpoint import load_model_and_optim_state
 from olmo_core.eval import Evaluator
 from olmo_core.nn.transformer import TransformerConfig
-from olmo_core.optim import AdamWConfig, LinearWithWarmup
+from olmo_core.optim import AdamWConfig, LinearWithWarmup, SkipStepAdamWConfig
 from olmo_core.train import Duration, TrainerConfig
 from olmo_core.train.callbacks import (
     Callback,
@@ -54,6 +56,21 @@ class Silent(Evaluator):
         return {"score": torch.tensor(0.5)}
 
 
+def config_of(make):
+    def optimizer(groups, **settings):
+        return make(groups[0]["params"])
+
+    return type("Config", (AdamWConfig,), {"optimizer": staticmethod(lambda: optimizer)})()
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """OLMo-core collects garbage all the time, which need not go through the imported modules."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 def fit(folder, bridge, *others, saver=None, scheduler=None, optim=None, **settings):
     config = TransformerConfig.llama_like(d_model=16, vocab_size=32, n_layers=1, n_heads=2)
     # Three sequences in micro-batches of two: OLMo-core ends each window with its batch.
@@ -82,8 +99,9 @@ class TestConformance(Conformance):
     module = "corehooks.bridges.olmo"
     host, page, micro_batches = "OLMo-core", "olmo-core.md", [2] * STEPS
 
-    def launch(self, folder, members):
-        return fit(folder, OlmoBridge(members)).train_module.model
+    def launch(self, folder, members, optimizer=None):
+        optim = optimizer and config_of(optimizer)
+        return fit(folder, OlmoBridge(members), optim=optim).train_module.model
 
     def true_loss(self, model, batch):
         logits, labels = model(batch["input_ids"]), get_labels({"input_ids": batch["input_ids"]})
@@ -208,3 +226,18 @@ def test_a_run_that_overwrites_another_leaves_its_best_alone(tmp_path):
 
     before = files_in(pinned := train(0.01))
     assert files_in(train(0.001)) != before == files_in(pinned)
+
+
+def test_a_step_that_its_own_optimizer_skips_is_not_averaged(tmp_path):
+    def spike(optimizer, iteration):
+        optimizer.latest_loss = torch.tensor(1e6 if iteration == 4 else 1.0 + iteration % 2)
+
+    watcher, ema = Watcher(), EMACallback()
+    members = [FunctionCallback(on_before_optimizer_step=spike), watcher, ema]
+    fit(tmp_path, OlmoBridge(members), optim=SkipStepAdamWConfig(rolling_interval_length=4))
+    moved = [
+        not all(map(torch.equal, watcher.after[t].values(), watcher.after[t - 1].values()))
+        for t in range(2, STEPS + 1)
+    ]
+    assert not moved[3]
+    assert ema.ema.num_updates == 1 + sum(moved) > 3

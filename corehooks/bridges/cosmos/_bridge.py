@@ -167,7 +167,7 @@ class CosmosBridge(Bridge[M]):
         self._group.on_after_forward(iteration)
 
     def on_before_backward(self, model: Any, loss: Any, iteration: int = 0) -> None:
-        self._group.on_before_backward(self._model, loss, iteration)
+        self._before_backward(loss, iteration)
 
     def on_after_backward(self, model: Any, iteration: int = 0) -> None:
         self._group.on_after_backward(self._model, iteration)

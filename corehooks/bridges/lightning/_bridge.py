@@ -19,7 +19,7 @@ from torch import Tensor
 from corehooks import _modules
 from corehooks._checkpoint import embedded
 from corehooks.bridges import _storage
-from corehooks.bridges._base import BACKWARD_HOOKS, LOADING_HOOKS, STEP_HOOKS, Bridge, Loaders, wrap
+from corehooks.bridges._base import LOADING_HOOKS, LOSS_HOOKS, STEP_HOOKS, Bridge, Loaders, wrap
 from corehooks.bridges.lightning import _handover
 from corehooks.core.hooks import M
 from corehooks.core.run import Requests
@@ -56,7 +56,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         self._warn_of(*LOADING_HOOKS)
         if self._writes_later:
             self._warn_of("on_save_checkpoint_success")
-        self._wants_loss = self._wants(*BACKWARD_HOOKS, *STEP_HOOKS)
+        self._wants_loss = self._wants(*LOSS_HOOKS, *STEP_HOOKS)
         self._trainer, session = trainer, self._begin()
         session.callback(setattr, self, "_trainer", None)
         wrap(session, trainer, "save_checkpoint", functools.partial(self._save, trainer))
@@ -72,6 +72,8 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         steps = trainer.estimated_stepping_batches
         self._group.run.max_iter = int(steps) if 0 <= steps < math.inf else None
         self._group.run.grad_accum_iter = trainer.accumulate_grad_batches
+        for optimizer in trainer.optimizers:
+            self._checks_steps(optimizer)
         self._start_training(trainer.global_step)
         self._follow_requests(trainer.global_step)
 
@@ -93,7 +95,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
             scaler = _scaler(trainer)
             loss = loss * trainer.accumulate_grad_batches
             loss = loss if scaler is None else loss / scaler.scale(loss.new_ones(()).float())
-        self._group.on_before_backward(self._model, loss, self._iteration)
+        self._before_backward(loss, self._iteration)
 
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         self._group.on_after_backward(self._model, self._iteration)
