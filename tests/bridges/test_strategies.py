@@ -1,25 +1,38 @@
-"""DeepSpeed and FSDP2 under Hugging Face and Lightning, on two ranks over gloo."""
+"""The table of strategies in docs/hosts/README.md, on two ranks over gloo."""
 
 import os
 import re
+import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 
-from corehooks import read_weights
+from corehooks import CheckpointError, FunctionCallback, read_weights
 from corehooks.bridges.hf import HFBridge
 from corehooks.bridges.lightning import LightningBridge
-from corehooks.callbacks import EMACallback, GradClipCallback
+from corehooks.callbacks import EMACallback, GradClipCallback, NormMonitorCallback
 from corehooks.testing import Recorder
 from tests.bridges import test_hf, test_lightning
-from tests.bridges.conformance import STEPS
+from tests.bridges.conformance import FUSED_ADAMW, STEPS, TORCH_ADAMW, logged, muon_with
 from tests.helpers import assert_same, torchrun
 from tests.train.programs.job import is_dtensor, whole
 
+WITH_A_NORM = [
+    partial(FUSED_ADAMW, max_grad_norm=1.0),
+    partial(FUSED_ADAMW, skip_nonfinite=True),
+    partial(FUSED_ADAMW, skip_spikes=6),
+]
 
-@pytest.mark.parametrize("cases", [["hf_deepspeed", "lightning_deepspeed"], ["hf_fsdp2"]], ids=str)
+
+@pytest.mark.parametrize(
+    "cases",
+    [["hf_deepspeed", "lightning_deepspeed"], ["hf_ddp", "lightning_ddp_and_fsdp", "hf_fsdp2"]],
+    ids=str,
+)
 def test_on_two_ranks(tmp_path, cases):
     output = torchrun(2, __file__, tmp_path, *cases, DS_ACCELERATOR="cpu").stdout
     assert re.findall(r"passed (\w+)", output) == cases
@@ -44,23 +57,80 @@ class Replay:
         self.validations += 1
 
 
-def check(train):
-    """`train(callbacks, resume)`"""
-    ema, resumed, replay = EMACallback(0.5), EMACallback(0.5), Replay()
-    train([ema, replay, recorder := Recorder("on_before_optimizer_step")], False)
-    assert (ema.ema.steps, len(recorder.calls), bool(replay.validations)) == (STEPS, STEPS, True)
-    torch.testing.assert_close(whole(dict(ema.ema.model_state_dict())), replay.average)
-    torch.distributed.barrier()
-    train([resumed], True)
-    assert_same(whole(resumed.state_dict()), whole(ema.state_dict()))
-    return whole(dict(ema.ema.model_state_dict()))
+def in_two_groups(make, parameters):
+    """DeepSpeed shows its optimizer one group at a time."""
+    parameters = list(parameters)
+    return make([{"params": parameters[:2]}, {"params": parameters[2:], "weight_decay": 0.5}])
 
 
-def hugging_face(folder, **settings):
-    def train(callbacks, resume):
-        trainer = test_hf.build(folder, HFBridge(callbacks), ddp_backend="gloo", **settings)
+def check(train, folder, norm=None):
+    """`train(folder, callbacks, optimizer, resume)` returns the trained weights.
+
+    With `norm`, FusedAdamW also clips to that. Returns its average and the logged metrics.
+    """
+    results = []
+    ours = partial(FUSED_ADAMW, max_grad_norm=norm)
+    for name, make in (("torch", TORCH_ADAMW), ("ours", ours)):
+        ema, resumed, replay = EMACallback(0.5), EMACallback(0.5), Replay()
+        clips = [GradClipCallback(norm)] if norm and make is TORCH_ADAMW else []
+        recorder = Recorder("on_before_optimizer_step", "on_log_metrics")
+        optimizer = partial(in_two_groups, make)
+        members = [ema, replay, recorder, NormMonitorCallback(), *clips]
+        weights = train(folder / name, members, optimizer, False)
+        assert ema.ema.steps == recorder.hooks.count("on_before_optimizer_step") == STEPS
+        assert replay.validations
+        average = whole(dict(ema.ema.model_state_dict()))
+        torch.testing.assert_close(average, replay.average)
+        torch.distributed.barrier()
+        assert_same(train(folder / name, [resumed, *clips], optimizer, True), weights)
+        assert_same(whole(resumed.state_dict()), whole(ema.state_dict()))
+        layers = [logged(recorder, f"grad_norm/net.{layer}")[6] for layer in (0, 2)]
+        results.append([weights, average, logged(recorder, "optim/grad_norm")[6], layers])
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
+    return results[1]
+
+
+def check_without_an_average(train, folder):
+    """For a strategy that keeps the weights out of the model, and shows each rank only a part."""
+    theirs, ours = (
+        train(folder / name, [], partial(in_two_groups, make), False)
+        for name, make in (("torch", TORCH_ADAMW), ("ours", FUSED_ADAMW))
+    )
+    torch.testing.assert_close(ours, theirs)
+    check_that_norms_are_refused(train, folder)
+
+
+def check_that_norms_are_refused(train, folder):
+    for make in WITH_A_NORM:
+        with pytest.raises((TypeError, ValueError), match=r"DeepSpeed|FSDP1"):
+            train(folder / "refused", [], make, False)
+
+
+def hugging_face(**settings):
+    def train(folder, callbacks, optimizer, resume):
+        options = {"ddp_backend": "gloo", "max_grad_norm": 0, "logging_steps": 1, **settings}
+        factory = (lambda groups: optimizer([p for group in groups for p in group["params"]])), {}
+        trainer = test_hf.build(folder, HFBridge(callbacks), optimizer=factory, **options)
         trainer.train(str(folder / "checkpoint-3") if resume else None)
         assert is_dtensor(trainer.model.net[0].weight) == ("fsdp" in settings)
+        parameters = trainer.model.named_parameters()
+        # Under ZeRO-3, this rank's part.
+        return whole({name: getattr(p, "ds_tensor", p).detach() for name, p in parameters})
+
+    return train
+
+
+def lightning(make_strategy, module=test_lightning.Module):
+    def train(folder, callbacks, optimizer, resume):
+        if resume:
+            if RANK == 0:
+                shutil.move(folder / "step=6.ckpt", folder / "away")
+            torch.distributed.barrier()
+        settings = {"strategy": make_strategy(), "devices": 2, "use_distributed_sampler": False}
+        settings |= {"model": module(optimizer), "batches": 6, "log_every_n_steps": 1}
+        trainer = test_lightning.fit(folder, LightningBridge(callbacks), **settings)
+        trainer.save_checkpoint(folder / "last.ckpt")
+        return whole(dict(trainer.lightning_module.state_dict()))
 
     return train
 
@@ -72,6 +142,23 @@ def without_compiling():
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
 
 
+def check_deepspeed(train, folder):
+    _, average, total, layers = check(train, folder)
+    assert total == pytest.approx(torch.tensor(layers).norm().item(), rel=1e-5)
+    check_that_norms_are_refused(train, folder)
+    skipping = FunctionCallback(on_check_step=lambda step: step.skip())
+    for callbacks, optimizer, message in (
+        ([GradClipCallback(1)], TORCH_ADAMW, "set gradient_clipping"),
+        ([skipping], TORCH_ADAMW, "Remove on_check_step"),
+        ([], partial(muon_with, FUSED_ADAMW), "DeepSpeed"),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            train(folder / "refused", callbacks, optimizer, False)
+    train(folder / "recorded", [recorder := Recorder()], FUSED_ADAMW, False)
+    assert "on_check_step" not in recorder.hooks
+    return average
+
+
 def hf_deepspeed(folder):
     def zero(stage):
         auto = (
@@ -81,16 +168,15 @@ def hf_deepspeed(folder):
         )
         sizes = {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
         config = dict.fromkeys(auto, "auto") | {"zero_optimization": {"stage": stage, **sizes}}
-        return hugging_face(folder / str(stage), deepspeed=config)
+        return hugging_face(deepspeed=config)
 
     without_compiling()
     for stage in (1, 2):
-        average = check(zero(stage))
-        assert_same(read_weights(folder / str(stage), 0), average)
-    with pytest.raises(TypeError, match="set gradient_clipping"):
-        zero(2)([GradClipCallback(1)], False)
+        average = check_deepspeed(zero(stage), folder / str(stage))
+        assert_same(read_weights(folder / str(stage) / "ours", 0), average)
+    check_without_an_average(zero(3), folder / "3")
     with pytest.raises(TypeError, match=r"ZeRO-3.*stage 1 or 2"):
-        zero(3)([EMACallback()], False)
+        zero(3)(folder / "3", [EMACallback()], TORCH_ADAMW, False)
 
 
 def lightning_deepspeed(folder):
@@ -102,19 +188,42 @@ def lightning_deepspeed(folder):
         def setup_environment(self):  # Its own insists on GPUs.
             self.set_world_ranks()
 
-    def train(callbacks, resume):
+    def zero(stage):
         sizes = {"reduce_bucket_size": 1000, "allgather_bucket_size": 1000}
-        strategy = OnTheCPU(stage=2, logging_batch_size_per_gpu=4, **sizes)
-        if resume:
-            (folder / "step=6.ckpt").rename(folder / "away") if RANK == 0 else None
-            torch.distributed.barrier()
-        settings = {"strategy": strategy, "devices": 2, "use_distributed_sampler": False}
-        trainer = test_lightning.fit(folder, LightningBridge(callbacks), batches=6, **settings)
-        trainer.save_checkpoint(folder / "last.ckpt")
+        return lightning(partial(OnTheCPU, stage=stage, logging_batch_size_per_gpu=4, **sizes))
 
     without_compiling()
-    average = check(train)
-    assert_same(read_weights(folder / "last.ckpt", 0), average)
+    average = check_deepspeed(zero(2), folder)
+    assert_same(read_weights(folder / "ours/last.ckpt", 0), average)
+    zero(3)(folder / "3", [], FUSED_ADAMW, False)
+    torch.distributed.barrier()
+    with pytest.raises(CheckpointError, match="zero_to_fp32"):
+        read_weights(folder / "3/last.ckpt")
+
+
+def hf_ddp(folder):
+    check(hugging_face(), folder, norm=0.5)
+
+
+def lightning_ddp_and_fsdp(folder):
+    from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+
+    class Sharded(test_lightning.Module):
+        def configure_model(self):
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+    class FSDP1(FSDPStrategy):
+        def _setup_model(self, model):  # Its own insists on a GPU.
+            model.net = FullyShardedDataParallel(model.net, device_id=torch.device("cpu"), use_orig_params=True)
+            return model
+
+    check(lightning(lambda: "ddp"), folder / "ddp", norm=0.5)
+    strategy = partial(ModelParallelStrategy, data_parallel_size=2, tensor_parallel_size=1)
+    _, average, *_ = check(lightning(strategy, Sharded), folder / "fsdp2", norm=0.5)
+    assert_same(read_weights(folder / "fsdp2/ours/last.ckpt", 0), average)
+    check_without_an_average(lightning(FSDP1), folder / "fsdp1")
+    with pytest.raises(TypeError, match="FSDP1"):
+        lightning(FSDP1)(folder / "fsdp1/refused", [EMACallback()], TORCH_ADAMW, False)
 
 
 def hf_fsdp2(folder):
@@ -128,8 +237,8 @@ def hf_fsdp2(folder):
 
     initialise, AcceleratorState.__init__ = AcceleratorState.__init__, sharding_on_the_cpu
     config = {"version": 2, "state_dict_type": "SHARDED_STATE_DICT"}
-    average = check(hugging_face(folder, fsdp=True, fsdp_config=config))
-    assert_same(read_weights(folder, 0), average)
+    _, average, *_ = check(hugging_face(fsdp=True, fsdp_config=config), folder, norm=0.5)
+    assert_same(read_weights(folder / "ours", 0), average)
 
 
 if __name__ == "__main__":
