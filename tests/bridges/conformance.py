@@ -11,7 +11,8 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from corehooks import CombinedOptimizer, FunctionCallback, FusedAdamW, PowerDecay, callbacks, read_weights
+import corehooks
+from corehooks import FunctionCallback, FusedAdamW, PowerDecay, callbacks, read_weights
 from corehooks.core._contract import HOOKS
 from corehooks.testing import Recorder
 from tests.helpers import ROOT, assert_same, cloned, python
@@ -91,7 +92,7 @@ TORCH_ADAMW, FUSED_ADAMW = (partial(kind, lr=0.01) for kind in (torch.optim.Adam
 
 def muon_with(adamw, parameters, **options):
     matrices, others = ([p for p in parameters if (p.ndim == 2) == is_2d] for is_2d in (True, False))
-    return CombinedOptimizer([torch.optim.Muon(matrices, lr=0.01), adamw(others)], **options)
+    return corehooks.CombinedOptimizer([torch.optim.Muon(matrices, lr=0.01), adamw(others)], **options)
 
 
 def logged(recorder, name):

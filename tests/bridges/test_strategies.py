@@ -109,7 +109,8 @@ def check_that_norms_are_refused(train, folder):
 def hugging_face(**settings):
     def train(folder, callbacks, optimizer, resume):
         options = {"ddp_backend": "gloo", "max_grad_norm": 0, "logging_steps": 1, **settings}
-        factory = (lambda groups: optimizer([p for group in groups for p in group["params"]])), {}
+        # The Trainer calls a factory without arguments, and then its result with the model.
+        factory = (lambda: lambda model: optimizer(list(model.parameters()))), {}
         trainer = test_hf.build(folder, HFBridge(callbacks), optimizer=factory, **options)
         trainer.train(str(folder / "checkpoint-3") if resume else None)
         assert is_dtensor(trainer.model.net[0].weight) == ("fsdp" in settings)
@@ -206,7 +207,7 @@ def hf_ddp(folder):
 
 
 def lightning_ddp_and_fsdp(folder):
-    from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+    from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy, Strategy
 
     class Sharded(test_lightning.Module):
         def configure_model(self):
@@ -216,6 +217,10 @@ def lightning_ddp_and_fsdp(folder):
         def _setup_model(self, model):  # Its own insists on a GPU.
             model.net = FullyShardedDataParallel(model.net, device_id=torch.device("cpu"), use_orig_params=True)
             return model
+
+        # Its own move the state to the CPU, which crashes if that is where it is.
+        lightning_module_state_dict = Strategy.lightning_module_state_dict
+        optimizer_state = Strategy.optimizer_state
 
     check(lightning(lambda: "ddp"), folder / "ddp", norm=0.5)
     strategy = partial(ModelParallelStrategy, data_parallel_size=2, tensor_parallel_size=1)
