@@ -13,7 +13,7 @@ import torch
 
 from corehooks import _checks, _modules
 from corehooks._loaders import length_of
-from corehooks._optimizers import followers_of, optimized_names
+from corehooks._optimizers import is_ours, optimized_names
 from corehooks._stand_ins import ConstantSchedule, disabled_scaler
 from corehooks._step import check_can_skip
 from corehooks.bridges._pins import Keeping, Pins
@@ -273,7 +273,7 @@ class Bridge(Generic[M]):
         state: dict[str, Any] = {"version": _STATE_VERSION, "extras": extras}
         state["callbacks"] = self._group.state_dict()
         state["run"] = self._saves.pins.token
-        if any(map(followers_of, optimizers)):  # So that an export can name the masters.
+        if any(map(is_ours, optimizers)):  # So that an export can name the masters.
             tensors = _modules.live_tensors(self._model)
             state["optimized"] = [optimized_names(optimizer, tensors) for optimizer in optimizers]
             state["names"] = _modules.first_names(_modules.plain_state(self._model))

@@ -1,10 +1,14 @@
 import gc
+import sys
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from olmo_core.data import DataLoaderBase
 from olmo_core.data.utils import get_labels
 from olmo_core.distributed.checkpoint import load_model_and_optim_state
+from olmo_core.distributed.utils import get_rank, get_world_size
 from olmo_core.eval import Evaluator
 from olmo_core.nn.transformer import TransformerConfig
 from olmo_core.optim import AdamWConfig, LinearWithWarmup, SkipStepAdamWConfig
@@ -16,14 +20,15 @@ from olmo_core.train.callbacks import (
     ModelMergeCallback,
 )
 from olmo_core.train.common import LoadStrategy, StepSkipRange
-from olmo_core.train.train_module import TransformerTrainModuleConfig
+from olmo_core.train.train_module import TransformerDataParallelConfig, TransformerTrainModuleConfig
 
 from corehooks import FunctionCallback, read_weights
 from corehooks.bridges.olmo import OlmoBridge
 from corehooks.callbacks import BestCheckpointCallback, EMACallback
 from corehooks.testing import Recorder
-from tests.bridges.conformance import SAVE_EVERY, STEPS, Conformance, Watcher, files_in
-from tests.helpers import assert_same, cloned
+from tests.bridges.conformance import FUSED_ADAMW, SAVE_EVERY, STEPS, Conformance, Watcher, files_in
+from tests.helpers import assert_same, cloned, torchrun
+from tests.train.programs.job import is_dtensor, whole
 
 LENGTH = 8
 TOKENS = torch.randint(32, (5, 3, LENGTH), generator=torch.Generator().manual_seed(0))
@@ -71,12 +76,13 @@ def quick_collections():
     gc.unfreeze()
 
 
-def fit(folder, bridge, *others, saver=None, scheduler=None, optim=None, **settings):
+def fit(folder, bridge, *others, saver=None, scheduler=None, optim=None, dp=None, **settings):
     config = TransformerConfig.llama_like(d_model=16, vocab_size=32, n_layers=1, n_heads=2)
     # Three sequences in micro-batches of two: OLMo-core ends each window with its batch.
     module = TransformerTrainModuleConfig(
-        2 * LENGTH, LENGTH, optim or AdamWConfig(lr=0.01), scheduler=scheduler
+        2 * LENGTH, LENGTH, optim or AdamWConfig(lr=0.01), scheduler=scheduler, dp_config=dp
     ).build(config.build(), device=torch.device("cpu"))
+    ranks = get_world_size()
     evaluator = Silent(name="held out", batches=[{"input_ids": TOKENS[0]}])
     callbacks = {
         "checkpointer": CheckpointerCallback(
@@ -88,7 +94,7 @@ def fit(folder, bridge, *others, saver=None, scheduler=None, optim=None, **setti
     }
     settings |= {"max_duration": Duration.steps(STEPS), "metrics_collect_interval": 2}
     trainer = TrainerConfig(str(folder), device="cpu", callbacks=callbacks, **settings).build(
-        module, Loader(work_dir=folder, global_batch_size=4 * LENGTH)
+        module, Loader(work_dir=folder, global_batch_size=4 * LENGTH * ranks, dp_world_size=ranks, dp_rank=get_rank())
     )
     trainer.eval_checkpoints() if "checkpoints_to_eval" in settings else trainer.fit()
     assert not {"model_forward", "save_checkpoint"} & {*vars(module), *vars(trainer)}
@@ -241,3 +247,32 @@ def test_a_step_that_its_own_optimizer_skips_is_not_averaged(tmp_path):
     ]
     assert not moved[3]
     assert ema.ema.num_updates == 1 + sum(moved) > 3
+
+
+def test_two_fsdp2_ranks(tmp_path):
+    assert torchrun(2, __file__, tmp_path).stdout.count("passed") == 2
+
+
+def on_two_ranks(folder):
+    def train(name, optim, *members, **settings):
+        bridge = OlmoBridge([ema := EMACallback(0.5), *members])
+        dp = TransformerDataParallelConfig("fsdp")
+        trainer = fit(folder / name, bridge, optim=optim, dp=dp, saver={"save_async": False}, **settings)
+        weights = dict(trainer.train_module.model.state_dict())
+        assert all(map(is_dtensor, weights.values()))
+        return whole([weights, dict(ema.ema.model_state_dict())])
+
+    ours = config_of(partial(FUSED_ADAMW, max_grad_norm=1e9))
+    unbroken = train("a", ours)
+    assert_same(train("b", ours, load_path=str(folder / "a/step3")), unbroken)
+    assert_same(read_weights(folder / "b", 0), unbroken[1])
+    theirs = train("c", AdamWConfig(lr=0.01))
+    switched = train("d", ours, load_path=str(folder / "c/step3"))
+    torch.testing.assert_close([unbroken, switched], [theirs, theirs], rtol=1e-5, atol=1e-5)
+    print("passed")
+
+
+if __name__ == "__main__":
+    gc.freeze()
+    torch.distributed.init_process_group("gloo")
+    on_two_ranks(Path(sys.argv[1]))
