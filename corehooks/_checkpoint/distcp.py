@@ -7,6 +7,7 @@ is slow to import, so it is imported on first use.
 from __future__ import annotations
 
 import io
+import math
 import pickle
 import warnings
 import zlib
@@ -14,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -28,7 +30,9 @@ from corehooks import _files
 from corehooks._checkpoint.manifest import METADATA, WrongChecksum
 from corehooks._files import Location
 
-_WRITE_BYTES = 1 << 22
+# A larger item has a checksum for each block, so that a part of it can be read and checked.
+_BLOCK_BYTES = 1 << 16
+_CRC_BYTES = 4
 _REQUEST_BYTES = 1 << 24
 _BYTES_IN_FLIGHT = 1 << 27
 # Reading past so little is cheaper than another request.
@@ -62,30 +66,64 @@ def _plain_errors() -> Iterator[None]:
         raise cause from None
 
 
-class _CountingFile:
-    """Passes on what torch.save writes, and keeps the checksums of the file and its last item."""
+class _ItemFile:
+    """Passes on what torch.save writes, and keeps the checksums of the file and of each item."""
 
-    def __init__(self, file: Any) -> None:
-        self._file = file
-        self.size = self.checksum = self.item_checksum = 0
-        self.error: BaseException | None = None
-        """Kept for the caller, since torch.save would report it in words of its own."""
+    def __init__(self, file: Any, name: str) -> None:
+        self._file, self._name = file, name
+        self.size = self.checksum = 0
+
+    def append(self, tensor: Tensor) -> _StorageInfo:
+        """Returns where it is, with attributes of ours that torch's own reader passes over."""
+        self._start, self._blocks = self.size, [0]
+        self._starts_by_length: dict[int, int] = {}
+        self._error: BaseException | None = None
+        torch.save(tensor, self)  # type: ignore[arg-type]
+        if self._error is not None:
+            raise self._error
+        place = _StorageInfo(self._name, self._start, self.size - self._start)
+        if len(self._blocks) == 1:
+            vars(place)["crc32"] = self._blocks[0]
+            return place
+        vars(place)["block_crc32s"] = b"".join(map(_encoded, self._blocks))
+        is_row_major = tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+        if is_row_major and tensor.nbytes in self._starts_by_length:  # The write of its values.
+            vars(place)["values"] = self._starts_by_length[tensor.nbytes], tuple(tensor.shape)
+        return place
 
     def write(self, content: Any) -> int:
-        view = memoryview(content).cast("B")
+        rest = view = memoryview(content).cast("B")
+        self._starts_by_length[len(view)] = self.size - self._start
         try:
-            for start in range(0, len(view) if self.error is None else 0, _WRITE_BYTES):
-                piece = view[start : start + _WRITE_BYTES]
-                self.item_checksum = zlib.crc32(piece, self.item_checksum)
+            while rest and self._error is None:
+                room = self._start + len(self._blocks) * _BLOCK_BYTES - self.size
+                if not room:
+                    self._blocks.append(0)
+                    continue
+                piece, rest = rest[:room], rest[room:]
+                self._blocks[-1] = zlib.crc32(piece, self._blocks[-1])
                 self.checksum = zlib.crc32(piece, self.checksum)
                 self._file.write(piece)
+                self.size += len(piece)
         except BaseException as error:
-            self.error = error
-        self.size += len(view)
+            self._error = error  # torch.save would report it in words of its own.
         return len(view)
 
     def flush(self) -> None:
         pass
+
+
+def _encoded(checksum: int) -> bytes:
+    return checksum.to_bytes(_CRC_BYTES, "little")
+
+
+def _is_intact(content: bytes, place: Any) -> bool:
+    """Other writers, and formats 1 and 2, give an item no checksum."""
+    if hasattr(place, "block_crc32s"):
+        view, starts = memoryview(content), range(0, len(content), _BLOCK_BYTES)
+        blocks = (_encoded(zlib.crc32(view[start : start + _BLOCK_BYTES])) for start in starts)
+        return bool(b"".join(blocks) == place.block_crc32s)
+    return not hasattr(place, "crc32") or zlib.crc32(content) == place.crc32
 
 
 class _Writer(StorageWriter):
@@ -99,18 +137,13 @@ class _Writer(StorageWriter):
     def write_data(self, plan: Any, planner: Any) -> Any:
         name, results = plan.storage_data, []
         with _files.creating(self._folder / name) as raw:
-            file = _CountingFile(raw)
+            file = _ItemFile(raw, name)
             # Other ranks read what is not sharded, so that lies together, for one request.
             for item in sorted(plan.items, key=lambda item: item.type == WriteItemType.SHARD):
                 tensor = planner.resolve_data(item).detach().cpu()
                 if tensor.untyped_storage().nbytes() != tensor.nbytes:
                     tensor = tensor.clone()  # Or all of what it is a view of would be saved.
-                start, file.item_checksum = file.size, 0
-                torch.save(tensor, file)  # type: ignore[arg-type]
-                if file.error is not None:
-                    raise file.error
-                place = _StorageInfo(name, start, file.size - start)
-                vars(place)["crc32"] = file.item_checksum  # torch's own reader passes over it.
+                place = file.append(tensor)
                 results.append(WriteResult(item.index, place.length, place))
         self.written[name] = file.size, file.checksum
         return _finished(results)
@@ -144,18 +177,40 @@ class _Reader(StorageReader):
         return self._metadata
 
     def read_data(self, plan: Any, planner: Any) -> Any:
-        requests = defaultdict(list)
-        for request in plan.items:
-            requests[request.storage_index].append(request)
-        places = {index: self._metadata.storage_data[index] for index in requests}
-        for index, content in read_items(self._folder, places):
-            stored = torch.load(io.BytesIO(content), "cpu", weights_only=True)
-            for request in requests[index]:
-                spans = zip(request.storage_offsets, request.lengths, strict=True)
-                part = stored[tuple(slice(start, start + length) for start, length in spans)]
-                target = planner.resolve_tensor(request).detach()
-                planner.commit_tensor(request, target.copy_(part))
+        places = {number: self._place_for(request) for number, request in enumerate(plan.items)}
+        for number, content in read_items(self._folder, places):
+            request, place = plan.items[number], places[number]
+            starts = list(request.storage_offsets)
+            if hasattr(place, "rows"):
+                skipped, shape, dtype = place.rows
+                size = math.prod(shape) * dtype.itemsize
+                values = bytearray(memoryview(content)[skipped : skipped + size])
+                stored, starts[0] = torch.frombuffer(values, dtype=dtype).view(shape), 0
+            else:
+                stored = torch.load(io.BytesIO(content), "cpu", weights_only=True)
+            spans = zip(starts, request.lengths, strict=True)
+            part = stored[tuple(slice(start, start + length) for start, length in spans)]
+            planner.commit_tensor(request, planner.resolve_tensor(request).detach().copy_(part))
         return _finished(None)
+
+    def _place_for(self, request: Any) -> Any:
+        """That of the item, or on more ranks than saved it, of the blocks with the wanted rows."""
+        place = self._metadata.storage_data[request.storage_index]
+        values_at, shape = getattr(place, "values", (0, ()))
+        if not shape or not 0 < request.lengths[0] < shape[0]:
+            return place
+        dtype = self._metadata.state_dict_metadata[request.storage_index.fqn].properties.dtype
+        row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        start = values_at + request.storage_offsets[0] * row_bytes
+        first = start // _BLOCK_BYTES
+        after = math.ceil((start + request.lengths[0] * row_bytes) / _BLOCK_BYTES)
+        return SimpleNamespace(
+            relative_path=place.relative_path,
+            offset=place.offset + first * _BLOCK_BYTES,
+            length=min(after * _BLOCK_BYTES, place.length) - first * _BLOCK_BYTES,
+            block_crc32s=place.block_crc32s[first * _CRC_BYTES : after * _CRC_BYTES],
+            rows=(start - first * _BLOCK_BYTES, (request.lengths[0], *shape[1:]), dtype),
+        )
 
     def reset(self, checkpoint_id: Any = None) -> None:
         pass
@@ -184,12 +239,14 @@ def read_items(folder: Location, places: dict[Any, Any]) -> Iterator[tuple[Any, 
         by_file[place.relative_path].append((key, place))
     for name, items in by_file.items():
         for batch in _batches(_joined(items)):
-            ranges = [(span[0][1].offset, _end_of(span[-1][1])) for span in batch]
+            ranges = [
+                (span[0][1].offset, max(_end_of(place) for _, place in span)) for span in batch
+            ]
             contents = _files.read_ranges(folder / name, ranges)
             for span, (start, _), content in zip(batch, ranges, contents, strict=True):
                 for key, place in span:
                     item = content[place.offset - start : _end_of(place) - start]
-                    if hasattr(place, "crc32") and zlib.crc32(item) != place.crc32:
+                    if not _is_intact(item, place):
                         raise WrongChecksum(name)
                     yield key, item
 

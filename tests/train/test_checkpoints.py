@@ -19,8 +19,9 @@ from torch.utils.data import (
 )
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from corehooks import CheckpointError, FunctionCallback, Trainer
+from corehooks import CheckpointError, FunctionCallback, Trainer, _files
 from corehooks._checkpoint import folders
+from corehooks._checkpoint.reader import open_checkpoint
 from corehooks.callbacks import EMACallback
 from corehooks.testing import Recorder
 from tests.helpers import assert_same, batches, cloned, mse, sgd, small_model
@@ -319,3 +320,44 @@ def test_torch_itself_reads_the_tensors(tmp_path):
     state = {"model/0.weight": torch.empty(8, 4)}
     dcp.load(state, checkpoint_id=file_of(tmp_path, ".metadata").parent, no_dist=True)
     assert_same(state["model/0.weight"], model[0].weight.detach())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_rank_of_a_larger_job_reads_and_checks_only_its_rows(
+    tmp_path, monkeypatch, dtype, transposed
+):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import Shard, empty
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    table, model = torch.randn(1001, 1001).to(dtype), small_model()
+    model.register_buffer("table", table := table.T if transposed else table)
+    fit(tmp_path, model=model, max_iter=1)
+    sizes, read = [], _files.read_ranges
+
+    def counting(path, ranges):
+        sizes.extend(end - start for start, end in ranges)
+        return read(path, ranges)
+
+    def part_of(rank, dim):
+        torch.distributed.init_process_group("fake", rank=rank, world_size=3, store=FakeStore())
+        try:
+            layout = {"device_mesh": init_device_mesh("cpu", (3,)), "placements": [Shard(dim)]}
+            sharded = empty(table.shape, dtype=dtype, **layout)
+            open_checkpoint(tmp_path / "step-00000001").fill({"model/table": sharded})
+            return sharded.to_local()
+        finally:
+            torch.distributed.destroy_process_group()
+
+    monkeypatch.setattr(_files, "read_ranges", counting)
+    for dim in (1, 0):
+        for rank in range(3):
+            assert_same(part_of(rank, dim), table.chunk(3, dim)[rank])
+    # The rows of a transposed tensor do not lie together.
+    assert transposed or max(sizes[3:]) < table.nbytes / 3 + 2 * 2**16
+    content = bytearray((path := file_of(tmp_path, "*.distcp")).read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(CheckpointError, match="checksum of __0_0"):
+        part_of(1, 0)
