@@ -117,6 +117,13 @@ class RankState:
     def is_parameter(self, meta: object) -> bool:
         return bool(self._records.get(id(meta), {}).get("parameter"))
 
+    def shard_like(self, meta: object, name: str, model: Mapping[str, Any]) -> None:
+        """Has a tensor that was saved whole be read in shards, if the model's `name` has such."""
+        record, like = self._records.get(id(meta)), model.get(name)
+        is_whole = record and not record.keys() & {"like", "mesh_of", "bytes"}
+        if record and is_whole and is_dtensor(like) and like.shape == record["meta"].shape:
+            record["like"] = name
+
     def read(self, part: Any, model: Mapping[str, Any], device: torch.device | None = None) -> Any:
         """Fills a part of the skeleton, sharded as `model` is. This is no collective.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -54,12 +54,20 @@ def stage(
 def _paths_of_averages(group: Mapping[str, Any], finite: set[str]) -> set[str]:
     """A NaN stays in an average for good, also once the weights have got over it."""
     return {
-        f"callbacks/callbacks/{owner}/ema/averages/{index}/{name}"
+        f"{path}/{name}"
+        for path, average in _averages_in(group).items()
+        for name in average
+        if f"model/{name}" in finite
+    }
+
+
+def _averages_in(group: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
+    """Those of each EMACallback, by their paths in the checkpoint."""
+    return {
+        f"callbacks/callbacks/{owner}/ema/averages/{index}": average
         for owner, state in group["callbacks"].items()
         if isinstance(state, dict) and "pending_steps" in state and state.get("ema")
         for index, average in state["ema"]["averages"].items()
-        for name in average
-        if f"model/{name}" in finite
     }
 
 
@@ -91,6 +99,8 @@ def restore(
     def read() -> None:
         skeleton, tensors = dict(stored.skeleton), _modules.live_tensors(loop.model) | model
         _check_fit(checkpoint.folder, skeleton, model, loop)
+        for name, meta in _shaped_like_the_model(skeleton):
+            stored.shard_like(meta, name, tensors)
         # These two are copied into tensors that exist, so they need no room on the device.
         state.update(stored.read({k: skeleton.pop(k) for k in ("model", "optimizer")}, tensors))
         state.update(stored.read(skeleton, tensors, loop.device))
@@ -124,6 +134,17 @@ def restore(
         stacklevel=2,
     )
     return state["extras"], None
+
+
+def _shaped_like_the_model(skeleton: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The weights, the optimizer's state and the averages, each with its name in the model."""
+    yield from skeleton["model"].items()
+    optimizer = skeleton["optimizer"]
+    for group, names in zip(optimizer["param_groups"], skeleton["optimized"], strict=True):
+        for key, name in zip(group.get("params", ()), names, strict=True):
+            yield from ((name, value) for value in optimizer["state"].get(key, {}).values())
+    for average in _averages_in(skeleton["callbacks"]).values():
+        yield from average.items()
 
 
 def _check_fit(

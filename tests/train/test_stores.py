@@ -333,13 +333,11 @@ def test_two_ranks_that_share_only_the_store(server, store, url):
         assert [process.wait(200) for process in processes] == [0, 0]
     assert names_in(store, url + "/failing") == ["step-00000001"]
     assert names_in(store, url + "/fsdp") == ["step-00000006"]
-    stored = store.du(url + "/layers")
-    for key in "01":
-        reads = [
-            n for r, n in server.log if (r.method, r.key) == ("GET", key) and "/layers/" in r.path
-        ]
-        assert len(reads) < 10
-        assert 0.49 * stored < sum(reads) < 0.52 * stored
+    for name, key in itertools.product(("layers", "whole"), "01"):
+        gets = ((request, size) for request, size in server.log if request.method == "GET")
+        reads = [size for request, size in gets if request.key == key and name in request.path]
+        assert len(reads) < 16
+        assert 0.49 < sum(reads) / store.du(f"{url}/{name}") < 0.53
 
 
 def test_the_tutorial_is_killed_resumes_on_other_ranks_and_exports(server, store, url, tmp_path):

@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from corehooks import CheckpointError, Trainer, reconstruct_ema
-from corehooks.callbacks import EMASnapshotCallback
+from corehooks.callbacks import EMACallback, EMASnapshotCallback
 from tests.helpers import assert_same, batches, mse, sgd, small_model
 from tests.train.programs import job
 
@@ -32,11 +32,15 @@ def resumes_exactly(parallel, **settings):
     assert_same(*(reconstruct_ema(f"{URL}/{parallel}-{each}", 0.1) for each in (True, False)))
 
 
-def train_many_layers(name):
-    model = nn.Sequential(*(nn.Linear(256, 256) for _ in range(12)))
-    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
-    trainer = Trainer(max_iter=1, checkpoint_dir=f"{URL}/{name}")
-    trainer.fit(model, torch.optim.AdamW, [torch.ones(256)], step=lambda m, x: m(x).sum())
+def train_many_layers(name, layers=12, width=256, is_sharded=True):
+    torch.manual_seed(is_sharded)
+    model = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
+    if is_sharded:
+        fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    optimizer, averaging = torch.optim.AdamW(model.parameters()), EMACallback(0.5)
+    trainer = Trainer([averaging], max_iter=1, checkpoint_dir=f"{URL}/{name}")
+    trainer.fit(model, optimizer, [torch.ones(width)], step=lambda m, x: m(x).sum())
+    return job.whole([model.state_dict(), optimizer.state_dict()["state"], averaging.state_dict()])
 
 
 def damage_to_one_ranks_part_stops_both():
@@ -71,6 +75,8 @@ if __name__ == "__main__":
     resumes_exactly("ddp", max_iter=6)
     for _ in ("save", "load"):
         train_many_layers("layers")
+    whole = train_many_layers("whole", 1, 1024, is_sharded=False)
+    assert_same(train_many_layers("whole", 1, 1024), whole)
     damage_to_one_ranks_part_stops_both()
     a_bad_place_stops_both_before_the_first_step()
     a_failed_upload_stops_both()
