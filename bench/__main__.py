@@ -14,7 +14,7 @@ from bench.measure import Options
 from corehooks import ops
 from corehooks._files import replacing
 
-SUITES = ("step", "kernels", "small", "dispatch", "loop", "ranks")
+SUITES = ("step", "formats", "kernels", "small", "dispatch", "loop", "ranks")
 PAGE = "docs/benchmarks.md"
 
 
@@ -33,13 +33,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="python -m bench", description=import_module("bench").__doc__
     )
-    parser.add_argument("--suite", action="append", choices=SUITES, help="by default, all")
+    parser.add_argument(
+        "--suite", action="append", choices=[*SUITES, "quality"], help="by default, all but quality"
+    )
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument(
         "--quick", action="store_true", help="few rounds; no other libraries or 1.2B"
     )
     parser.add_argument("--only", default="", help="just the cases whose title has this text")
-    parser.add_argument("--compile", action="store_true", help="also torch.compile: many minutes")
+    parser.add_argument(
+        "--compile", action="store_true", help="also torch.compile and torchao: many minutes"
+    )
     parser.add_argument("--json", type=Path, help="write the results here, each as it comes")
     parser.add_argument("--chart", type=Path, help="draw the chart here")
     arguments = parser.parse_args()

@@ -6,8 +6,8 @@ from pathlib import Path
 from bench.measure import Row
 
 _CASES = {
-    "Step, GPT-2, bf16": "Whole step, bf16, GPT-2",
-    "Step, GPT-2, fp32": "Whole step, fp32, GPT-2",
+    "Step, GPT-2, bf16": "Optimizer step, bf16, GPT-2",
+    "Step, GPT-2, fp32": "Optimizer step, fp32, GPT-2",
     "EMA, GPT-2, bf16": "EMA of bf16 weights, GPT-2",
     "EMA, GPT-2, fp32": "EMA of fp32 weights, GPT-2",
     "EMA, LoRA, fp32": "EMA of 448 fp32 LoRA tensors",

@@ -81,7 +81,8 @@ def update(shapes: str, dtype: torch.dtype, options: Options) -> Case:
     elif options.compile:
         runs["torch.compile"] = compiled(cast_and_lerp, averages, sources)
     contenders = {name: Contender(run, [averages]) for name, run in runs.items()}
-    for name, build in peers.installed().items() if not options.quick and shapes != "1.2B" else ():
+    libraries = {} if options.quick or shapes == "1.2B" else peers.installed(dtype)
+    for name, build in libraries.items():
         run, theirs = build(model, DECAYS[0])
         contenders[name] = Contender(run, [theirs])
     return Case(sources, 8 + dtype.itemsize, contenders)
@@ -145,16 +146,26 @@ def pieces(tensor: Tensor) -> tuple[Tensor, ...]:
     return tensor.flatten().split(1 << (18 if tensor.is_cpu else 26))
 
 
+def has_moved(averages: list[Tensor], sources: list[Tensor], weight: float) -> bool:
+    """From 3, by a step of about 0.0015. A bf16 average can take that only in the mean."""
+    errors = (
+        ours.double() - (3 + weight * (theirs.double() - 3))
+        for average, source in zip(averages, sources, strict=True)
+        for ours, theirs in zip(pieces(average), pieces(source), strict=True)
+    )
+    if averages[0].dtype == torch.bfloat16:
+        return abs(sum(error.sum() for error in errors)) < 1e-4 * sum(map(Tensor.numel, sources))
+    return all(error.abs().max() < 1e-6 for error in errors)
+
+
 def is_right(contender: Contender, sources: list[Tensor]) -> bool:
-    """Sources lie in [1, 2] and averages start at 3, so every element must move by a known step."""
+    """Sources lie in [1, 2] and averages start at 3, so each must move by a known step."""
     for tensor in (*contender.copies, *(each for column in contender.averages for each in column)):
         tensor.fill_(3)
     contender.run()
     return all(
-        (ours.double() - (3 + weight * (theirs.double() - 3))).abs().max() < 1e-6
+        has_moved(column, sources, weight)
         for column, weight in zip(contender.averages, WEIGHTS, strict=False)
-        for average, source in zip(column, sources, strict=True)
-        for ours, theirs in zip(pieces(average), pieces(source), strict=True)
     ) and all(
         torch.equal(copy, source.to(copy.dtype))
         for copy, source in zip(contender.copies, sources, strict=False)
@@ -165,7 +176,7 @@ def is_right(contender: Contender, sources: list[Tensor]) -> bool:
 def measure(title: str, case: Case, device: torch.device, rounds: int) -> list[Row]:
     right = {name: c.run for name, c in case.contenders.items() if is_right(c, case.sources)}
     wrong = [name for name in case.contenders if name not in right]
-    if set(wrong) - set(peers.installed()):
+    if set(wrong) - set(peers.installed(case.sources[0].dtype)):
         raise SystemExit(f"{title}: wrong results from {wrong}")
     moved = case.bytes_per_element * sum(source.numel() for source in case.sources)
     rows = compare(title, right, moved, rounds, device)

@@ -5,15 +5,16 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 Row = dict[str, Any]
+T = TypeVar("T")
 _SAMPLE_SECONDS = 0.02
 CPU = torch.device("cpu")
 
-LIMIT = "limit: one flat add_"
+BANDWIDTH = "memory bandwidth: one flat add_"
 _LARGEST_FLAT = 1 << 27
 
 
@@ -58,18 +59,25 @@ def race(
     return rows
 
 
-def peak_extra_bytes(function: Callable[[], object], device: torch.device) -> int:
+def memory_of(function: Callable[[], T], device: torch.device) -> tuple[T, int, int]:
+    """Its result, the bytes of tensors that it left allocated, and the most that it ever had."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
-        function()
-        return torch.cuda.max_memory_allocated(device) - before
+        result = function()
+        after, peak = torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device)
+        return result, after - before, peak - before
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, profile_memory=True) as profiler:
-        function()
+        result = function()
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
+    totals = list(itertools.accumulate((event.nbytes() for event in events), initial=0))
+    return result, totals[-1], max(totals)
+
+
+def peak_extra_bytes(function: Callable[[], object], device: torch.device) -> int:
+    return memory_of(function, device)[2]
 
 
 def print_table(title: str, columns: list[str], rows: list[list[str]]) -> None:
@@ -80,7 +88,7 @@ def print_table(title: str, columns: list[str], rows: list[list[str]]) -> None:
         print("|", " | ".join(map(str.ljust, line, widths)), "|", flush=True)
 
 
-def limit(moved: int, device: torch.device) -> Callable[[], None]:
+def flat_add(moved: int, device: torch.device) -> Callable[[], None]:
     """A flat op that moves as many bytes; in several goes where it would not fit in memory."""
     goes = -(-moved // (12 * _LARGEST_FLAT))
     # Not zeros, which some hardware moves faster.
@@ -101,7 +109,7 @@ def compare(
     device: torch.device,
 ) -> list[Row]:
     """Races contenders that move so many bytes at the least. The first is ours."""
-    ours, runs = next(iter(runs)), {**runs, LIMIT: limit(moved, device)}
+    ours, runs = next(iter(runs)), {**runs, BANDWIDTH: flat_add(moved, device)}
     times = race(runs, rounds, device)
     rows = [
         {
@@ -110,16 +118,16 @@ def compare(
             **time,
             "relative": time["seconds"] / times[ours]["seconds"],
             "gb_per_second": moved / time["seconds"] / 1e9,
-            "share_of_limit": times[LIMIT]["seconds"] / time["seconds"],
+            "share_of_bandwidth": times[BANDWIDTH]["seconds"] / time["seconds"],
             "peak_extra_bytes": peak_extra_bytes(runs[name], device),
         }
         for name, time in times.items()
     ]
     formats = "{contender}|{ms:.3f}|{spread:.0%}|{relative:.2f}x|{gb_per_second:.1f}"
-    formats += "|{share_of_limit:.0%}|{mb:.2f}"
+    formats += "|{share_of_bandwidth:.0%}|{mb:.2f}"
     lines = [
         formats.format(**r, ms=r["seconds"] * 1e3, mb=r["peak_extra_bytes"] / 1e6) for r in rows
     ]
-    columns = ["Contender", "ms", "Spread", "Time / ours", "GB/s", "Of the limit", "Extra MB"]
+    columns = ["Contender", "ms", "Spread", "Time / ours", "GB/s", "Of bandwidth", "Extra MB"]
     print_table(title, columns, [line.split("|") for line in lines])
     return rows

@@ -1,8 +1,10 @@
 """Other libraries' EMAs with a constant decay, each as (update, averages)."""
 
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 
+import torch
 from torch import Tensor, nn
 
 Peer = tuple[Callable[[], object], list[Tensor]]
@@ -27,8 +29,9 @@ def timm_class() -> type:
     return module.ModelEmaV3
 
 
-def timm(model: nn.Module, decay: float) -> Peer:
-    ema = timm_class()(model, decay)
+def timm(model: nn.Module, decay: float, dtype: torch.dtype | None = None) -> Peer:
+    """By default it keeps the average of bf16 weights in bf16, and rounds that stochastically."""
+    ema = timm_class()(model, decay, dtype=dtype)
     return lambda: ema.update(model), list(ema.module.parameters())
 
 
@@ -50,6 +53,10 @@ def ema_pytorch(model: nn.Module, decay: float) -> Peer:
     return ema.update, list(ema.ema_model.parameters())
 
 
-def installed() -> dict[str, Callable[[nn.Module, float], Peer]]:
+def installed(dtype: torch.dtype) -> dict[str, Callable[[nn.Module, float], Peer]]:
+    """For weights of that dtype."""
     others = {"timm": timm, "diffusers": diffusers, "ema_pytorch": ema_pytorch}
-    return {"AveragedModel": averaged_model} | {n: f for n, f in others.items() if find_spec(n)}
+    found = {"AveragedModel": averaged_model} | {n: f for n, f in others.items() if find_spec(n)}
+    if "timm" in found and dtype != torch.float32:
+        found["timm, fp32 average"] = partial(timm, dtype=torch.float32)
+    return found

@@ -1,4 +1,4 @@
-"""All that follows backward: clip, AdamW, write-back and one average."""
+"""The optimizer step: clip, AdamW, write-back and one average."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

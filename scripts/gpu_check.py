@@ -48,6 +48,7 @@ def steps(device: str) -> dict[str, tuple[list[str], dict[str, str]]]:
         "bench",
         "--suite=kernels",
         "--suite=step",
+        "--suite=formats",
         "--quick",
         "--json=bench.json",
     ]
