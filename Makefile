@@ -2,6 +2,9 @@
 PYTHON ?= python3
 export PYTHON
 
+# Tests run side by side, and a thread that spins while it waits takes the core from the other.
+test test-slow test-hosts test-kill test-cuda: export OMP_WAIT_POLICY = PASSIVE
+
 # $(call inside,NAME) runs a command in the environment of requirements/NAME.txt.
 inside = env=$$(scripts/env.sh $(1)) && PATH="$$env/bin:$$PATH"
 dev = $(call inside,dev)

@@ -8,12 +8,16 @@ from __future__ import annotations
 
 import functools
 import sys
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 _REMOVED = {
+    "_metrics.ledger": ["Ledger"],
     "callbacks._averaging": ["Averaging"],
     "callbacks._cadence": ["Cadence"],
+    "core._roster": ["Roster"],
+    "core._standard_metrics": ["StandardMetrics"],
     "ops._plan": ["Sweep"],
     "weights._averager": ["Averager", "Counts"],
     "weights._inventory": ["Slot"],
@@ -22,6 +26,7 @@ _REMOVED = {
     "weights._shadow": ["Shadow"],
     "weights._verdict": ["Verdict"],
 }
+_MOVED = {"core._metrics": "_metrics.store"}
 
 
 class _StandIn:
@@ -31,17 +36,37 @@ class _StandIn:
         self.arguments = arguments
 
 
+class _Roster:
+    """Held a group's callbacks. If a pickle reached the group through it, it is filled last."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if finish := vars(self).pop("finish_group", None):
+            finish()
+
+
 def _hook_that_does_nothing() -> Any:
     return functools.partial({}.get)
 
 
 def register_removed_modules() -> None:
     """Lets pickle find the removed classes under their old names."""
+    # _Check is a forward pre-hook, which stays in its network.
+    special = {"_Check": _hook_that_does_nothing, "Roster": _Roster}
     for name, classes in _REMOVED.items():
-        module = sys.modules.setdefault(f"corehooks.{name}", ModuleType(f"corehooks.{name}"))
-        for each in classes:
-            # _Check is a forward pre-hook, which stays in its network.
-            setattr(module, each, _hook_that_does_nothing if each == "_Check" else _StandIn)
+        vars(_new_module(name)).update({each: special.get(each, _StandIn) for each in classes})
+    for name, new_name in _MOVED.items():
+        vars(_new_module(name))["__getattr__"] = functools.partial(_moved_class, new_name)
+
+
+def _new_module(name: str) -> ModuleType:
+    return sys.modules.setdefault(f"corehooks.{name}", ModuleType(f"corehooks.{name}"))
+
+
+def _moved_class(module: str, name: str) -> Any:
+    if name.startswith("__"):  # Tools that go through all modules ask for such names.
+        raise AttributeError(name)
+    return getattr(import_module(f"corehooks.{module}"), name)
 
 
 def upgrade_ema(state: dict[str, Any]) -> dict[str, Any]:
@@ -119,6 +144,45 @@ def upgrade_ema_callback(state: dict[str, Any]) -> dict[str, Any]:
         "idle_since": state.pop("_idle_since"),
         "attributes": state,
     }
+
+
+def upgrade_run(old: dict[str, Any]) -> dict[str, Any]:
+    if "_ledger" in old:
+        requested = old["_requested"]
+    else:  # The first release's.
+        requested = {name for name in ("stop", "checkpoint") if old[f"_{name}"]}
+    gone = ("_ledger", "_requested", "_stop", "_checkpoint", "_blockers", "pinned")
+    return {
+        "version": 1,
+        "attributes": {name: value for name, value in old.items() if name not in gone},
+        "requested": sorted(requested),
+        "stops": [],
+        "blockers": old["_blockers"],
+        "pinned": sorted(old.get("pinned", ())),
+        "pin_owners": {},
+        "shared_pins": [],
+    }
+
+
+def load_old_group(group: Any, old: dict[str, Any]) -> None:
+    roster = old.get("_roster")
+    if roster is not None and not vars(roster):
+        # The pickle reached the group through its roster, which is therefore still empty.
+        roster.finish_group = lambda: load_old_group(group, old)
+        return
+    # In the first release, the Run held the metrics.
+    store = vars(old["run"]).pop("_metrics", None) if roster is None else roster.metrics.store
+    gone = ("_roster", "_members", "_hooks", "_require", "_compiled", "_ended", "_metrics")
+    state = {
+        "version": 1,
+        "attributes": {name: value for name, value in old.items() if name not in gone},
+        "callbacks": old["_members"] if roster is None else roster.members,
+        "require": old["_require"],
+        "hooks": {name: hook.declaration for name, hook in old["_hooks"].items()},
+        "ended": sorted(old["_ended"]),
+        "metrics": {} if store is None else store.totals(),
+    }
+    group.__setstate__(state)
 
 
 def upgrade_inner_optimizer(inner: Any) -> None:

@@ -18,9 +18,6 @@ def is_ours(optimizer: object) -> bool:
     return "_pending_updates" in getattr(optimizer, "__dict__", ())
 
 
-followers_of = is_ours
-
-
 def scale_of(scaler: Any) -> Tensor | None:
     """A GradScaler's scale, or None if it does not scale. `get_scale` would wait for the GPU."""
     if scaler is None or not scaler.is_enabled():

@@ -80,6 +80,20 @@ def mse(model, batch):
     return (model(batch[0]) - batch[1]).float().square().mean()
 
 
+def backward(model, index=0, scaler=None):
+    like = next(model.parameters())
+    loss = mse(model, [part.to(like) for part in batches()[index % 6]])
+    (scaler.scale(loss) if scaler else loss).backward()
+    return loss
+
+
+def train(model, optimizer, steps, start=0):
+    for index in range(start, start + steps):
+        backward(model, index)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.1)
 

@@ -20,7 +20,6 @@ from corehooks.callbacks._stages import check_stages, whole_model
 from corehooks.callbacks.ema import EMACallback
 from corehooks.weights import _snapshots
 from corehooks.weights.decay import PowerDecay
-from corehooks.weights.ema import averager_of
 
 
 class EMASnapshotCallback(EMACallback):
@@ -134,7 +133,7 @@ class EMASnapshotCallback(EMACallback):
 
     def _write_frozen(self, averaged: set[str], iteration: int) -> None:
         """They may be most of the model, so they are stored again only if they have changed."""
-        model = averager_of(self.ema).model
+        model = self.ema._tracked.model
         named = model.named_parameters(remove_duplicate=False)
         plain = {_modules.plain_name(model, name): tensor.detach() for name, tensor in named}
         frozen = {name: tensor for name, tensor in plain.items() if name not in averaged}

@@ -12,9 +12,8 @@ from typing import Any, Generic, cast, overload
 
 from typing_extensions import Self, TypeVar
 
-from corehooks import _checks, _ranks
+from corehooks import _checks, _compat, _ranks
 from corehooks._metrics.standard import StandardMetrics
-from corehooks.core import _old_pickles
 from corehooks.core._contract import HOOKS, METRIC_HOOKS, Hook
 from corehooks.core._dispatch import compile_for_all, compile_hook, note_failure
 from corehooks.core.check import (
@@ -202,7 +201,7 @@ class CallbackGroup(Callback[M], Generic[M]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "attributes" not in state:
-            _old_pickles.load_old_group(self, state)
+            _compat.load_old_group(self, state)
             return
         _checks.state_version("a pickled CallbackGroup", state, _PICKLE_VERSION)
         vars(self).update(state["attributes"])

@@ -7,16 +7,15 @@ import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from corehooks import _checks, _ranks
+from corehooks import _checks, _compat, _ranks
 from corehooks._metrics.standard import first_dimension
-from corehooks.core import _media, _old_pickles
+from corehooks.core import _media
 from corehooks.core._pinned import PinnedCheckpoints
 
 T = TypeVar("T")
@@ -210,7 +209,7 @@ class Run:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "attributes" not in state:
-            state = _old_pickles.upgrade_run(state)
+            state = _compat.upgrade_run(state)
         _checks.state_version("a pickled Run", state, _PICKLE_VERSION)
         vars(self).update({"batch_size": first_dimension, **state["attributes"]})
         self._requested, self._stops = set(state["requested"]), state["stops"]
@@ -267,7 +266,3 @@ class Run:
         self._requested.clear()
         self._stops.clear()
         self._out_of_time = None
-
-
-def ledger_of(run: Run) -> Any:
-    return SimpleNamespace(callbacks=run._callbacks)

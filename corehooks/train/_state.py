@@ -16,10 +16,12 @@ from corehooks._checkpoint.writer import StagedState
 from corehooks._files import Location
 from corehooks._optimizers import (
     WITH_MASTERS,
-    followers_of,
+    inner_optimizers,
+    is_ours,
     keep_settings_on_their_devices,
     kind_of,
     optimized_names,
+    parameters_of,
 )
 from corehooks._tensors import is_finite, local, shard_for, sharded_like
 from corehooks.train._loop import Loop
@@ -205,12 +207,18 @@ def _load_optimizer(loop: Loop, state: dict[str, Any], same_dtypes: bool) -> Non
         keep_settings_on_their_devices(group, live_group)
     loop.optimizer.load_state_dict(state)
     # torch casts all state to its parameter's dtype, which would round fp32 moments and integers.
-    ours = followers_of(loop.optimizer)
-    for key, tensor in zip(keys, tensors, strict=True) if same_dtypes and not ours else ():
-        live = loop.optimizer.state.get(tensor, {})
-        for name, value in state["state"].get(key, {}).items():
-            if (
-                isinstance(value, Tensor)
-                and getattr(live.get(name), "dtype", value.dtype) != value.dtype
-            ):
-                live[name] = value.to(live[name].device)
+    others = [loop.optimizer]
+    if is_ours(loop.optimizer):
+        others = [each for each in inner_optimizers(loop.optimizer) if not is_ours(each)]
+    if same_dtypes:
+        saved = {id(t): state["state"].get(key, {}) for key, t in zip(keys, tensors, strict=True)}
+        for optimizer in others:
+            for tensor in parameters_of(optimizer):
+                _restore_dtypes(optimizer.state.get(tensor, {}), saved.get(id(tensor), {}))
+
+
+def _restore_dtypes(live: dict[str, Any], saved: Mapping[str, Any]) -> None:
+    for name, value in saved.items():
+        loaded = live.get(name)
+        if isinstance(value, Tensor) and isinstance(loaded, Tensor) and loaded.dtype != value.dtype:
+            live[name] = value.to(loaded.device)

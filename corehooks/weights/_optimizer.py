@@ -33,6 +33,12 @@ class ParentStep(NamedTuple):
 class OurOptimizer(Optimizer):
     """An optimizer in whose pass over the weights EMAs can update their averages."""
 
+    _part_index = 0
+
+    def _become_part(self, index: int) -> None:
+        """Tells it its place in a `CombinedOptimizer`."""
+        self._part_index = index
+
     def _set_up_stepping(self) -> None:
         self._pending_updates: list[Update] = []  # `is_ours` looks for this attribute.
         self._parent_step: ParentStep | None = None

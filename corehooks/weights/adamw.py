@@ -16,13 +16,21 @@ from corehooks import _checks
 from corehooks._optimizers import Pairs
 from corehooks._signals import deferred_signals
 from corehooks._tensors import address, any_dtensor
-from corehooks.weights._adamw_state import MOMENTS, KnownState, state_for
+from corehooks.weights._adamw_state import (
+    MOMENTS,
+    KnownState,
+    StateFormat,
+    is_complete,
+    rounds_stochastically,
+    state_for,
+)
 from corehooks.weights._clipping import RECENT_NORMS, ClippingOptimizer, Decision, with_gradients
 from corehooks.weights._optimizer import (
     FORMAT,
     FORMAT_KEY,
     MASTER,
     PICKLE_VERSION,
+    STOCHASTIC_FORMAT,
     check_saved_shapes,
     outside_of_tracing,
     refuse_to_step_an_average,
@@ -43,6 +51,8 @@ class FusedAdamW(ClippingOptimizer):
         skip_nonfinite: Skips a step whose norm is NaN or infinite, without waiting for the GPU.
         skip_spikes: Also skips one whose norm is that many standard deviations above the mean of
             the last 128. It starts with the 64th step. OLMo-core uses 6.
+        moment_dtype: With `torch.bfloat16`, the moments are stored so, rounded stochastically.
+        master_weights: If False, bf16 parameters have no masters, and are rounded stochastically.
         amsgrad, foreach, fused: Taken so that torch's configs work. `amsgrad` must be False.
 
     Attributes:
@@ -51,6 +61,7 @@ class FusedAdamW(ClippingOptimizer):
     """
 
     _known: KnownState | None = None
+    _format = StateFormat()
 
     def __init__(
         self,
@@ -64,11 +75,18 @@ class FusedAdamW(ClippingOptimizer):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         skip_spikes: float | None = None,
+        moment_dtype: torch.dtype = torch.float32,
+        master_weights: bool = True,
         amsgrad: bool = False,
         foreach: bool | None = None,
         fused: bool | None = None,
     ) -> None:
         self._set_up_clipping(max_grad_norm, skip_nonfinite, skip_spikes)
+        if moment_dtype not in (torch.float32, torch.bfloat16):
+            raise ValueError(
+                f"moment_dtype must be torch.float32 or torch.bfloat16, not {moment_dtype!r}."
+            )
+        self._format = StateFormat(moment_dtype, _checks.flag("master_weights", master_weights))
         settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         settings["maximize"] = maximize
         _check_group({**settings, "amsgrad": amsgrad})
@@ -79,9 +97,13 @@ class FusedAdamW(ClippingOptimizer):
         """Takes the options of torch's AdamW, but for `amsgrad`."""
         _check_group({**self.defaults, **param_group})
         super().add_param_group(param_group)
-        if len(set(map(id, added := self.param_groups[-1]["params"]))) < len(added):
-            del self.param_groups[-1]
+        group = self.param_groups.pop()  # Until it has passed our checks too.
+        if len(set(map(id, group["params"]))) < len(group["params"]):
             raise ValueError("A parameter is listed twice. List a tied weight once.")
+        for parameter in group["params"]:
+            if parameter.requires_grad:
+                self._format.check(parameter)
+        self.param_groups.append(group)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -97,7 +119,7 @@ class FusedAdamW(ClippingOptimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """That of torch's AdamW, with "master_weight" in the state of each 16-bit parameter."""
+        """That of torch's AdamW, with "master_weight" in the state of a parameter that has one."""
         parameters = self._model_parameters()
         # A distributed checkpoint fills only what is there. But accelerate asks before it shards.
         unsharded = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
@@ -112,15 +134,15 @@ class FusedAdamW(ClippingOptimizer):
             state = super().state_dict()
         finally:
             self.state = everything
-        # Without masters it is torch's own format, and a distributed checkpoint of that loads.
-        if self._master_pairs():
+        if (version := self._state_version(parameters)) is not None:
             for group in state["param_groups"]:
-                group[FORMAT_KEY] = FORMAT
+                group[FORMAT_KEY] = version
         self._save_window(state["param_groups"])
         return state
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"pickle_version": PICKLE_VERSION, **self._clipping_for_pickle()}
+        own |= self._format._asdict()
         return {**super().__getstate__(), **own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -128,6 +150,8 @@ class FusedAdamW(ClippingOptimizer):
         if "max_grad_norm" in state:  # Others call this too, with torch's keys alone.
             self._check_pickle(state)
             self._clipping_from_pickle(state)
+            options = {name: state.pop(name) for name in StateFormat._fields if name in state}
+            self._format = StateFormat(**options)
         super().__setstate__(state)
 
     @torch.no_grad()
@@ -152,6 +176,8 @@ class FusedAdamW(ClippingOptimizer):
         if any(each.fallback_rows for each in passes + bookkeeping):
             # The model may have been cast or moved.
             self._fit_state([*stepped, *(parameter for parameter, _ in plan.idle_masters)])
+            if known.parameters_were_cast():
+                self._known = None
             if self._known_state() is not known:
                 return self._apply(stepped, gradients, decision)
         for each in passes + bookkeeping:
@@ -173,15 +199,26 @@ class FusedAdamW(ClippingOptimizer):
         """Makes their state, or lays it out as they are now. What fits stays as it is."""
         for parameter in parameters:
             entry = self.state[parameter]
-            fitting = state_for(parameter, entry)
+            fitting = state_for(parameter, entry, self._format)
             if MASTER not in fitting:
                 entry.pop(MASTER, None)
             entry.update(fitting)
 
     def _known_state(self) -> KnownState:
         if self._known is None or not self._known.holds(self.state, self.param_groups):
-            self._known = KnownState(self.state, self.param_groups)
+            self._known = KnownState(self.state, self.param_groups, self._format, self._part_index)
         return self._known
+
+    def _become_part(self, index: int) -> None:
+        super()._become_part(index)
+        self._known = None  # The seeds depend on it.
+
+    def _state_version(self, parameters: list[Tensor]) -> int | None:
+        """None for torch's own format, so that a distributed checkpoint of that loads."""
+        entries = ((parameter, self.state.get(parameter, {})) for parameter in parameters)
+        if any(is_complete(entry) and rounds_stochastically(p, entry) for p, entry in entries):
+            return STOCHASTIC_FORMAT
+        return FORMAT if self._master_pairs() else None
 
     def _load(self, state: dict[str, Any]) -> None:
         groups = state["param_groups"]
@@ -190,6 +227,8 @@ class FusedAdamW(ClippingOptimizer):
         loaded = list(zip(state["state"].items(), self._model_parameters(), strict=True))
         for (key, entry), parameter in loaded:
             check_saved_shapes(key, parameter, entry, *MOMENTS, MASTER)
+            if entry:
+                self._format.check(parameter)
             if entry.keys() - {MASTER} and not entry.keys() >= {"step", *MOMENTS}:
                 raise ValueError(f"Parameter {key} has the state {sorted(entry)}, not AdamW's.")
         settings = [
@@ -204,7 +243,7 @@ class FusedAdamW(ClippingOptimizer):
             if entry:
                 # Anything but our own is copied, or two optimizers would step the same moments.
                 ours = own is not None and address(entry.get("step", 0)) == address(own)
-                self.state[parameter] = state_for(parameter, entry, reuse=ours)
+                self.state[parameter] = state_for(parameter, entry, self._format, reuse=ours)
         for group, saved_group in zip(self.param_groups, settings, strict=True):
             group.update(saved_group, params=group["params"])
         self._load_window(norms)
@@ -249,6 +288,6 @@ def _check_group(group: dict[str, Any]) -> None:
             "FusedAdamW has neither amsgrad nor Adam's coupled weight decay. For those, use "
             "MasterWeightOptimizer around torch's optimizer."
         )
-    for name in ("max_grad_norm", "skip_nonfinite", "skip_spikes"):
+    for name in ("max_grad_norm", "skip_nonfinite", "skip_spikes", *StateFormat._fields):
         if name in group:
             raise ValueError(f"{name} applies to all groups together. Pass it to FusedAdamW.")

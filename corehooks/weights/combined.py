@@ -117,6 +117,9 @@ class CombinedOptimizer(ClippingOptimizer):
     def _adopt(self, parts: tuple[Optimizer, ...], defaults: dict[str, Any]) -> None:
         self.optimizers: tuple[Optimizer, ...] = parts
         self._part_of: dict[int, Optimizer] = {}
+        for index, part in enumerate(parts):
+            if isinstance(part, OurOptimizer):
+                part._become_part(index)
         if any(map(has_modes, parts)):  # Trainers look for these, for a schedule-free optimizer.
             vars(self).update({name: partial(_set_mode, parts, name) for name in ("train", "eval")})
         # The base class sets up its hooks here too, and does so without taking parameters.

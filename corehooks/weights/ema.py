@@ -541,7 +541,3 @@ _OWN_ATTRIBUTES = {
     "_frozen_versions",
     "_warned_of_no_update",
 }
-
-
-def averager_of(ema: EMA) -> TrackedTensors:
-    return ema._tracked

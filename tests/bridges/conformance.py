@@ -91,8 +91,12 @@ TORCH_ADAMW, FUSED_ADAMW = (partial(kind, lr=0.01) for kind in (torch.optim.Adam
 
 
 def muon_with(adamw, parameters, **options):
-    matrices, others = ([p for p in parameters if (p.ndim == 2) == is_2d] for is_2d in (True, False))
-    return corehooks.CombinedOptimizer([torch.optim.Muon(matrices, lr=0.01), adamw(others)], **options)
+    matrices, others = (
+        [p for p in parameters if (p.ndim == 2) == is_2d] for is_2d in (True, False)
+    )
+    return corehooks.CombinedOptimizer(
+        [torch.optim.Muon(matrices, lr=0.01), adamw(others)], **options
+    )
 
 
 def logged(recorder, name):
@@ -337,7 +341,9 @@ class Conformance:
                 with pytest.raises(ZeroDivisionError):
                     self.launch(tmp_path / name, members, made[first])
             ema, recorder = callbacks.EMACallback(DECAY), Recorder("on_log_metrics")
-            model = self.launch(tmp_path / name, [*clips.get(second, ()), ema, recorder], made[second])
+            model = self.launch(
+                tmp_path / name, [*clips.get(second, ()), ema, recorder], made[second]
+            )
             norm = logged(recorder, "optim/grad_norm")[6]
             return [dict(model.state_dict()), dict(ema.ema.model_state_dict()), norm]
 
@@ -358,7 +364,9 @@ class Conformance:
             torch.testing.assert_close(average, expected)
         with pytest.raises(ZeroDivisionError):
             self.launch(tmp_path / "b", [callbacks.EMACallback(0.5), failing_at(4)], combined)
-        assert_same(self.launch(tmp_path / "b", [resumed], combined).state_dict(), model.state_dict())
+        assert_same(
+            self.launch(tmp_path / "b", [resumed], combined).state_dict(), model.state_dict()
+        )
         assert_same(resumed.state_dict(), ema.state_dict())
 
     @pytest.mark.parametrize("optimizer", [TORCH_ADAMW, FUSED_ADAMW], ids=["torch's", "ours"])
@@ -369,13 +377,17 @@ class Conformance:
 
         means, watcher, ema = [], Watcher(), callbacks.EMACallback(DECAY)
         recorder = Recorder("on_before_backward", "on_log_metrics")
-        self.launch(tmp_path, [FunctionCallback(on_check_step=check), watcher, ema, recorder], optimizer)
+        self.launch(
+            tmp_path, [FunctionCallback(on_check_step=check), watcher, ema, recorder], optimizer
+        )
         assert_same(watcher.after[3], watcher.after[2])
         assert not any(map(torch.equal, watcher.after[4].values(), watcher.after[3].values()))
         assert ema.ema.num_updates == STEPS - 1
         assert max(logged(recorder, "optim/skipped_steps").values()) == 1
         losses = torch.stack([c["loss"] for c in recorder.arguments_of("on_before_backward")])
-        assert means == pytest.approx([part.mean().item() for part in losses.split(self.micro_batches)])
+        assert means == pytest.approx(
+            [part.mean().item() for part in losses.split(self.micro_batches)]
+        )
 
     def test_samples_reach_the_loggers_and_the_clock_saves_and_stops(self, tmp_path, monkeypatch):
         def sample(model):

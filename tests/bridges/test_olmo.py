@@ -94,7 +94,13 @@ def fit(folder, bridge, *others, saver=None, scheduler=None, optim=None, dp=None
     }
     settings |= {"max_duration": Duration.steps(STEPS), "metrics_collect_interval": 2}
     trainer = TrainerConfig(str(folder), device="cpu", callbacks=callbacks, **settings).build(
-        module, Loader(work_dir=folder, global_batch_size=4 * LENGTH * ranks, dp_world_size=ranks, dp_rank=get_rank())
+        module,
+        Loader(
+            work_dir=folder,
+            global_batch_size=4 * LENGTH * ranks,
+            dp_world_size=ranks,
+            dp_rank=get_rank(),
+        ),
     )
     trainer.eval_checkpoints() if "checkpoints_to_eval" in settings else trainer.fit()
     assert not {"model_forward", "save_checkpoint"} & {*vars(module), *vars(trainer)}
@@ -257,7 +263,9 @@ def on_two_ranks(folder):
     def train(name, optim, *members, **settings):
         bridge = OlmoBridge([ema := EMACallback(0.5), *members])
         dp = TransformerDataParallelConfig("fsdp")
-        trainer = fit(folder / name, bridge, optim=optim, dp=dp, saver={"save_async": False}, **settings)
+        trainer = fit(
+            folder / name, bridge, optim=optim, dp=dp, saver={"save_async": False}, **settings
+        )
         weights = dict(trainer.train_module.model.state_dict())
         assert all(map(is_dtensor, weights.values()))
         return whole([weights, dict(ema.ema.model_state_dict())])

@@ -215,7 +215,9 @@ def lightning_ddp_and_fsdp(folder):
 
     class FSDP1(FSDPStrategy):
         def _setup_model(self, model):  # Its own insists on a GPU.
-            model.net = FullyShardedDataParallel(model.net, device_id=torch.device("cpu"), use_orig_params=True)
+            model.net = FullyShardedDataParallel(
+                model.net, device_id=torch.device("cpu"), use_orig_params=True
+            )
             return model
 
         # Its own move the state to the CPU, which crashes if that is where it is.

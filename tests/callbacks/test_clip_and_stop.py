@@ -2,12 +2,22 @@ import math
 
 import pytest
 import torch
+from torch import nn
 from torch.amp import GradScaler
 
-from corehooks import FunctionCallback, MasterWeightOptimizer, Trainer
+from corehooks import (
+    FunctionCallback,
+    MasterWeightOptimizer,
+    Trainer,
+)
 from corehooks.callbacks import EarlyStoppingCallback, GradClipCallback
 from corehooks.testing import Recorder
-from tests.helpers import batches, mse, sgd, small_model
+from tests.helpers import (
+    batches,
+    mse,
+    sgd,
+    small_model,
+)
 
 
 @pytest.mark.usefixtures("backend")
@@ -111,3 +121,30 @@ def test_a_sparse_gradient_is_clipped_through_its_master():
     trainer = Trainer([GradClipCallback(1)], max_iter=1)
     trainer.fit(table, optimizer, [torch.tensor([1, 1])], step=lambda m, x: 100 * m(x).sum())
     assert table.weight.flatten().tolist() == [0, -1, 0]
+
+
+class TakesTheScaler(torch.optim.SGD):
+    """As Cosmos's and apex's FusedAdam, which need a GPU: it unscales whatever came before."""
+
+    _step_supports_amp_scaling = True
+
+    def step(self, closure=None, grad_scaler=None):
+        grad_scaler._check_inf_per_device(self)
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad /= grad_scaler.get_scale()
+        super().step()
+
+
+@pytest.mark.filterwarnings("ignore:GradScaler is going to stop passing itself")
+def test_an_optimizer_that_unscales_by_itself_gets_the_clipped_gradient():
+    model, recorder = nn.Linear(1, 1, bias=False), Recorder("on_log_metrics")
+    nn.init.zeros_(model.weight)
+    Trainer([GradClipCallback(0.5), recorder], max_iter=1).fit(
+        model,
+        TakesTheScaler(model.parameters(), lr=1),
+        [torch.full((1, 1), 3.0)],
+        step=lambda model, batch: model(batch).sum(),
+        grad_scaler=GradScaler("cpu"),
+    )
+    assert model.weight.item() == pytest.approx(-0.5)
+    assert recorder.calls[0].arguments["metrics"]["optim/grad_norm"] == pytest.approx(3)

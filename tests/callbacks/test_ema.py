@@ -1,16 +1,36 @@
 import copy
 import math
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.amp import GradScaler
 
-from corehooks import CallbackGroup, FusedAdamW, MasterWeightOptimizer, PowerDecay, Trainer
+from corehooks import (
+    CallbackGroup,
+    CheckpointError,
+    FunctionCallback,
+    FusedAdamW,
+    MasterWeightOptimizer,
+    PowerDecay,
+    Run,
+    Trainer,
+    read_weights,
+)
+from corehooks._optimizers import leaf_optimizers
 from corehooks._step import AsyncFlag
 from corehooks.callbacks import EMACallback
 from corehooks.testing import Recorder
-from tests.helpers import assert_same, batches, cloned, mse, sgd, small_model
+from tests.helpers import (
+    MastersOnlySGD,
+    assert_same,
+    batches,
+    cloned,
+    mse,
+    sgd,
+    small_model,
+)
 
 POWER = PowerDecay(0.2)
 OPTIMIZERS = {
@@ -236,3 +256,83 @@ def test_nothing_waits_for_the_gpu_and_the_bits_are_the_same(kind, options):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_same(*(callback.state_dict() for callback in callbacks))
+
+
+@pytest.mark.parametrize("priority", [-9999, 9999])
+@pytest.mark.parametrize("hook", ["on_train_start", "on_epoch_start", "on_training_step_start"])
+def test_the_average_starts_from_the_weights_that_the_first_step_begins_with(hook, priority):
+    pretrained, model, averaging = small_model().state_dict(), small_model(), EMACallback(0.9)
+
+    def load(model):
+        for name, parameter in model.named_parameters():
+            parameter.data.copy_(pretrained[name])  # No version counter sees that.
+
+    loading = FunctionCallback(**{hook: load})
+    loading.priority = priority
+    Trainer([averaging, loading], max_iter=1).fit(model, sgd, batches(), step=mse)
+    expected = {name: t.lerp(pretrained[name], 0.9) for name, t in model.state_dict().items()}
+    torch.testing.assert_close(dict(averaging.ema.model_state_dict()), expected)
+
+
+@pytest.mark.parametrize("update_iter", [1, 4])
+def test_a_thawed_parameters_average_does_not_depend_on_the_saves(tmp_path, update_iter):
+    def thaw(model, iteration):
+        model[0].bias.requires_grad_(iteration >= 4)
+
+    results = []
+    for save_iter in (None, 1):
+        torch.manual_seed(0)
+        model, averaging = small_model(), EMACallback(0.9, update_iter)
+        thaw(model, 0)
+        stack = [averaging, FunctionCallback(on_training_step_end=thaw)]
+        folder = tmp_path / str(save_iter)
+        Trainer(stack, max_iter=8, checkpoint_dir=folder, save_iter=save_iter).fit(
+            model, sgd, batches(), step=mse
+        )
+        results.append(dict(averaging.ema.model_state_dict()))
+    assert_same(*results)
+
+
+def test_an_average_that_has_not_started_keeps_its_number_in_an_export(tmp_path):
+    stack = [EMACallback([0.9, 0.99], start_iter=8), started := EMACallback(0.5)]
+    Trainer(stack, max_iter=3, checkpoint_dir=tmp_path).fit(small_model(), sgd, batches(), step=mse)
+    assert_same(read_weights(tmp_path, 2), dict(started.ema.model_state_dict()))
+    with pytest.raises(CheckpointError, match="average 1 had not started"):
+        read_weights(tmp_path, 1)
+
+
+class Chained:
+    """Megatron's, which needs a GPU."""
+
+    def __init__(self, *optimizers):
+        self.chained_optimizers = [SimpleNamespace(optimizer=each) for each in optimizers]
+
+    @property
+    def optimizer(self):
+        raise AssertionError("It has more than one.")
+
+
+class Phases:
+    """Cosmos's PhaseOptimizer, which is no dict."""
+
+    def __init__(self, *optimizers):
+        self.items = dict(enumerate(optimizers)).items
+
+
+@pytest.mark.parametrize("pack", [Chained, Phases, lambda *each: SimpleNamespace(optimizers=each)])
+def test_containers_give_their_rates_and_masters(pack):
+    model, recorder = small_model(torch.bfloat16), Recorder("on_log_metrics")
+    parts = [MastersOnlySGD(model[index].parameters()) for index in (0, 2)]
+    container, averaging = pack(*parts), EMACallback(0.0)
+    assert list(leaf_optimizers(container)) == parts
+    with CallbackGroup([averaging, recorder], Run(logging_iter=1)) as group:
+        group.on_train_start(model)
+        (loss := mse(model, batches(dtype=torch.bfloat16)[0])).backward()
+        group.on_before_optimizer_step(model, container, None, None)
+        for part in parts:
+            part.step()
+        group.on_before_zero_grad(model, container, None)
+        group.on_training_step_end(model, None, {}, loss, 1)
+    assert recorder.calls[0].arguments["metrics"]["optim/lr"] == 0.1
+    master = parts[1].param_groups_master[0]["params"][0]
+    assert_same(averaging.ema.model_state_dict()["2.weight"], master)

@@ -51,7 +51,7 @@ function:
 """.replace("\n", "\r\n")
     built = build_callbacks(load(text))
     assert list(built) == ["ema", "bar", "named", "function"]
-    assert (repr(built["ema"]._averaging.decays), built["ema"]._start_iter) == (
+    assert (repr(built["ema"]._decays), built["ema"]._start_iter) == (
         "(0.999, PowerDecay(0.05))",
         1000,
     )

@@ -1,3 +1,4 @@
+import copy
 import gc
 import math
 import sys
@@ -10,11 +11,25 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from corehooks import CallbackGroup, FunctionCallback, Run, Trainer
+from corehooks import (
+    CallbackGroup,
+    FunctionCallback,
+    Run,
+    Trainer,
+)
 from corehooks._metrics import standard as _standard_metrics
-from corehooks.callbacks import IterationLoggerCallback, JSONLLoggerCallback, ProgressBarCallback
+from corehooks.callbacks import (
+    IterationLoggerCallback,
+    JSONLLoggerCallback,
+    ProgressBarCallback,
+)
 from corehooks.testing import Recorder
-from tests.helpers import batches, mse, sgd, small_model
+from tests.helpers import (
+    batches,
+    mse,
+    sgd,
+    small_model,
+)
 
 EXACT = [
     "val_objective_numerator",
@@ -222,3 +237,15 @@ def test_memory_stays_flat_over_100_000_steps(tmp_path):
                 blocks.append(sys.getallocatedblocks())
                 group.run.logging_iter = 100 if iteration == 5_000 else 10**6
     assert max(blocks) - blocks[0] < 200
+
+
+def test_two_groups_on_one_run_each_get_all_metrics_and_a_late_log_winds_nothing_back():
+    run, recorders = Run(logging_iter=1), [Recorder("on_log_metrics") for _ in range(2)]
+    groups = [CallbackGroup([recorder], run) for recorder in recorders]
+    run.record("mine", 2.0)
+    for group in groups:
+        group.on_training_step_end(None, None, {}, torch.ones(()), 5)
+    assert [each.calls[0].arguments["metrics"]["mine"] for each in recorders] == [2, 2]
+    groups[0].on_log_metrics({}, 3)
+    assert run.iteration == 5
+    assert copy.deepcopy(groups)[1].run.iteration == 5

@@ -57,6 +57,17 @@ def test_a_pickle_names_only_public_classes_and_opens_from_any_end(tmp_path, roo
     assert twin.run.last_checkpoint == trainer.run.last_checkpoint
 
 
+@pytest.mark.parametrize("apply_at_end", [False, True])
+def test_averages_and_optimizers_name_only_public_classes(apply_at_end):
+    model, averaging = small_model(torch.bfloat16), callbacks.EMACallback(apply_at_end=apply_at_end)
+    masters = corehooks.MasterWeightOptimizer(model[0].parameters(), torch.optim.AdamW)
+    parts = [masters, corehooks.FusedAdamW(model[2].parameters(), moment_dtype=torch.bfloat16)]
+    optimizer = corehooks.CombinedOptimizer(parts, skip_spikes=6)
+    Trainer([averaging], max_iter=2).fit(model, optimizer, batches(dtype=torch.bfloat16), step=mse)
+    _, names = reloaded([averaging.ema.module(), averaging, optimizer])
+    assert {"EMA", "FusedAdamW"} <= names <= {*corehooks.__all__, *callbacks.__all__}
+
+
 def test_requests_and_attributes_of_your_own_survive():
     group = CallbackGroup([Counter()], Run(batch_size=len))
     group.mine, group.run.mine = 1, 2

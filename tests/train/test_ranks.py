@@ -50,6 +50,10 @@ CASES = {
         "the_norm_of_offloaded_shards_is_reduced_on_the_meshs_device",
         "fused_adamw_on_meshes",
         "fused_adamw_through_torchs_helpers",
+        "combined_optimizer_equals_one_process_in_float64",
+        "muon_and_stochastic_adamw_resume_exactly_on_shards",
+        "a_warm_up_from_0_runs_although_one_rank_has_read_the_state",
+        "one_ranks_word_skips_the_step_for_all",
         "snapshots_from_shards",
         "embedded_state_loads_on_every_rank",
         "requests_and_hooks_reach_every_rank",
@@ -64,6 +68,7 @@ CASES = {
     4: [
         "ema_on_shards",
         "fused_adamw_on_meshes",
+        "shards_get_other_random_bits_and_replicas_the_same",
         "a_run_on_some_ranks_leaves_later_groups_working",
     ],
 }

@@ -15,8 +15,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 from corehooks import EMA, FusedAdamW, MasterWeightOptimizer, Trainer
 from corehooks.callbacks import EMACallback, GradClipCallback
 from corehooks.testing import Recorder
-from tests.helpers import allocations, assert_same, batches, mse, small_model
-from tests.weights.test_masters import backward, train
+from tests.helpers import allocations, assert_same, backward, batches, mse, small_model, train
 
 BF16 = torch.bfloat16
 OURS = {"fused": FusedAdamW, "masters": partial(MasterWeightOptimizer, optimizer_class=AdamW)}
@@ -318,3 +317,41 @@ def test_an_update_sees_what_was_written_since_the_step(kind):
     average = ema.model_state_dict()
     assert (average["0.weight"] == 0.25).all()
     assert not torch.equal(average["0.bias"], model[0].bias.float())  # Still the master's bits.
+
+
+def test_it_takes_the_arguments_that_choose_torchs_implementation():
+    model, optimizer = pair(fused=True, foreach=False, amsgrad=False)
+    twin = copy.deepcopy(model)
+    train(model, optimizer, 2)
+    train(twin, FusedAdamW(twin.parameters()), 2)
+    assert_same(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1, "skip_spikes": 6}])
+def test_it_steps_with_only_an_empty_group(options):
+    optimizer = FusedAdamW([{"params": []}], **options)
+    optimizer.step()
+    assert optimizer.state_dict()["state"] == {}
+
+
+@pytest.mark.parametrize("kind", OURS)
+def test_a_compiled_step_equals_a_plain_one(kind):
+    model = small_model(BF16)
+    twin, optimizer = copy.deepcopy(model), OURS[kind](model.parameters())
+    optimizer.step = torch.compile(optimizer.step, backend="eager")
+    train(model, optimizer, 2)
+    train(twin, OURS[kind](twin.parameters()), 2)
+    assert_same(model.state_dict(), twin.state_dict())
+
+
+def test_the_state_of_a_group_that_is_hidden_for_a_step_is_kept():
+    """DeepSpeed's ZeRO shows an optimizer one group at a time."""
+    model = small_model()
+    optimizer = FusedAdamW([{"params": layer.parameters()} for layer in model[::2]])
+    groups = optimizer.param_groups
+    for step in range(3):
+        backward(model, step)
+        for group in groups:
+            optimizer.param_groups = [group]
+            optimizer.step()
+    assert [optimizer.state[each]["step"].item() for each in model.parameters()] == [3] * 4

@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -10,10 +11,22 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils import prune
 
-from corehooks import EMA, PowerDecay
+from corehooks import (
+    EMA,
+    PowerDecay,
+)
 from corehooks.ops import _validate
 from corehooks.weights._average_plan import AveragePlan
-from tests.helpers import allocations, assert_same, cloned, falls_back, perturb, small_model
+from tests.helpers import (
+    allocations,
+    assert_same,
+    backward,
+    cloned,
+    falls_back,
+    perturb,
+    sgd,
+    small_model,
+)
 
 pytestmark = pytest.mark.usefixtures("backend")
 
@@ -373,3 +386,50 @@ def test_capture_is_refused(monkeypatch):
     with pytest.raises(RuntimeError, match="freeze its schedule"):
         ema.update()
     assert ema.num_updates == 1
+
+
+@pytest.mark.parametrize(
+    "use", [EMA.model_state_dict, EMA.copy_to, lambda e: e.swapped().__enter__()]
+)
+def test_an_average_that_was_never_updated_warns_once_the_weights_have_moved(use):
+    ema = EMA(model := small_model())
+    perturb(model)
+    with pytest.warns(RuntimeWarning, match="never updated"):
+        use(ema)
+
+
+@pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])
+def test_spectral_norms_vectors_are_copied_and_stay_of_length_one(norm):
+    model = nn.Sequential(norm(nn.Linear(4, 4)), nn.BatchNorm1d(4))
+    ema = EMA(model, 0.5, buffers="average")
+    for _ in range(5):
+        perturb(model)
+        model(torch.randn(8, 4))
+        ema.update()
+    average, live = ema.model_state_dict(), model.state_dict()
+    same = [name[-2:] for name, t in live.items() if t.ndim and torch.equal(t, average[name])]
+    assert same == ["_u", "_v"]
+
+
+@pytest.mark.parametrize("update_before_zero_grad", [False, True])
+def test_weights_that_require_gradients_only_in_their_backward_pass(update_before_zero_grad):
+    model = small_model().requires_grad_(False)
+    optimizer, ema = sgd(model), EMA(model, 0.9)
+    expected = None
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for step in range(6):
+            backward(model.requires_grad_(True), step)
+            model.requires_grad_(False)
+            optimizer.step()
+            if not update_before_zero_grad:
+                optimizer.zero_grad()
+            ema.update()
+            optimizer.zero_grad()
+            weight = model[0].weight.clone()
+            expected = weight if expected is None else expected.lerp(weight, 0.1)
+    if update_before_zero_grad:
+        torch.testing.assert_close(ema.model_state_dict()["0.weight"], expected)
+    assert ["are frozen, yet keep" in str(each.message) for each in caught] == (
+        [] if update_before_zero_grad else [True]
+    )

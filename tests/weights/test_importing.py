@@ -87,3 +87,11 @@ def test_a_source_that_does_not_fit_is_refused_before_start_iter():
     trainer = Trainer([EMACallback(start_iter=99, start_from=nn.Linear(1, 1))], max_iter=1)
     with pytest.raises(ValueError, match="does not fit this model"):
         trainer.fit(small_model(), sgd, batches(), step=mse)
+
+
+def test_the_state_of_torch_ema_is_not_taken_for_that_of_diffusers():
+    model = small_model()
+    shadows = [torch.full_like(parameter, 7.0) for parameter in model.parameters()]
+    state = {"decay": 0.99, "num_updates": 30, "shadow_params": shadows, "collected_params": None}
+    (ema := EMA(model, 0.99)).load_average(state)
+    assert (ema.steps, ema.model_state_dict()["0.weight"].unique().tolist()) == (30, [7])

@@ -9,27 +9,13 @@ from torch.optim import LBFGS, SGD, AdamW, SparseAdam
 from torch.optim.lr_scheduler import OneCycleLR
 
 from corehooks import EMA, MasterWeightOptimizer
-from tests.helpers import assert_same, batches, cloned, mse, perturb, small_model
+from tests.helpers import assert_same, backward, cloned, perturb, small_model, train
 
 pytestmark = pytest.mark.usefixtures("backend")
 
 
 def masters(optimizer):
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
-
-
-def backward(model, index=0, scaler=None):
-    like = next(model.parameters())
-    loss = mse(model, [part.to(like) for part in batches()[index % 6]])
-    (scaler.scale(loss) if scaler else loss).backward()
-    return loss
-
-
-def train(model, optimizer, steps, start=0):
-    for index in range(start, start + steps):
-        backward(model, index)
-        optimizer.step()
-        optimizer.zero_grad()
 
 
 def pair(dtype=torch.bfloat16):
@@ -357,3 +343,28 @@ def test_a_parameter_that_is_upcast_or_resized_later_is_an_error(change):
     model[0].weight.data = change(model[0].weight.data)
     with pytest.raises(RuntimeError, match="Build the optimizer after"):
         optimizer.step()
+
+
+class Composite(torch.optim.Optimizer):
+    """Shares its groups and its state with optimizers of its own, as many a Muon does."""
+
+    def __init__(self, groups):
+        super().__init__(groups, {})
+        self.parts = [AdamW([group]) for group in self.param_groups]
+        for part in self.parts:
+            part.state = self.state
+
+    def step(self, closure=None):
+        for part in self.parts:
+            part.step()
+
+
+def test_a_composite_optimizer_keeps_its_scheduler_and_its_state():
+    model = small_model(torch.bfloat16)
+    before = copy.deepcopy(model.state_dict())
+    groups = [{"params": layer.parameters(), "lr": 0.1} for layer in model[::2]]
+    optimizer = MasterWeightOptimizer(groups, Composite)
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.0)
+    train(model, optimizer, 1)
+    assert_same(model.state_dict(), before)
+    assert all("exp_avg" in entry for entry in optimizer.state_dict()["state"].values())

@@ -11,7 +11,7 @@ from torch.optim.swa_utils import update_bn
 from corehooks import EMA, FusedAdamW, MasterWeightOptimizer, UniformDecay
 from corehooks._optimizers import master_pairs
 from tests import byol
-from tests.helpers import allocations, assert_same, cloned, perturb
+from tests.helpers import allocations, assert_same, cloned, perturb, small_model
 
 DTYPES = [torch.float32, torch.bfloat16]
 
@@ -265,3 +265,17 @@ def test_a_network_that_ties_what_the_model_does_not_is_refused():
     model[3].weight = nn.Parameter(torch.ones(4, 4))
     with pytest.raises(ValueError, match=r"Tied only in the network: 2\.weight"):
         EMA(model).copy_to(network())
+
+
+@pytest.mark.parametrize("model_first", [False, True])
+def test_a_new_average_starts_from_the_loaded_weights_in_either_order_of_loading(model_first):
+    saved = small_model()
+    saved[2].requires_grad_(False)
+    (saved_ema := EMA(saved, 0.5)).update()
+    ema = EMA(model := small_model(), 0.5)
+    teacher = ema.module()
+    loads = [(ema, saved_ema), (model, saved)]
+    for part, source in reversed(loads) if model_first else loads:
+        part.load_state_dict(source.state_dict())
+    assert_same(ema.model_state_dict()["2.weight"], saved[2].weight)
+    assert_same(teacher[2].weight, saved[2].weight)

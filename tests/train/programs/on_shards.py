@@ -1,5 +1,6 @@
 """The cases of on_ranks.py that are about sharded weights, averages and optimizers."""
 
+import copy
 import os
 import sys
 from pathlib import Path
@@ -17,7 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from corehooks import (
     EMA,
+    CombinedOptimizer,
+    FunctionCallback,
     FusedAdamW,
+    MasterWeightOptimizer,
     Run,
     Trainer,
     callbacks,
@@ -152,6 +156,101 @@ def fused_adamw_through_torchs_helpers():
         resumed = train(*second)
         assert_same(resumed, train(*first))
         assert {entry["step"].item() for entry in resumed.values()} == {4}
+
+
+def combined_optimizer_equals_one_process_in_float64():
+    def parts(model, adamw):
+        matrices, vectors = ([p for p in model.parameters() if p.dim() == n] for n in (2, 1))
+        return [torch.optim.SGD(matrices, 0.02, 0.9), adamw(vectors, 0.01)]
+
+    data = batches(8)
+    data[3][1][0] = torch.nan  # Rank 1's second batch.
+    for parallel in ("ddp", "fsdp"):
+        torch.manual_seed(0)
+        twin = copy.deepcopy(model := small_model()).double()
+        if parallel == "ddp":
+            model = nn.parallel.DistributedDataParallel(model)
+        else:
+            fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+        ours = CombinedOptimizer(parts(model, FusedAdamW), max_grad_norm=0.3, skip_spikes=6)
+        averaging, theirs = callbacks.EMACallback(0.5), parts(twin, torch.optim.AdamW)
+        Trainer([averaging], max_iter=4).fit(model, ours, data[RANK::2], step=mse)
+        average = copy.deepcopy(twin.state_dict())
+        for step in (0, 2, 3):
+            twin.zero_grad()
+            for x, y in data[2 * step : 2 * step + 2]:
+                ((twin(x.double()) - y).square().mean() / 2).backward()
+            norm = nn.utils.clip_grad_norm_(twin.parameters(), 0.3)
+            for each in theirs:
+                each.step()
+            average = {name: t.lerp(average[name], 0.5) for name, t in twin.state_dict().items()}
+        found = [list(model.parameters()), dict(averaging.ema.model_state_dict()), ours.grad_norm]
+        torch.testing.assert_close(
+            job.whole(found),
+            [list(twin.parameters()), average, norm],
+            check_dtype=False,
+            rtol=1e-5,
+            atol=1e-6,
+        )
+        assert (ours.skipped_steps.item(), averaging.ema.num_updates) == (1, 3)
+
+
+def muon_and_stochastic_adamw_resume_exactly_on_shards():
+    def run(name, max_iter):
+        torch.manual_seed(0)
+        model = fully_shard(small_model(torch.bfloat16), mesh=init_device_mesh("cpu", (2,)))
+        first, *others = model.parameters()
+        muon = MasterWeightOptimizer([first], torch.optim.Muon)
+        adamw = FusedAdamW(others, 0.01, moment_dtype=torch.bfloat16, master_weights=False)
+        optimizer = CombinedOptimizer([muon, adamw], max_grad_norm=0.3, skip_spikes=6)
+        averaging = callbacks.EMACallback(0.5)
+        trainer = Trainer([averaging], max_iter=max_iter, checkpoint_dir=FOLDER / name)
+        trainer.fit(model, optimizer, batches(dtype=torch.bfloat16)[RANK::2], step=mse)
+        return job.whole([model.state_dict(), optimizer.state_dict(), averaging.state_dict()])
+
+    run("combined, broken", 2)
+    assert_same(run("combined, broken", 5), run("combined", 5))
+
+
+def shards_get_other_random_bits_and_replicas_the_same():
+    mesh = init_device_mesh("cpu", (2, dist.get_world_size() // 2))
+    layouts = [[Shard(0), Replicate()], [Replicate(), Replicate()], None]
+    ones = torch.ones(8192, dtype=torch.bfloat16)
+    tensors = [
+        distribute_tensor(ones.clone(), mesh, how) if how else ones.clone() for how in layouts
+    ]
+    parameters = list(map(nn.Parameter, tensors))
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    # Half of the last place, so each element is a toss of a coin.
+    FusedAdamW(parameters, 2**-9, weight_decay=0, master_weights=False).step()
+    for parameter, how in zip(parameters, layouts, strict=True):
+        own = local(parameter).detach().float()
+        dist.all_gather(everyones := [own.clone() for _ in range(dist.get_world_size())], own)
+        for rank, other in enumerate(everyones):
+            is_replica = how != layouts[0] or rank // mesh.shape[1] == RANK // mesh.shape[1]
+            expected = 1 if is_replica else pytest.approx(0.5, abs=0.04)
+            assert (own == other).double().mean().item() == expected
+
+
+def a_warm_up_from_0_runs_although_one_rank_has_read_the_state():
+    model = fully_shard(small_model(), mesh=init_device_mesh("cpu", (2,)))
+    optimizer = FusedAdamW(model.parameters())
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 100)
+    if RANK == 0:
+        optimizer.state_dict()
+    Trainer(max_iter=2).fit(model, optimizer, batches(), step=mse, scheduler=scheduler)
+    assert {entry["step"].item() for entry in optimizer.state.values()} == {2}
+
+
+def one_ranks_word_skips_the_step_for_all():
+    for kind in (FusedAdamW, torch.optim.AdamW):
+        model = fully_shard(small_model(), mesh=init_device_mesh("cpu", (2,)))
+        optimizer, averaging = kind(model.parameters()), callbacks.EMACallback(0.5)
+        skip = FunctionCallback(on_check_step=lambda step, iteration: step.skip(iteration == RANK))
+        Trainer([averaging, skip], max_iter=5).fit(model, optimizer, batches(), step=mse)
+        assert {entry["step"].item() for entry in optimizer.state.values()} == {3}
+        assert averaging.ema.num_updates == 3
 
 
 def clipping_and_masters_on_dtensors():

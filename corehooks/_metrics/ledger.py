@@ -1,5 +1,0 @@
-"""Pickles from the second release name this class. A Run drops it on loading."""
-
-
-class Ledger:
-    pass

@@ -1,0 +1,65 @@
+"""An average counts the steps of its own weights."""
+
+import pytest
+import torch
+from torch import nn
+
+from corehooks import EMA, CallbackGroup, FusedAdamW, MasterWeightOptimizer
+from corehooks.callbacks import EMACallback
+from tests.helpers import assert_same, backward, small_model
+
+
+def train_a_gan(kind, stack, zero_grad_hook_for_each):
+    """Five steps of the critic to one of the generator. Returns the weights after their steps."""
+    model = nn.ModuleDict({"G": nn.Linear(2, 2), "D": nn.Linear(2, 1)})
+    optimizers = {name: kind(net.parameters(), lr=0.1) for name, net in model.items()}
+    history = {name: [net.weight.detach().double()] for name, net in model.items()}
+    group = CallbackGroup(stack)
+    group.on_train_start(model)
+    for batch in range(20):
+        for name in "DG" if batch % 5 == 4 else "D":
+            model.zero_grad()
+            model["D"](model["G"](torch.randn(4, 2))).tanh().mean().backward()
+            group.on_before_optimizer_step(model, optimizers[name], None, None, batch)
+            optimizers[name].step()
+            history[name].append(model[name].weight.detach().double())
+            if zero_grad_hook_for_each:
+                group.on_before_zero_grad(model, optimizers[name], None, batch)
+        if not zero_grad_hook_for_each:
+            group.on_before_zero_grad(model, optimizers["D"], None, batch)
+    return history
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", [torch.optim.SGD, FusedAdamW])
+@pytest.mark.parametrize("hook_for_each", [False, True])
+def test_each_network_of_a_gan_has_the_average_of_its_own_steps(kind, hook_for_each):
+    averages = {"G": EMACallback(0.9, exclude="D"), "D": EMACallback(0.9, exclude="G")}
+    history = train_a_gan(kind, averages, hook_for_each)
+    assert [each.ema.num_updates for each in averages.values()] == [4, 20]
+    for name, (expected, *weights) in history.items():
+        for weight in weights:
+            expected = expected.lerp(weight, 0.1)
+        found = averages[name].ema.model_state_dict()[f"{name}.weight"]
+        torch.testing.assert_close(found.double(), expected, rtol=0, atol=5e-7)
+
+
+@pytest.mark.parametrize("hook_for_each", [False, True])
+def test_one_average_over_both_networks_gets_a_warning(hook_for_each):
+    with pytest.warns(RuntimeWarning, match="do not step together"):
+        train_a_gan(torch.optim.SGD, [EMACallback(0.9)], hook_for_each)
+
+
+@pytest.mark.parametrize("first_is_fused", [False, True])
+def test_a_fused_block_sees_every_optimizer_that_steps_in_it(first_is_fused):
+    model = small_model(torch.bfloat16)
+    ours = FusedAdamW(model[0].parameters(), lr=0.1)
+    other = MasterWeightOptimizer(model[2].parameters(), torch.optim.SGD, lr=0.1)
+    ema = EMA(model, 0.0, optimizer=ours)
+    for step in range(2):
+        backward(model, step)
+        with ema.fused_update():
+            for optimizer in (ours, other) if first_is_fused else (other, ours):
+                optimizer.step()
+        found = {name: each.bfloat16() for name, each in ema.model_state_dict().items()}
+        assert_same(found, dict(model.state_dict()))
