@@ -26,6 +26,7 @@ class Pass:
     def __init__(self, op: Op, columns: Sequence[list[Tensor]]) -> None:
         _validate.check_lengths(op, columns)
         self._op, self._engine, self._is_checked = op, _native.engine(), False
+        self._forced_backend = _native.forced_backend()
         self._written_dtensors: list[Tensor] = []
         self._further_averages: Pass | None = None  # Those that are too many for one kernel.
         if self._engine and len(columns) > (most := len(op.columns) + op.most_averages):
@@ -36,6 +37,23 @@ class Pass:
             _validate.check_sharding(op, columns, self.fallback_rows)
             self._read(list(map(local_shards, columns)))
             self._written_dtensors += filter(is_dtensor, chain(*columns[op.first_written :]))
+
+    def reread(self, columns: list[list[Tensor]]) -> bool:
+        """Takes columns in which only the first has moved, in less time than a new pass would.
+
+        If this returns False, something else has changed, and the pass must not be run again.
+        """
+        self._columns = columns
+        return (
+            self._engine is not None
+            and not (self.fallback_rows or self._written_dtensors or self._further_averages)
+            and (self._engine, self._forced_backend) == (_native.engine(), _native.forced_backend())
+            and self._engine.reread([batch for _, batch, _ in self._batches], columns)
+        )
+
+    def release(self) -> None:
+        """Lets go of the tensors, so that a pass that waits for `reread` keeps no memory alive."""
+        self._columns = []
 
     def check(self) -> Pass:
         """Raises for bad arguments, before anything is written."""

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -203,6 +204,8 @@ class StepPlan:
         self.done = averaged_ids(stepped, updates)
         stepped_ids = set(map(id, stepped))
         self.idle_masters = [pair for pair in masters if id(pair[0]) not in stepped_ids]
+        self.is_sharded = any_dtensor(stepped)
+        self._passes: tuple[list[Pass], Pass] | None = None  # Those of the last step.
         self._counts = [entry["step"] for entry in entries]
         kinds: dict[tuple[int, bool, bool], list[int]] = {}
         for row, (parameter, entry) in enumerate(zip(stepped, entries, strict=True)):
@@ -219,25 +222,32 @@ class StepPlan:
         fusable = [update.fusable for update in updates]
         return _are_same(stepped, self._stepped) and _are_same(fusable, self._fusable)
 
-    def read(self, gradients: list[Tensor]) -> list[Pass]:
-        """A pass for each part."""
-        shards: Callable[[list[Tensor]], list[Tensor]] = list
-        if any_dtensor(self._stepped):
-            shards = local_shards
-        passes = []
-        for part in self.parts:
-            own = gradients if len(self.parts) == 1 else [gradients[r] for r in part.rows.rows]
-            columns = [*map(shards, [own, *part.columns]), *part.rows.averages]
-            passes.append(Pass(part.op, columns))
-        return passes
+    @contextmanager
+    def read(self, gradients: list[Tensor]) -> Iterator[tuple[list[Pass], list[Pass]]]:
+        """Gives a pass for each part, and those that raise the counts and refresh idle masters."""
+        columns = [self._columns_of(part, gradients) for part in self.parts]
+        earlier, self._passes = self._passes, None
+        # The counts are a column of the parts, so their pass holds whenever those do.
+        if earlier and all(map(Pass.reread, earlier[0], columns)):
+            passes, count = earlier
+        else:
+            passes = [Pass(part.op, own) for part, own in zip(self.parts, columns, strict=True)]
+            count = Pass(COUNT, [self._counts])
+        bookkeeping = [count]
+        if self.idle_masters:  # They take over weights that were loaded.
+            idle = zip(*self.idle_masters, strict=True)
+            bookkeeping.append(Pass(REFRESH, [local_shards(list(column)) for column in idle]))
+        yield passes, bookkeeping
+        for each in passes:
+            each.release()  # Or the gradients would outlive zero_grad().
+        self._passes = passes, count
 
-    def read_bookkeeping(self) -> list[Pass]:
-        """The passes that raise the counts, and that let idle masters take over loaded weights."""
-        passes = [Pass(COUNT, [self._counts])]
-        if self.idle_masters:
-            columns = zip(*self.idle_masters, strict=True)
-            passes.append(Pass(REFRESH, [local_shards(list(column)) for column in columns]))
-        return passes
+    def _columns_of(self, part: Part, gradients: list[Tensor]) -> list[list[Tensor]]:
+        own = gradients if len(self.parts) == 1 else [gradients[row] for row in part.rows.rows]
+        columns = [own, *part.columns]
+        if self.is_sharded:
+            columns = list(map(local_shards, columns))
+        return [*columns, *part.rows.averages]
 
 
 def _cells(parameter: Tensor, entry: dict[str, Any], seeds: Mapping[int, Tensor]) -> list[Tensor]:

@@ -82,8 +82,8 @@ class ClippingOptimizer(OurOptimizer):
         self._refuse_partial_gradients(parameters)
         norm, recent = total_norm(gradients, parameters, factor), None
         if self.max_grad_norm is not None and self.max_grad_norm < math.inf:
-            factor = factor.to(norm.device) if isinstance(factor, Tensor) else factor
-            factor = clip_factor(norm, self.max_grad_norm) * factor
+            clip = clip_factor(norm, self.max_grad_norm)
+            factor = clip * factor.to(norm.device) if isinstance(factor, Tensor) else clip
         if self.skip_nonfinite or self.skip_spikes is not None:
             skip = any_of([~norm.isfinite(), skip])
         if self.skip_spikes is not None:

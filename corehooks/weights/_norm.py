@@ -22,6 +22,8 @@ def total_norm(
     order: float = 2.0,
 ) -> Tensor:
     """The norm of all gradients times `factor`. See `norms_of`."""
+    if order == 2 and not any_dtensor(parameters):  # The usual case, in the fewest launches.
+        return _sum_of_powers(gradients, factor, order, parameters[0].device).sqrt().float()
     return norms_of([gradients], parameters, factor, order)[0]
 
 
@@ -38,12 +40,15 @@ def norms_of(
     """
     device = parameters[0].device
 
+    sharded = list(filter(is_dtensor, parameters)) if any_dtensor(parameters) else []
+
     def powers(sharded_as: object, on: torch.device) -> Tensor:
-        alike = ([t for t in tensors if placement(t) == sharded_as] for tensors in lists)
-        return torch.stack([_sum_of_powers(local_shards(t), factor, order, on) for t in alike])
+        alike = lists
+        if sharded:
+            alike = [local_shards([t for t in ts if placement(t) == sharded_as]) for ts in lists]
+        return torch.stack([_sum_of_powers(tensors, factor, order, on) for tensors in alike])
 
     totals = powers(None, device)
-    sharded = filter(is_dtensor, parameters) if any_dtensor(parameters) else ()
     for example in {placement(each): each for each in sharded}.values():
         mesh = example.device_mesh
         # On the mesh's device, as NCCL refuses the shards that FSDP2 has offloaded to the CPU.
@@ -93,17 +98,26 @@ def _sum_of_powers(
 ) -> Tensor:
     """For an infinite order, the largest magnitude."""
     dtype = torch.float32 if device.type == "mps" else torch.float64
-    tensors = [each.coalesce().values() if each.is_sparse else each for each in tensors]
     if order == 2:
-        parts = Pass(SQUARES, [tensors]).run(warn=False, factor=factor)
+        squares = Pass(SQUARES, [tensors])
+        if any(tensors[row].is_sparse for row in squares.fallback_rows):
+            squares = Pass(SQUARES, [_stored_values(tensors)])
+        parts = squares.run(warn=False, factor=factor)
         sums = [part.sum(dtype=dtype).to(device) for part in parts]
     else:
+        tensors = _stored_values(tensors)
         factor = factor.to(device).reshape(()) if isinstance(factor, Tensor) else factor
         sums = [_norm(each, order).to(device, dtype) * factor for each in tensors if each.numel()]
         sums = sums if order == math.inf else [each**order for each in sums]
     if not sums:
         return torch.zeros((), dtype=dtype, device=device)
+    if len(sums) == 1:
+        return sums[0]
     return torch.stack(sums).max() if order == math.inf else torch.stack(sums).sum()
+
+
+def _stored_values(tensors: list[Tensor]) -> list[Tensor]:
+    return [each.coalesce().values() if each.is_sparse else each for each in tensors]
 
 
 def _norm(tensor: Tensor, order: float) -> Tensor:

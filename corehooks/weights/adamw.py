@@ -172,27 +172,27 @@ class FusedAdamW(ClippingOptimizer):
             known = self._known_state()
         updates = self._begin_updates(known.master_pairs)
         plan = known.plan_for(stepped, updates)
-        passes, bookkeeping = plan.read(gradients), plan.read_bookkeeping()
-        if any(each.fallback_rows for each in passes + bookkeeping):
-            # The model may have been cast or moved.
-            self._fit_state([*stepped, *(parameter for parameter, _ in plan.idle_masters)])
-            if known.parameters_were_cast():
-                self._known = None
-            if self._known_state() is not known:
-                return self._apply(stepped, gradients, decision)
-        for each in passes + bookkeeping:
-            each.check()
         scalars = [_scalars(group, decision.factor) for group in self.param_groups]
-        with deferred_signals():
-            if any_dtensor(stepped):  # Autograd watches a DTensor, not its shard.
-                increment_version(stepped)
-            for part, each in zip(plan.parts, passes, strict=True):
-                weights = part.rows.lerp_weights(updates)
-                each.run(decision.skip, weights=weights, **scalars[part.group])
-            for each in bookkeeping:
-                each.run(decision.skip)
-            self._commit(decision)
-            self._record_step(decision.skip, updates, plan.done)
+        with plan.read(gradients) as (passes, bookkeeping):
+            if any(each.fallback_rows for each in passes + bookkeeping):
+                # The model may have been cast or moved.
+                self._fit_state([*stepped, *(parameter for parameter, _ in plan.idle_masters)])
+                if known.parameters_were_cast():
+                    self._known = None
+                if self._known_state() is not known:
+                    return self._apply(stepped, gradients, decision)
+            for each in passes + bookkeeping:
+                each.check()
+            with deferred_signals():
+                if plan.is_sharded:  # Autograd watches a DTensor, not its shard.
+                    increment_version(stepped)
+                for part, each in zip(plan.parts, passes, strict=True):
+                    weights = part.rows.lerp_weights(updates)
+                    each.run(decision.skip, weights=weights, **scalars[part.group])
+                for each in bookkeeping:
+                    each.run(decision.skip)
+                self._commit(decision)
+                self._record_step(decision.skip, updates, plan.done)
         return None
 
     def _fit_state(self, parameters: Iterable[Tensor]) -> None:

@@ -94,7 +94,7 @@ class Keywords final : public Arguments {
   const Batch& batch_;
 };
 
-const Batch& batch_in(PyObject* capsule) {
+Batch& batch_in(PyObject* capsule) {
   return *static_cast<Batch*>(checked(PyCapsule_GetPointer(capsule, kBatchCapsule)));
 }
 
@@ -121,6 +121,18 @@ Owned bytes_of(const std::vector<T>& values) {
   return Owned(checked(PyBytes_FromStringAndSize(start, values.size() * sizeof(T))));
 }
 
+std::vector<PyObject*> columns_in(PyObject* lists) {
+  std::vector<PyObject*> columns(PyList_Size(lists));
+  for (size_t i = 0; i < columns.size(); ++i) {
+    columns[i] = PyList_GetItem(lists, i);
+    if (!PyList_Check(columns[i]) || PyList_Size(columns[i]) != PyList_Size(columns[0])) {
+      throw std::invalid_argument("the columns must be lists of one length");
+    }
+  }
+  if (columns.empty()) throw std::invalid_argument("there are no columns");
+  return columns;
+}
+
 // read(op, columns, first_written) -> ([(batch, a row of it)], fallback rows, may overlap)
 PyObject* read(PyObject* arguments) {
   const char* op;
@@ -129,14 +141,7 @@ PyObject* read(PyObject* arguments) {
   if (!PyArg_ParseTuple(arguments, "sO!i", &op, &PyList_Type, &lists, &first_written)) {
     return nullptr;
   }
-  std::vector<PyObject*> columns(PyList_Size(lists));
-  for (size_t i = 0; i < columns.size(); ++i) {
-    columns[i] = PyList_GetItem(lists, i);
-    if (!PyList_Check(columns[i]) || PyList_Size(columns[i]) != PyList_Size(columns[0])) {
-      throw std::invalid_argument("the columns must be lists of one length");
-    }
-  }
-  Reading reading = read_rows(op, columns, first_written);
+  Reading reading = read_rows(op, columns_in(lists), first_written);
   const Owned batches(checked(PyList_New(reading.batches.size())));
   for (size_t i = 0; i < reading.batches.size(); ++i) {
     auto batch = std::make_unique<Batch>(std::move(reading.batches[i]));
@@ -148,6 +153,17 @@ PyObject* read(PyObject* arguments) {
   }
   return Py_BuildValue("OOO", batches.get(), list_of(reading.fallback_rows).get(),
                        reading.may_overlap ? Py_True : Py_False);
+}
+
+// reread(all batches of one read, columns) -> whether they now describe those columns
+PyObject* reread(PyObject* arguments) {
+  PyObject *capsules, *lists;
+  if (!PyArg_ParseTuple(arguments, "O!O!", &PyList_Type, &capsules, &PyList_Type, &lists)) {
+    return nullptr;
+  }
+  std::vector<Batch*> batches(PyList_Size(capsules));
+  for (size_t i = 0; i < batches.size(); ++i) batches[i] = &batch_in(PyList_GetItem(capsules, i));
+  return PyBool_FromLong(reread_rows(batches, columns_in(lists)));
 }
 
 PyObject* rows(PyObject* batch) { return list_of(batch_in(batch).indices).release(); }
@@ -175,7 +191,7 @@ PyObject* launch(PyObject* arguments) {
   if (const int64_t partials = launcher.count_partials(job)) {
     job.partials = keywords.floats("partials", partials);
   }
-  for (PyObject* tensor : batch.written) note_write(tensor);
+  note_writes(batch.written);
   {
     const WithoutTheLock unlocked;
     launcher.launch(job);
@@ -236,6 +252,7 @@ PyObject* describe(PyObject* list) {
 PyMethodDef functions[] = {{"identities", guarded<identities>, METH_O, nullptr},
                            {"describe", guarded<describe>, METH_O, nullptr},
                            {"read", guarded<read>, METH_VARARGS, nullptr},
+                           {"reread", guarded<reread>, METH_VARARGS, nullptr},
                            {"rows", guarded<rows>, METH_O, nullptr},
                            {"count_partials", guarded<count_partials>, METH_VARARGS, nullptr},
                            {"launch", guarded<launch>, METH_VARARGS, nullptr},

@@ -89,18 +89,12 @@ Batch& batch_for(Reading& reading, int kernel, const TensorView& view, size_t ro
       return batch;
     }
   }
-  reading.batches.push_back({kernel, view.device_type, view.device_index, {}, {}, {}, {}});
+  reading.batches.push_back({kernel, view.device_type, view.device_index, {}, {}, {}, {}, {}});
   Batch& batch = reading.batches.back();
   batch.sizes.reserve(rows), batch.indices.reserve(rows);
   batch.cells.reserve(rows * columns), batch.written.reserve(rows * columns);
   return batch;
 }
-
-// Devices are not told apart: where their addresses meet, Python only takes a needless look.
-struct Extent {
-  uintptr_t begin, end;
-  bool written;
-};
 
 // By radix, as comparing unordered addresses would take longer than reading their tensors did.
 void sort_by_address(std::vector<Extent>& extents) {
@@ -130,6 +124,42 @@ bool any_collide(std::vector<Extent>& extents) {
     if (extent.written) written_reach = std::max(written_reach, extent.end);
   }
   return false;
+}
+
+bool touches_any(const std::vector<Extent>& sorted, const TensorView& view) {
+  const uintptr_t begin = reinterpret_cast<uintptr_t>(view.data);
+  const auto next = std::partition_point(sorted.begin(), sorted.end(),
+                                         [&](const Extent& each) { return each.end <= begin; });
+  return next != sorted.end() && next->begin < begin + view.extent;
+}
+
+bool reread_batch(Batch& batch, const std::vector<PyObject*>& columns, Py_ssize_t rows) {
+  const Signature& signature = signatures(Kernels{})[batch.kernel];
+  const size_t width = columns.size();
+  const size_t first_written = width - batch.written.size() / batch.sizes.size();
+  if (width != signature.dtypes.size() || !first_written || !batch.all_written) return false;
+  auto written = batch.written.begin();
+  TensorView views[kMostColumns];
+  for (size_t row = 0; row < batch.sizes.size(); ++row) {
+    const Py_ssize_t index = batch.indices[row];
+    void** cells = &batch.cells[row * width];
+    if (index >= rows) return false;
+    for (size_t column = 0; column < width; ++column) {
+      prefetch_tensors(columns[column], index, rows);
+      PyObject* tensor = PyList_GetItem(columns[column], index);
+      if (!read_tensor(tensor, views[column])) return false;
+      if (column && views[column].data != cells[column]) return false;
+      if (column >= first_written) *written++ = tensor;
+    }
+    const TensorView& first = views[0];
+    if (!fits(signature, views) || first.size != batch.sizes[row] ||
+        first.device_type != batch.device_type || first.device_index != batch.device_index) {
+      return false;
+    }
+    if (first.data != cells[0] && touches_any(*batch.all_written, first)) return false;
+    cells[0] = first.data;
+  }
+  return true;
 }
 
 }  // namespace
@@ -177,7 +207,30 @@ Reading read_rows(std::string_view op, const std::vector<PyObject*>& columns, in
     }
   }
   if (first_written < static_cast<int>(columns.size())) reading.may_overlap |= any_collide(extents);
+  if (!reading.may_overlap) {
+    const auto is_only_read = [](const Extent& extent) { return !extent.written; };
+    extents.erase(std::remove_if(extents.begin(), extents.end(), is_only_read), extents.end());
+    const auto written = std::make_shared<const std::vector<Extent>>(std::move(extents));
+    for (Batch& batch : reading.batches) batch.all_written = written;
+  }
   return reading;
+}
+
+bool reread_rows(const std::vector<Batch*>& batches, const std::vector<PyObject*>& columns) {
+  const Py_ssize_t rows = PyList_Size(columns[0]);
+  std::vector<bool> is_in_a_batch(rows);
+  for (Batch* batch : batches) {
+    if (!reread_batch(*batch, columns, rows)) return false;
+    for (const Py_ssize_t index : batch->indices) is_in_a_batch[index] = true;
+  }
+  for (Py_ssize_t index = 0; index < rows; ++index) {
+    TensorView view;
+    if (!is_in_a_batch[index] &&
+        (!read_tensor(PyList_GetItem(columns[0], index), view) || view.size)) {
+      return false;
+    }
+  }
+  return true;
 }
 
 AnyScalars scalars_for(int kernel, Arguments& arguments) {

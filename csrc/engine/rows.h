@@ -1,8 +1,9 @@
-// The one way from lists of tensors to checked rows. It remembers nothing between calls.
+// The one way from lists of tensors to checked rows.
 #pragma once
 
 #include <Python.h>
 
+#include <memory>
 #include <string_view>
 #include <vector>
 
@@ -10,14 +11,21 @@
 
 namespace corehooks {
 
+// Devices are not told apart: where their addresses meet, Python only takes a needless look.
+struct Extent {
+  uintptr_t begin, end;
+  bool written;
+};
+
 // The rows that one kernel takes on one device.
 struct Batch {
   int kernel;
   int32_t device_type, device_index;
   std::vector<int64_t> sizes;
   std::vector<void*> cells;
-  std::vector<Py_ssize_t> indices;  // Their places in the lists.
-  std::vector<PyObject*> written;   // Borrowed from the lists.
+  std::vector<Py_ssize_t> indices;                         // Their places in the lists.
+  std::vector<PyObject*> written;                          // Borrowed from the lists.
+  std::shared_ptr<const std::vector<Extent>> all_written;  // Of its whole Reading, by address.
 };
 
 // This only sorts the rows. Python, which has the words for it, decides what is an error.
@@ -29,6 +37,10 @@ struct Reading {
 
 // `columns` are lists of one length. Those from `first_written` on are written.
 Reading read_rows(std::string_view op, const std::vector<PyObject*>& columns, int first_written);
+
+// Reads the tensors of a Reading again, which saves sorting them. Those of the first column, which
+// no op writes, may be others. Returns false, and spoils the batches, if anything else has changed.
+bool reread_rows(const std::vector<Batch*>& batches, const std::vector<PyObject*>& columns);
 
 // Storage for the Scalars of any kernel.
 struct alignas(8) AnyScalars {

@@ -150,6 +150,25 @@ bool read_the_stable_way(PyObject* object, TensorView& view) {
   return readable;
 }
 
+// Each link of the chain from an object to its storage is asked for two places before the next.
+// `object_at` gives the object that many places ahead, or null.
+template <class ObjectAt>
+void prefetch_ahead(ObjectAt object_at) {
+  if (new_stable_handle) return;
+  const auto implementation = [&](int ahead) -> void* const* {
+    PyObject* object = object_at(ahead);
+    PyObject* type = object ? reinterpret_cast<PyObject*>(Py_TYPE(object)) : nullptr;
+    if (type != tensor_type && type != parameter_type) return nullptr;
+    return *reinterpret_cast<void***>(handle_of(object));
+  };
+  prefetch(object_at(6));
+  if (void* const* words = implementation(4)) {
+    for (int word = 0; word < 24; word += 8) prefetch(words + word);
+  }
+  // Its storage and its version counter. If torch moves those, this only helps less.
+  if (void* const* words = implementation(2)) prefetch(words[2]), prefetch(words[5]);
+}
+
 }  // namespace
 
 bool prepare_to_read_tensors() {
@@ -169,31 +188,25 @@ bool read_tensor(PyObject* object, TensorView& view) {
   return read_handle(handle_of(object), view);
 }
 
-// Each link of the chain from the list to the storage is asked for two rows before the next.
 void prefetch_tensors(PyObject* list, Py_ssize_t index, Py_ssize_t size) {
-  if (new_stable_handle) return;
-  const auto implementation = [&](Py_ssize_t ahead) -> void* const* {
-    if (index + ahead >= size) return nullptr;
-    PyObject* object = PyList_GetItem(list, index + ahead);
-    PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
-    if (type != tensor_type && type != parameter_type) return nullptr;
-    return *reinterpret_cast<void***>(handle_of(object));
-  };
-  if (index + 6 < size) prefetch(PyList_GetItem(list, index + 6));
-  if (void* const* words = implementation(4)) {
-    for (int word = 0; word < 24; word += 8) prefetch(words + word);
-  }
-  // Its storage and its version counter. If torch moves those, this only helps less.
-  if (void* const* words = implementation(2)) prefetch(words[2]), prefetch(words[5]);
+  prefetch_ahead([&](Py_ssize_t ahead) {
+    return index + ahead < size ? PyList_GetItem(list, index + ahead) : nullptr;
+  });
 }
 
-void note_write(PyObject* object) {
-  if (new_stable_handle) {
-    Py_XDECREF(PyObject_CallFunctionObjArgs(increment_version, object, nullptr));
-    return;
+void note_writes(const std::vector<PyObject*>& tensors) {
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    if (new_stable_handle) {
+      Py_XDECREF(PyObject_CallFunctionObjArgs(increment_version, tensors[index], nullptr));
+      continue;
+    }
+    // A write is noted in a fraction of a read's time, so this looks further ahead.
+    prefetch_ahead([&](size_t ahead) {
+      return index + 3 * ahead < tensors.size() ? tensors[index + 3 * ahead] : nullptr;
+    });
+    const auto& tensor = *reinterpret_cast<const at::Tensor*>(handle_of(tensors[index]));
+    if (!at::native::is_inference(tensor)) torch::autograd::impl::bump_version(tensor);
   }
-  const auto& tensor = *reinterpret_cast<const at::Tensor*>(handle_of(object));
-  if (!at::native::is_inference(tensor)) torch::autograd::impl::bump_version(tensor);
 }
 
 }  // namespace corehooks

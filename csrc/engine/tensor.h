@@ -4,6 +4,7 @@
 #include <Python.h>
 
 #include <cstdint>
+#include <vector>
 
 namespace corehooks {
 
@@ -37,6 +38,6 @@ inline void prefetch([[maybe_unused]] const void* address) {
 void prefetch_tensors(PyObject* list, Py_ssize_t index, Py_ssize_t size);
 
 // Lets autograd notice a write between forward and backward.
-void note_write(PyObject* tensor);
+void note_writes(const std::vector<PyObject*>& tensors);
 
 }  // namespace corehooks

@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import weakref
 from functools import partial
 
 import pytest
@@ -355,3 +356,70 @@ def test_the_state_of_a_group_that_is_hidden_for_a_step_is_kept():
             optimizer.param_groups = [group]
             optimizer.step()
     assert [optimizer.state[each]["step"].item() for each in model.parameters()] == [3] * 4
+
+
+def move(tensor):
+    tensor.data = tensor.data.clone()
+
+
+def transpose_memory(tensor):
+    tensor.data = tensor.data.t().contiguous().t()
+
+
+BETWEEN_STEPS = {
+    "a weight moves": lambda weight, state: move(weight),
+    "a moment moves": lambda weight, state: move(state["exp_avg"]),
+    "a count moves": lambda weight, state: move(state["step"]),
+    "a moment is replaced": lambda weight, state: state.update(exp_avg=state["exp_avg"].clone()),
+    "a weight gets other strides": lambda weight, state: transpose_memory(weight),
+    "a gradient gets other strides": lambda weight, state: transpose_memory(weight.grad),
+}
+
+
+@pytest.mark.filterwarnings("ignore::corehooks.ops.FallbackWarning")
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("change", BETWEEN_STEPS.values(), ids=BETWEEN_STEPS)
+def test_a_step_finds_tensors_whose_memory_has_changed_since_the_last(change):
+    model, optimizer = pair()
+    twin, unchanged = copy.deepcopy((model, optimizer))
+    train(twin, unchanged, 4)
+    train(model, optimizer, 2)
+    backward(model, 2)
+    weight = model[0].weight
+    old_memory = [each.detach() for each in (weight, *optimizer.state[weight].values())]
+    change(weight, optimizer.state[weight])
+    optimizer.step()
+    optimizer.zero_grad()
+    del old_memory  # Until here, so that a step at old addresses is wrong and does not crash.
+    train(model, optimizer, 1, start=3)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    torch.testing.assert_close(optimizer.state_dict()["state"], unchanged.state_dict()["state"])
+
+
+def test_a_later_step_refuses_freed_state_and_a_gradient_that_overlaps_it():
+    model, optimizer = pair(torch.float32)
+    train(model, optimizer, 2)
+    backward(model)
+    before, state = model[0].weight.detach().clone(), optimizer.state[model[0].weight]
+    gradient, model[2].bias.grad = model[2].bias.grad, state["exp_avg"][0, : len(model[2].bias)]
+    with pytest.raises(ValueError, match="shares memory"):
+        optimizer.step()
+    assert_same(model[0].weight, before)
+
+    model[2].bias.grad = gradient
+    optimizer.step()
+    before = model[0].weight.detach().clone()
+    state["exp_avg_sq"].untyped_storage().resize_(0)
+    with pytest.raises((ValueError, RuntimeError), match=r"freed|memory"):
+        optimizer.step()
+    assert_same(model[0].weight, before)
+
+
+def test_no_gradient_outlives_zero_grad():
+    model, optimizer = pair(max_grad_norm=1)
+    for step in range(3):
+        backward(model, step)
+        gradient = weakref.ref(model[0].weight.grad)
+        optimizer.step()
+        optimizer.zero_grad()
+        assert gradient() is None
