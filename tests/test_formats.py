@@ -109,6 +109,25 @@ def test_format_3_of_checkpoints(tmp_path):
     assert_same(train_with_a_teacher(folder, 4), expected)
 
 
+def optimizer_in_16_bits():
+    model = small_model(torch.bfloat16)
+    options = {"moment_dtype": torch.bfloat16, "master_weights": False, "skip_spikes": 6}
+    return model, FusedAdamW(model.parameters(), **options)
+
+
+def test_format_2_of_fused_adamws_state():
+    """Its next step is stored too, as a resume must get the same random bits."""
+    stored = torch.load(STORED.with_name("3-optimizer") / "adamw.pt", weights_only=True)
+    model, optimizer = optimizer_in_16_bits()
+    model.load_state_dict(stored["model"])
+    optimizer.load_state_dict(stored["optimizer"])
+    assert_same(optimizer.state_dict(), stored["optimizer"])
+    for parameter, gradient in zip(model.parameters(), stored["gradients"], strict=True):
+        parameter.grad = gradient
+    optimizer.step()
+    assert_same(dict(model.state_dict()), stored["model_after_a_step"])
+
+
 @pytest.mark.parametrize("name", pickled_2.CASES)
 @pytest.mark.parametrize("pickled_again", [False, True])
 def test_objects_that_the_second_release_pickled_train_on(
