@@ -105,8 +105,33 @@ def measure(title: str, shapes: str, dtype: torch.dtype, options: Options) -> li
     return compare(title, runs, moved, 7 if options.quick else 21, options.device)
 
 
+@torch.no_grad()
+def measure_guard(title: str, shapes: str, options: Options) -> list[Row]:
+    """What `skip_spikes` adds to a step that clips. One optimizer, so that memory lies alike."""
+    model = model_of(SHAPES[shapes], torch.bfloat16, options.device)
+    for parameter in model.parameters():
+        parameter.grad = torch.empty_like(parameter).uniform_(-1, 1)
+    optimizer = FusedAdamW(model.parameters(), max_grad_norm=MAX_NORM)
+    ema = EMA(model, DECAY, optimizer=optimizer)
+
+    def step(skip_spikes: float | None) -> None:
+        optimizer.skip_spikes = skip_spikes
+        with ema.fused_update():
+            optimizer.step()
+
+    moved = BYTES_PER_PARAMETER * sum(parameter.numel() for parameter in model.parameters())
+    runs = {"FusedAdamW": partial(step, None), "with skip_spikes": partial(step, 6)}
+    rows = compare(title, runs, moved, 7 if options.quick else 101, options.device)
+    if optimizer.skipped_steps:
+        raise SystemExit(f"{title}: a step was skipped, which takes no time")
+    return rows
+
+
 def run(options: Options) -> Iterator[Row]:
     for shapes in ("GPT-2", "LoRA", "600 x 256"):
         for label, dtype in DTYPES.items():
             if options.only in (title := f"Step, {shapes}, {label}"):
                 yield from measure(title, shapes, dtype, options)
+    for shapes in ("GPT-2", "600 x 256"):
+        if options.only in (title := f"Guard, {shapes}, bf16"):
+            yield from measure_guard(title, shapes, options)
