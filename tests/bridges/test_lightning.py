@@ -363,3 +363,51 @@ def on_two_ranks(folder):
 
 if __name__ == "__main__":
     (in_processes_of_its_own if sys.argv[2:] else on_two_ranks)(Path(sys.argv[1]), *sys.argv[2:])
+
+
+class GAN(pl.LightningModule):
+    """Takes three steps of the critic for each of the generator, and averages both by hand."""
+
+    def __init__(self, kind, turns):
+        super().__init__()
+        torch.manual_seed(0)
+        self.generator, self.critic = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+        self.automatic_optimization, self.kind, self.turns = False, kind, turns
+        self.by_hand = {name: p.detach().double() for name, p in self.named_parameters()}
+
+    def configure_optimizers(self):
+        return [self.kind(net.parameters(), lr=0.1) for net in (self.critic, self.generator)]
+
+    def training_step(self, batch, index):
+        for turn in self.turns[index % len(self.turns)]:
+            optimizer, name = self.optimizers()[turn], ("critic", "generator")[turn]
+            with self.toggled_optimizer(optimizer):
+                optimizer.zero_grad()
+                self.manual_backward(self.critic(self.generator(batch)).tanh().mean())
+                optimizer.step()
+            for key, parameter in self.get_submodule(name).named_parameters(name):
+                self.by_hand[key].lerp_(parameter.detach().double(), 0.25)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, FusedAdamW])
+@pytest.mark.parametrize(
+    "turns", [[[0], [0], [0, 1]], [[0, 0, 0, 1]], [[1, 0, 0, 0]]], ids=["batches", "last", "first"]
+)
+def test_each_network_of_a_gan_has_the_average_of_its_own_steps(kind, turns):
+    model, steps = GAN(kind, turns), 4
+    averages = {"generator": EMACallback(0.75, exclude="critic")}
+    averages["critic"] = EMACallback(0.75, exclude="generator")
+    trainer = pl.Trainer(
+        callbacks=[LightningBridge(averages)], max_epochs=1, enable_checkpointing=False, **QUIET
+    )
+    trainer.fit(model, DataLoader(torch.randn(steps * len(turns), 2)))
+    assert [each.ema.num_updates for each in averages.values()] == [steps, 3 * steps]
+    for name, expected in model.by_hand.items():
+        found = averages[name.partition(".")[0]].ema.model_state_dict()[name]
+        torch.testing.assert_close(found, expected.float())
+
+
+def test_lbfgs_counts_once_however_often_it_evaluates_the_loss(tmp_path):
+    averaging, model = EMACallback(), Module(partial(torch.optim.LBFGS, lr=0.01, max_iter=3))
+    fit(tmp_path, LightningBridge([averaging]), model=model, accumulate_grad_batches=1)
+    assert averaging.ema.num_updates == STEPS

@@ -35,6 +35,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
     _guard: ExitStack | None = None
     _trainer: Any = None  # While it fits or validates.
     _wants_loss = False
+    _announced_at: Mapping[int, int] = {}  # For each optimizer of the open step, its global_step.
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._guard = ExitStack()
@@ -83,7 +84,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        self._iteration = trainer.global_step
+        self._iteration, self._announced_at = trainer.global_step, {}
         self._start_epoch(trainer.current_epoch, self._iteration)  # A resume may leave that out.
         self._start_micro_batch(batch, self._iteration)
         self._open_section = "forward"
@@ -104,6 +105,13 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         self._close_section("forward", self._iteration)
         if _only_accumulates(trainer):
             return
+        # Under manual optimization one batch may step an optimizer again, as a GAN's critic.
+        # LBFGS also comes here again, but within one step.
+        now = trainer.global_step
+        if self._announced_at.get(id(optimizer), now) < now:
+            self._after_step(self._iteration)
+            self._announced_at = {}
+        self._announced_at = {**self._announced_at, id(optimizer): now}
         schedulers = (config.scheduler for config in trainer.lr_scheduler_configs)
         scheduler = next((each for each in schedulers if each.optimizer is optimizer), None)
         self._before_step(optimizer, scheduler, _scaler(trainer), self._iteration)
