@@ -173,8 +173,8 @@ class KnownState:
         return self._plan
 
 
-class Part(NamedTuple):
-    """The rows of one group that one op takes, with the same averages."""
+class RowGroup(NamedTuple):
+    """The rows of one parameter group that one op takes, with the same averages."""
 
     op: Op
     group: int
@@ -187,7 +187,7 @@ class StepPlan:
     """The columns of a step. Only their addresses are read anew each time.
 
     Attributes:
-        done: For each update, the ids of the parameters whose averages the step moves.
+        fused_ids: For each update, the ids of the parameters whose averages the step moves.
         idle_masters: The parameters without a gradient that have a master, each with that.
     """
 
@@ -201,7 +201,7 @@ class StepPlan:
         updates: Sequence[Update],
     ) -> None:
         self._stepped, self._fusable = stepped, [update.fusable for update in updates]
-        self.done = averaged_ids(stepped, updates)
+        self.fused_ids = averaged_ids(stepped, updates)
         stepped_ids = set(map(id, stepped))
         self.idle_masters = [pair for pair in masters if id(pair[0]) not in stepped_ids]
         self.is_sharded = any_dtensor(stepped)
@@ -211,12 +211,14 @@ class StepPlan:
         for row, (parameter, entry) in enumerate(zip(stepped, entries, strict=True)):
             kind = group_of[id(parameter)], id(parameter) in seeds, MASTER in entry
             kinds.setdefault(kind, []).append(row)
-        self.parts = []
+        self.row_groups = []
         for (group, is_stochastic, has_masters), of_one_kind in kinds.items():
             for rows in group_by_averages(stepped, of_one_kind, updates):
                 cells = [_cells(stepped[row], entries[row], seeds) for row in rows.rows]
                 columns = list(map(list, zip(*cells, strict=True)))
-                self.parts.append(Part(_OPS[is_stochastic, has_masters], group, rows, columns))
+                self.row_groups.append(
+                    RowGroup(_OPS[is_stochastic, has_masters], group, rows, columns)
+                )
 
     def is_for(self, stepped: list[Tensor], updates: Sequence[Update]) -> bool:
         fusable = [update.fusable for update in updates]
@@ -224,14 +226,15 @@ class StepPlan:
 
     @contextmanager
     def read(self, gradients: list[Tensor]) -> Iterator[tuple[list[Pass], list[Pass]]]:
-        """Gives a pass for each part, and those that raise the counts and refresh idle masters."""
-        columns = [self._columns_of(part, gradients) for part in self.parts]
+        """Gives a pass for each row group, and those that raise counts and refresh idle masters."""
+        columns = [self._columns_of(row_group, gradients) for row_group in self.row_groups]
         earlier, self._passes = self._passes, None
-        # The counts are a column of the parts, so their pass holds whenever those do.
+        # The counts are a column of each row group, so their pass holds whenever those do.
         if earlier and all(map(Pass.reread, earlier[0], columns)):
             passes, count = earlier
         else:
-            passes = [Pass(part.op, own) for part, own in zip(self.parts, columns, strict=True)]
+            pairs = zip(self.row_groups, columns, strict=True)
+            passes = [Pass(row_group.op, own) for row_group, own in pairs]
             count = Pass(COUNT, [self._counts])
         bookkeeping = [count]
         if self.idle_masters:  # They take over weights that were loaded.
@@ -242,12 +245,13 @@ class StepPlan:
             each.release()  # Or the gradients would outlive zero_grad().
         self._passes = passes, count
 
-    def _columns_of(self, part: Part, gradients: list[Tensor]) -> list[list[Tensor]]:
-        own = gradients if len(self.parts) == 1 else [gradients[row] for row in part.rows.rows]
-        columns = [own, *part.columns]
+    def _columns_of(self, row_group: RowGroup, gradients: list[Tensor]) -> list[list[Tensor]]:
+        if len(self.row_groups) > 1:
+            gradients = [gradients[row] for row in row_group.rows.rows]
+        columns = [gradients, *row_group.columns]
         if self.is_sharded:
             columns = list(map(local_shards, columns))
-        return [*columns, *part.rows.averages]
+        return [*columns, *row_group.rows.averages]
 
 
 def _cells(parameter: Tensor, entry: dict[str, Any], seeds: Mapping[int, Tensor]) -> list[Tensor]:

@@ -66,7 +66,10 @@ class ClippingOptimizer(OurOptimizer):
         return self.skip_nonfinite or self.max_grad_norm is not None or self.skip_spikes is not None
 
     def _decide(self, gradients: list[Tensor], parameters: list[Tensor]) -> Decision:
-        """The one place where a step of ours is found to be skipped. It changes no state."""
+        """The one place where a step of ours is found to be skipped.
+
+        It uses up a callback's request, and changes nothing else until `_commit`.
+        """
         if self._parent_step is not None:
             return Decision(self._parent_step.factor, self._parent_step.skip)
         scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
@@ -114,14 +117,17 @@ class ClippingOptimizer(OurOptimizer):
                 return torch.full((_WINDOW,), math.nan, dtype=torch.float32, device=norm.device)
             return self._recent_norms.to(norm.device)
 
+    # A probe is a step with zero gradients at a rate of 0, whose only purpose is to make the state
+    # that a distributed checkpoint is then loaded into. It must not count.
+
     def _is_probe(self) -> bool:
-        """Whether torch's `get_state_dict`, or OLMo-core's, is stepping only to make state."""
+        """Whether torch's `get_state_dict`, or OLMo-core's, is making this step."""
         return self._all_rates_are_zero() and any(
             frame.f_code.co_name.endswith("init_optim_state") for frame in _callers()
         )
 
     def _is_probe_by_value(self, gradients: list[Tensor], parameters: list[Tensor]) -> bool:
-        """Whether it may be such a step by hand, if its gradients turn out to be 0.
+        """Whether this first step is a user's own probe, if its gradients turn out to be 0.
 
         Never for shards: this rank's own state would decide whether a collective runs.
         """

@@ -66,8 +66,8 @@ def is_sharded_by_fsdp1(parameters: Sequence[Tensor]) -> bool:
     """Whether they are FSDP1's shards, which look like whole tensors, so no norm can be right."""
     if not (_ranks.initialized() and dist.get_world_size() > 1):
         return False
-    marks = ("_is_flat_param", "_fsdp_flattened")
-    return any(mark in vars(each) for each in (*parameters[:1], *parameters[-1:]) for mark in marks)
+    marks = {"_is_flat_param", "_fsdp_flattened"}
+    return not all(map(marks.isdisjoint, map(vars, parameters)))
 
 
 def refuse_fsdp1(parameters: Sequence[Tensor], who: str) -> None:

@@ -38,6 +38,7 @@ from corehooks.weights._optimizer import (
 
 # How torch's AdamW chooses its implementation. They mean nothing here.
 _TORCHS_OWN = ("foreach", "fused", "capturable", "differentiable")
+_NORM_OPTIONS = ("max_grad_norm", "skip_nonfinite", "skip_spikes")
 
 
 class FusedAdamW(ClippingOptimizer):
@@ -96,6 +97,11 @@ class FusedAdamW(ClippingOptimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Takes the options of torch's AdamW, but for `amsgrad`."""
         _check_group({**self.defaults, **param_group})
+        # ZeroRedundancyOptimizer copies all of its arguments into each group.
+        options = {name: getattr(self, name) for name in _NORM_OPTIONS} | self._format._asdict()
+        for name, value in options.items():
+            if param_group.get(name, value) != value:
+                raise ValueError(f"{name} applies to all groups together. Pass it to FusedAdamW.")
         super().add_param_group(param_group)
         group = self.param_groups.pop()  # Until it has passed our checks too.
         if len(set(map(id, group["params"]))) < len(group["params"]):
@@ -186,13 +192,13 @@ class FusedAdamW(ClippingOptimizer):
             with deferred_signals():
                 if plan.is_sharded:  # Autograd watches a DTensor, not its shard.
                     increment_version(stepped)
-                for part, each in zip(plan.parts, passes, strict=True):
-                    weights = part.rows.lerp_weights(updates)
-                    each.run(decision.skip, weights=weights, **scalars[part.group])
+                for row_group, each in zip(plan.row_groups, passes, strict=True):
+                    weights = row_group.rows.lerp_weights(updates)
+                    each.run(decision.skip, weights=weights, **scalars[row_group.group])
                 for each in bookkeeping:
                     each.run(decision.skip)
                 self._commit(decision)
-                self._record_step(decision.skip, updates, plan.done)
+                self._record_step(decision.skip, updates, plan.fused_ids)
         return None
 
     def _fit_state(self, parameters: Iterable[Tensor]) -> None:
@@ -288,6 +294,3 @@ def _check_group(group: dict[str, Any]) -> None:
             "FusedAdamW has neither amsgrad nor Adam's coupled weight decay. For those, use "
             "MasterWeightOptimizer around torch's optimizer."
         )
-    for name in ("max_grad_norm", "skip_nonfinite", "skip_spikes", *StateFormat._fields):
-        if name in group:
-            raise ValueError(f"{name} applies to all groups together. Pass it to FusedAdamW.")

@@ -142,18 +142,21 @@ class CombinedOptimizer(ClippingOptimizer):
         updates = self._begin_updates(self._master_pairs())
         step = ParentStep(decision.factor, decision.skip, updates)
         # FusedAdamW first, so that the GPU has work while another part waits for the decision.
-        parts = sorted(zip(self.optimizers, held, strict=True), key=lambda x: not _clips(x[0]))
+        parts = sorted(
+            zip(self.optimizers, held, strict=True), key=lambda x: not _applies_factor_itself(x[0])
+        )
         with deferred_signals():
             for part, own in parts:
-                if isinstance(step.factor, Tensor) and not _clips(part):
+                if isinstance(step.factor, Tensor) and not _applies_factor_itself(part):
                     scale_gradients(own, step.factor.reshape(()))
                 _step_part(part, step)
             self._commit(decision)
+            # The parts have recorded the averages that they moved.
             self._record_step(step.skip, step.updates, [frozenset()] * len(step.updates))
 
     def _refuse_to_unscale_fp16(self, held: list[list[Tensor]]) -> None:
         for part, own in zip(self.optimizers, held, strict=True):
-            if getattr(self, "grad_scale", None) is None or _clips(part):
+            if getattr(self, "grad_scale", None) is None or _applies_factor_itself(part):
                 continue
             if any(p.grad is not None and p.grad.dtype == torch.float16 for p in own):
                 raise ValueError(
@@ -222,7 +225,7 @@ class CombinedOptimizer(ClippingOptimizer):
         return [parameter for part in self.optimizers for parameter in parameters_of(part)]
 
 
-def _clips(part: Optimizer) -> bool:
+def _applies_factor_itself(part: Optimizer) -> bool:
     """Whether it multiplies the gradients by our factor in its own pass."""
     return isinstance(part, ClippingOptimizer)
 

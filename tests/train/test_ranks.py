@@ -54,6 +54,7 @@ CASES = {
         "muon_and_stochastic_adamw_resume_exactly_on_shards",
         "a_warm_up_from_0_runs_although_one_rank_has_read_the_state",
         "one_ranks_word_skips_the_step_for_all",
+        "a_norm_of_a_part_of_the_gradients_is_refused",
         "snapshots_from_shards",
         "embedded_state_loads_on_every_rank",
         "requests_and_hooks_reach_every_rank",

@@ -12,7 +12,8 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -34,7 +35,7 @@ from corehooks.bridges import _storage
 from corehooks.ops import _plain
 from corehooks.testing import Recorder
 from tests import byol
-from tests.helpers import MastersOnlySGD, assert_same, batches, mse, small_model
+from tests.helpers import MastersOnlySGD, assert_same, backward, batches, mse, small_model
 from tests.train.programs import job
 
 FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
@@ -289,6 +290,23 @@ def the_norm_of_offloaded_shards_is_reduced_on_the_meshs_device():
             with pytest.raises(InterruptedError):
                 callback.on_before_optimizer_step(model, FusedAdamW([parameter]), None, None, 9)
     assert devices == ["meta", "meta"]
+
+
+def a_norm_of_a_part_of_the_gradients_is_refused():
+    model = small_model()
+    zero = ZeroRedundancyOptimizer(model.parameters(), FusedAdamW, max_grad_norm=1.0)
+    backward(model)
+    with pytest.raises(ValueError, match="ZeroRedundancyOptimizer shows FusedAdamW only a part"):
+        zero.step()
+    zero = ZeroRedundancyOptimizer(model.parameters(), FusedAdamW, moment_dtype=torch.bfloat16)
+    zero.step()
+    assert {entry["exp_avg"].dtype for entry in zero.optim.state.values()} == {torch.bfloat16}
+
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))  # Only the middle is sharded.
+    model[1] = FullyShardedDataParallel(model[1], device_id=torch.device("cpu"))
+    model(torch.ones(4)).sum().backward()
+    with pytest.raises(ValueError, match="FSDP1"):
+        FusedAdamW(model.parameters(), max_grad_norm=1.0).step()
 
 
 def snapshots_from_shards():
