@@ -14,7 +14,7 @@ Pairs = Sequence[tuple[Tensor, Tensor]]
 
 
 def is_ours(optimizer: object) -> bool:
-    """Whether it is one of our optimizers. Lightning's wrapper of one has its class, and is not."""
+    """Whether it is one of ours. `isinstance` would also say so of Lightning's wrapper."""
     return "_pending_updates" in getattr(optimizer, "__dict__", ())
 
 
@@ -30,6 +30,13 @@ def is_unscaled(scaler: Any, optimizer: Any) -> bool:
     """Whether `unscale_` was called in this step. The scaler has no public way to ask."""
     state = scaler._per_optimizer_states.get(id(optimizer))
     return state is not None and state["stage"].name == "UNSCALED"
+
+
+def overflows_before_update(scaler: Any, optimizers: Sequence[Any]) -> list[Tensor]:
+    """The scaler's `found_inf` flags for these optimizers. Its `update` forgets them."""
+    states = getattr(scaler, "_per_optimizer_states", {})
+    known = (states[id(each)] for each in optimizers if id(each) in states)
+    return [flag for state in known for flag in state["found_inf_per_device"].values()]
 
 
 def leaf_optimizers(optimizer: Any) -> Iterator[Any]:

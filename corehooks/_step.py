@@ -10,9 +10,19 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from corehooks._optimizers import is_deepspeeds, is_ours, leaf_optimizers, scale_of
+from corehooks._optimizers import (
+    is_deepspeeds,
+    is_ours,
+    leaf_optimizers,
+    overflows_before_update,
+    scale_of,
+)
 
+# A request is open from `request_skip` until its step is over. It then stays here for the watches
+# of that step to read, until the next step's first watch or request drops it.
 _requests: WeakKeyDictionary[Optimizer, _Request] = WeakKeyDictionary()
+# For each optimizer that a scaler has stepped since it was last watched, the `found_inf` it got.
+_scaled_steps: WeakKeyDictionary[Optimizer, Tensor | None] = WeakKeyDictionary()
 
 
 def any_of(flags: Iterable[Tensor | None]) -> Tensor | None:
@@ -91,7 +101,7 @@ def reads_found_inf(optimizer: object) -> bool:
 
 
 def watch_step(optimizer: Any, grad_scaler: Any = None) -> StepWatch:
-    """Call it before the step, and ask the result after the step and the scaler's update."""
+    """Call it before the step, and ask the result after it."""
     return StepWatch(optimizer, grad_scaler)
 
 
@@ -103,14 +113,18 @@ class StepWatch:
         for leaf in self._leaves if _requests else ():
             if isinstance(leaf, Optimizer) and _open_request(leaf) is None:
                 forget_request(leaf)  # An earlier step's.
-        # A fused optimizer is stepped even when the scaler says skip, so only the scale's drop
-        # tells. Ours report it themselves, if the scaler leaves the skipping to them.
+        # Ours report an overflow themselves, if the scaler leaves the skipping to them.
         told = bool(self._leaves) and all(
             is_ours(leaf) and getattr(type(leaf), "_step_supports_amp_scaling", False)
             for leaf in self._leaves
         )
         scale = None if told else scale_of(grad_scaler)
         self._scaler, self._scale = grad_scaler, None if scale is None else scale.clone()
+        for leaf in self._leaves if scale is not None else ():
+            if (hooks := getattr(leaf, "_optimizer_step_pre_hooks", None)) is not None:
+                _scaled_steps.pop(leaf, None)
+                if _note_scaled_step not in hooks.values():
+                    leaf.register_step_pre_hook(_note_scaled_step)
 
     def skipped(self) -> Tensor | None:
         """A float that is 1 if the step was skipped, or None if nothing could have skipped it."""
@@ -126,8 +140,31 @@ class StepWatch:
             elif isinstance(flag := getattr(leaf, "step_skipped", None), Tensor):  # OLMo-core's.
                 flags.append(flag)
         if self._scale is not None and (scale := scale_of(self._scaler)) is not None:
-            flags.append(scale < self._scale)
+            flags += self._own_overflows(scale) or [scale < self._scale]
         return any_of(flags)
+
+    def _own_overflows(self, scale: Tensor) -> list[Tensor]:
+        """What the scaler found in this optimizer's gradients. Empty if only the scale tells.
+
+        The scale also drops for the overflow of another optimizer, as of a GAN's critic.
+        """
+        if found := overflows_before_update(self._scaler, [self._optimizer, *self._leaves]):
+            return found
+        for leaf in self._leaves:
+            if not isinstance(leaf, Optimizer) or leaf not in _scaled_steps:
+                return []
+            if (found_inf := _scaled_steps[leaf]) is not None:
+                found.append(found_inf)
+            elif getattr(leaf, "_step_supports_amp_scaling", False):
+                return []  # It got the scaler itself, and may have skipped.
+            else:
+                found.append(torch.zeros_like(scale))
+        return found
+
+
+def _note_scaled_step(optimizer: Optimizer, *arguments: Any) -> None:
+    found_inf = getattr(optimizer, "found_inf", None)
+    _scaled_steps[optimizer] = found_inf if isinstance(found_inf, Tensor) else None
 
 
 class AsyncFlag:
@@ -169,7 +206,7 @@ class _Request:
         self._hooks.append(optimizer.register_step_post_hook(self._after_step))
         if at_once:
             self._before_step(optimizer)
-        else:
+        if not at_once or reads_found_inf(optimizer):  # Any scaler overwrites `found_inf`.
             self._hooks.append(optimizer.register_step_pre_hook(self._before_step))
 
     def finish(self) -> None:

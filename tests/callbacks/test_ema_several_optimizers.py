@@ -1,5 +1,8 @@
 """An average counts the steps of its own weights."""
 
+import math
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -63,3 +66,30 @@ def test_a_fused_block_sees_every_optimizer_that_steps_in_it(first_is_fused):
                 optimizer.step()
         found = {name: each.bfloat16() for name, each in ema.model_state_dict().items()}
         assert_same(found, dict(model.state_dict()))
+
+
+@pytest.mark.usefixtures("backend")
+@pytest.mark.parametrize("order", ["GD", "DG"])
+@pytest.mark.parametrize("hook_before_update", [False, True])
+@pytest.mark.parametrize(
+    "kind", [torch.optim.Adam, partial(torch.optim.Adam, fused=True), FusedAdamW]
+)
+def test_with_one_scaler_only_the_network_that_overflowed_skips(kind, hook_before_update, order):
+    model = nn.ModuleDict({"G": nn.Linear(2, 2), "D": nn.Linear(2, 1)})
+    optimizers = {name: kind(model[name].parameters()) for name in order}
+    averages = {"G": EMACallback(0.9, exclude="D"), "D": EMACallback(0.9, exclude="G")}
+    scaler, group = torch.amp.GradScaler(model["G"].weight.device.type), CallbackGroup(averages)
+    group.on_train_start(model)
+    for step in range(4):
+        model.zero_grad()
+        scaler.scale(model["D"](model["G"](torch.ones(2))).sum()).backward()
+        model["D"].bias.grad *= math.inf if step == 1 else 1
+        for optimizer in optimizers.values():
+            group.on_before_optimizer_step(model, optimizer, None, scaler, step)
+            scaler.step(optimizer)
+            if hook_before_update:
+                group.on_before_zero_grad(model, optimizer, None, step)
+        scaler.update()
+        if not hook_before_update:
+            group.on_before_zero_grad(model, optimizer, None, step)
+    assert [each.ema.num_updates for each in averages.values()] == [4, 3]

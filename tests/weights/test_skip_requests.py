@@ -67,3 +67,12 @@ def test_a_skipped_step_is_as_if_its_batch_had_never_come(kind, way):
 def test_what_is_no_optimizer_is_refused():
     with pytest.raises(TypeError, match="cannot be skipped"):
         request_skip(object(), torch.tensor(True))
+
+
+def test_a_scaler_that_the_request_was_not_told_of_does_not_undo_it():
+    model, scaler = torch.nn.Linear(3, 2), torch.amp.GradScaler("cpu")
+    optimizer, before = OPTIMIZERS["fused"](model.parameters()), model.weight.detach().clone()
+    scaler.scale(model(torch.ones(3)).sum()).backward()
+    request_skip(optimizer, torch.ones(()))
+    scaler.step(optimizer)
+    assert torch.equal(model.weight, before)
