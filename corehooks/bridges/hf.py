@@ -85,6 +85,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         settings = {
             "max_iter": state.max_steps,
             "grad_accum_iter": args.gradient_accumulation_steps,
+            "_validates": args.eval_strategy != "no" or args.eval_on_start,
         }
         self._configure(state.logging_steps, args.to_dict(), **settings)
         # Only now: a search makes a new accelerator for each trial, and DeepSpeed's engine is late.

@@ -43,7 +43,7 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
 
     @property
     def priority(self) -> float:
-        """That of the callback with the highest plain number."""
+        """That of the callback with the highest plain number, and at least 2."""
         given = [getattr(each, "priority", 0) for each in self._group]
         return max([_LOWEST_PRIORITY, *(each for each in given if isinstance(each, int | float))])
 

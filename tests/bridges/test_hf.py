@@ -323,6 +323,11 @@ def test_two_ranks(tmp_path):
     assert torchrun(2, __file__, tmp_path).stdout.count("passed") == 2
 
 
+def test_early_stopping_in_a_run_without_evaluation_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="this run never validates"):
+        build(tmp_path, HFBridge([EarlyStoppingCallback()]), eval_strategy="no").train()
+
+
 if __name__ == "__main__":
     averages = [EMACallback(), EMACallback()]
     for resume, average in zip(

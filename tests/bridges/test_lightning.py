@@ -13,6 +13,7 @@ from torch._dynamo.testing import CompileCounter
 from torch.utils.data import DataLoader
 
 from corehooks import (
+    EMA,
     CallbackError,
     CheckpointError,
     FunctionCallback,
@@ -22,7 +23,12 @@ from corehooks import (
 )
 from corehooks.bridges.lightning import LightningBridge, ModelCallback
 from corehooks.bridges.lightning._functions import _lightning_hooks
-from corehooks.callbacks import EarlyStoppingCallback, EMACallback, GradClipCallback
+from corehooks.callbacks import (
+    BestCheckpointCallback,
+    EarlyStoppingCallback,
+    EMACallback,
+    GradClipCallback,
+)
 from corehooks.testing import Recorder
 from tests.bridges.conformance import (
     DECAY,
@@ -361,10 +367,6 @@ def on_two_ranks(folder):
     print("passed")
 
 
-if __name__ == "__main__":
-    (in_processes_of_its_own if sys.argv[2:] else on_two_ranks)(Path(sys.argv[1]), *sys.argv[2:])
-
-
 class GAN(pl.LightningModule):
     """Takes three steps of the critic for each of the generator, and averages both by hand."""
 
@@ -411,3 +413,29 @@ def test_lbfgs_counts_once_however_often_it_evaluates_the_loss(tmp_path):
     averaging, model = EMACallback(), Module(partial(torch.optim.LBFGS, lr=0.01, max_iter=3))
     fit(tmp_path, LightningBridge([averaging]), model=model, accumulate_grad_batches=1)
     assert averaging.ema.num_updates == STEPS
+
+
+def test_a_best_checkpoint_in_a_run_without_validation_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="this run never validates"):
+        fit(tmp_path, LightningBridge([BestCheckpointCallback()]), limit_val_batches=0)
+
+
+def test_load_average_names_the_call_that_reads_a_checkpoints_average(tmp_path):
+    averaging, ema = EMACallback(0.5), EMA(Module())
+    fit(tmp_path, LightningBridge([averaging]), max_steps=SAVE_EVERY)
+    (path,) = tmp_path.glob("*.ckpt")
+    checkpoint = torch.load(path, weights_only=True)
+    with pytest.raises(ValueError, match=r"corehooks.read_weights\(path, 0\)"):
+        ema.load_average(checkpoint)
+    ema.load_average(read_weights(path, 0), steps=SAVE_EVERY)
+    assert_same(dict(ema.model_state_dict()), dict(averaging.ema.model_state_dict()))
+
+    del checkpoint["corehooks"]  # As NeMo's -EMA.ckpt, whose weights are the average.
+    with pytest.raises(ValueError, match=r"-EMA.ckpt, pass checkpoint\['state_dict'\]"):
+        ema.load_average(checkpoint)
+    ema.load_average(checkpoint["state_dict"], steps=SAVE_EVERY)
+    assert_same(dict(ema.model_state_dict()), dict(checkpoint["state_dict"]))
+
+
+if __name__ == "__main__":
+    (in_processes_of_its_own if sys.argv[2:] else on_two_ranks)(Path(sys.argv[1]), *sys.argv[2:])

@@ -6,6 +6,7 @@ import shutil
 import sys
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,13 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from corehooks import CheckpointError, FunctionCallback, read_weights
 from corehooks.bridges.hf import HFBridge
 from corehooks.bridges.lightning import LightningBridge
-from corehooks.callbacks import EMACallback, GradClipCallback, NormMonitorCallback
+from corehooks.callbacks import (
+    ClockCallback,
+    EMACallback,
+    GradClipCallback,
+    NormMonitorCallback,
+    SamplingCallback,
+)
 from corehooks.testing import Recorder
 from tests.bridges import test_hf, test_lightning
 from tests.bridges.conformance import FUSED_ADAMW, STEPS, TORCH_ADAMW, logged, muon_with
@@ -73,21 +80,37 @@ def check(train, folder, norm=None):
     for name, make in (("torch", TORCH_ADAMW), ("ours", ours)):
         ema, resumed, replay = EMACallback(0.5), EMACallback(0.5), Replay()
         clips = [GradClipCallback(norm)] if norm and make is TORCH_ADAMW else []
-        recorder = Recorder("on_before_optimizer_step", "on_log_metrics")
+        recorder = Recorder("on_before_optimizer_step", "on_log_metrics", "on_log_media")
         optimizer = partial(in_two_groups, make)
         members = [ema, replay, recorder, NormMonitorCallback(), *clips]
+        members.append(SamplingCallback(lambda model: str(whole(dict(model.state_dict()))), STEPS))
         weights = train(folder / name, members, optimizer, False)
         assert ema.ema.steps == recorder.hooks.count("on_before_optimizer_step") == STEPS
         assert replay.validations
         average = whole(dict(ema.ema.model_state_dict()))
         torch.testing.assert_close(average, replay.average)
+        samples = [list(call["media"].values()) for call in recorder.arguments_of("on_log_media")]
+        assert [len(set(each)) for each in samples] == ([] if RANK else [2])  # Raw and averaged.
         torch.distributed.barrier()
         assert_same(train(folder / name, [resumed, *clips], optimizer, True), weights)
         assert_same(whole(resumed.state_dict()), whole(ema.state_dict()))
         layers = [logged(recorder, f"grad_norm/net.{layer}")[6] for layer in (0, 2)]
         results.append([weights, average, logged(recorder, "optim/grad_norm")[6], layers])
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
+    check_that_one_ranks_clock_stops_both(train, folder / "clock")
     return results[1]
+
+
+def check_that_one_ranks_clock_stops_both(train, folder):
+    def tick(iteration):
+        now[0] = 0.0 if RANK else 100.0 * (iteration >= 2)
+
+    now, recorder = [0.0], Recorder("on_train_end", "on_save_checkpoint_success")
+    members = [FunctionCallback(on_training_step_end=tick), ClockCallback(stop_after=50), recorder]
+    with mock.patch("corehooks.callbacks.clock.monotonic", lambda: now[0]):
+        train(folder, members, FUSED_ADAMW, False)
+    assert [call["iteration"] for call in recorder.arguments_of("on_train_end")] == [2]
+    assert recorder.arguments_of("on_save_checkpoint_success")[0]["iteration"] == 2
 
 
 def check_without_an_average(train, folder):
@@ -229,8 +252,9 @@ def lightning_ddp_and_fsdp(folder):
     _, average, *_ = check(lightning(strategy, Sharded), folder / "fsdp2", norm=0.5)
     assert_same(read_weights(folder / "fsdp2/ours/last.ckpt", 0), average)
     check_without_an_average(lightning(FSDP1), folder / "fsdp1")
-    with pytest.raises(TypeError, match="FSDP1"):
-        lightning(FSDP1)(folder / "fsdp1/refused", [EMACallback()], TORCH_ADAMW, False)
+    for callback in (EMACallback(), GradClipCallback(1), NormMonitorCallback()):
+        with pytest.raises(TypeError, match="FSDP1"):
+            lightning(FSDP1)(folder / "fsdp1/refused", [callback], TORCH_ADAMW, False)
 
 
 def hf_fsdp2(folder):

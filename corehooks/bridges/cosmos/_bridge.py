@@ -122,6 +122,7 @@ class CosmosBridge(Bridge[M]):
         if (settings := getattr(self.config, "trainer", None)) is not None:
             names = ("max_iter", "max_val_iter", "grad_accum_iter")
             found = {name: getattr(settings, name) for name in names if hasattr(settings, name)}
+            found["_validates"] = getattr(settings, "run_validation", None)
             self._configure(getattr(settings, "logging_iter", None), self.config, **found)
         self._successes.clear()
         return self._begin()

@@ -73,6 +73,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         steps = trainer.estimated_stepping_batches
         self._group.run.max_iter = int(steps) if 0 <= steps < math.inf else None
         self._group.run.grad_accum_iter = trainer.accumulate_grad_batches
+        self._group.run._validates = trainer.enable_validation
         for optimizer in trainer.optimizers:
             self._checks_steps(optimizer)
         self._start_training(trainer.global_step)
