@@ -17,7 +17,8 @@ TRAINERS = ("lightning", "transformers", "olmo_core")
 HEADING = """# API reference
 
 `make docs` makes this page from the docstrings. The `On...` Protocols have one [hook](hooks.md)
-each. [Other trainers](hosts/README.md) shows how to use the bridges.
+each. [Other trainers](hosts/README.md) shows how to use the bridges. Each takes the arguments of
+[`CallbackGroup`](#callbackgroup), and has its group as `.callbacks`.
 """
 
 

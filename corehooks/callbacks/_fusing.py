@@ -39,49 +39,56 @@ def could_write_weights(optimizer: Any, callback: object, run: Run) -> bool:
 class WriteDetector:
     """Finds the writes that a loop itself makes after the step, as WGAN's clamp.
 
-    The first update is a trial: it is not fused, and the values are compared. Later steps compare
-    only the version counters, which cost no pass over the weights.
+    Updates 1, 2, 4, 8 and so on are trials: they are not fused, and the values are compared, which
+    also finds writes through `.data`. The others compare only the version counters, which cost no
+    pass over the weights.
     """
 
     def __init__(self) -> None:
-        self._has_had_trial = self._found_writes = False
+        self.is_trial = self._has_had_trial = False
+        self._found_writes = self._has_read_early = False
         self._trial_differs: AsyncFlag | None = None
-        self._parameters: list[Tensor] = []
+        self._parameters: list[Tensor] | None = None
         self._versions: list[int] = []
         self._sums: list[Tensor] = []
 
-    @property
-    def found_writes(self) -> bool:
+    def has_found_writes(self) -> bool:
         if self._trial_differs is not None:
-            self._found_writes |= self._trial_differs.is_set()
-            self._trial_differs = None
+            differs, self._trial_differs = self._trial_differs, None
+            self._note(differs.is_set())
         return self._found_writes
 
-    @property
-    def is_trial(self) -> bool:
-        return not self._has_had_trial
+    def before_step(self, number_of_update: int) -> None:
+        self.is_trial = not self._has_had_trial or number_of_update.bit_count() == 1
 
     def after_step(self, parameters: list[Tensor]) -> None:
         self._parameters, self._versions = parameters, list(map(_version, parameters))
         if self.is_trial:
             self._sums = _sums_of_squares(parameters)
 
-    def before_update(self) -> None:
+    def before_update(self, *, is_made_already: bool) -> None:
         """Compares with what `after_step` saw."""
-        parameters, self._parameters = self._parameters, []
-        self._found_writes |= list(map(_version, parameters)) != self._versions
+        parameters, self._parameters = self._parameters, None
+        if parameters is None:
+            return
+        self._has_read_early |= is_made_already or not self.is_trial
         if self.is_trial:
             pairs = zip(self._sums, _sums_of_squares(parameters), strict=False)
             differs = any_of([(before != now).any() for before, now in pairs])
             self._trial_differs = None if differs is None else AsyncFlag(differs)
             self._has_had_trial, self._sums = True, []
-        elif self._found_writes:
+        self._note(list(map(_version, parameters)) != self._versions)
+
+    def _note(self, was_written: bool) -> None:
+        is_news = was_written and not self._found_writes
+        self._found_writes |= was_written
+        if is_news and self._has_read_early:
             warnings.warn(
                 "Something wrote to the weights between the optimizer's step and "
-                "on_before_zero_grad, after this step's fused EMA update had read them. From now "
-                "on the update is not fused. Pass EMACallback(fuse=False) to never fuse it.",
+                "on_before_zero_grad, which a fused EMA update does not see. From now on the "
+                "update is not fused. Pass EMACallback(fuse=False) to never fuse it.",
                 RuntimeWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
 
 

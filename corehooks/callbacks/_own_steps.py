@@ -20,15 +20,18 @@ class OwnSteps:
     def __init__(self) -> None:
         self.has_seen_several = False
         self._stepping: dict[int, Any] = {}
-        self._was_announced = False  # Whether on_before_optimizer_step has fired in this step.
+        self._was_announced = False
         self._has_seen_holder = self._has_counted = self._has_ignored = False
         self._latest: dict[int, Any] = {}  # The optimizers of the last step that counted.
         self._sat_out: dict[int, Any] = {}
         self._has_warned = False
 
+    def announce(self) -> None:
+        """Notes that the loop names this step's optimizers in `on_before_optimizer_step`."""
+        self._was_announced = True
+
     def trains(self, optimizer: Any, tracked: TrackedTensors) -> bool:
         """Whether this optimizer's step moves any averaged weight. If that cannot be told, yes."""
-        self._was_announced = True
         held = [p for leaf in leaf_optimizers(optimizer) for p in parameters_of(leaf)]
         if not tracked.parameter_ids.isdisjoint(map(id, held)):
             self._has_seen_holder = True

@@ -14,7 +14,7 @@ from torch import nn
 
 from corehooks import _checks, _compat, _modules
 from corehooks._step import StepWatch, any_of, watch_step
-from corehooks.callbacks import _priorities
+from corehooks.callbacks import _ema_settings, _priorities
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._console import say
 from corehooks.callbacks._fusing import WriteDetector, could_write_weights
@@ -22,7 +22,7 @@ from corehooks.callbacks._own_steps import OwnSteps
 from corehooks.callbacks._raw_weights import RawWeights
 from corehooks.callbacks._validation import ValidationSwap
 from corehooks.core.run import Run
-from corehooks.weights import _ema_state, _importers, _offload
+from corehooks.weights import _importers, _offload
 from corehooks.weights._swap import SwapBlock
 from corehooks.weights._tracked import check_patterns
 from corehooks.weights._update import Update
@@ -39,7 +39,7 @@ _PICKLED = (
 )
 _NOT_PICKLED = (
     *("raw", "loaded_pending_steps", "validation", "is_previewing", "own_steps"),
-    *("write_detector", "watches", "update", "fused_with"),
+    *("write_detector", "watches", "update", "offered_to"),
 )
 
 
@@ -134,7 +134,7 @@ class EMACallback(Attached):
         # Of the step that is under way.
         self._watches: list[StepWatch] = []
         self._update: Update | None = None
-        self._fused_with: Any = None
+        self._offered_to: Any = None
 
     @property
     def ema(self) -> EMA:
@@ -156,6 +156,9 @@ class EMACallback(Attached):
     ) -> None:
         self._idle_since = None
         self._bind_loaded_state(model)
+        if self._ema is not None:
+            steps = self._ema.steps + self._pending_steps()
+            _ema_settings.warn_if_it_began_early(self._start_iter, iteration, steps)
 
     def on_train_start(self, model: nn.Module, iteration: int = 0) -> None:
         self._has_started, self._idle_since = True, iteration
@@ -186,12 +189,13 @@ class EMACallback(Attached):
         if self._raw:  # Only now is the optimizer known.
             self._raw.put_back_masters(ema, optimizer)
         _offload.fence()
-        if ema._versions_while_copying is not None:
+        if ema._copies_weights:
             ema._prepare_to_read()
-            ema._versions_while_copying = None
+            ema._stop_copying_weights()
         elif ema._tracked.has_new_tensors():
             # Averages of newly unfrozen parameters start now, so a save cannot change when they do.
             ema._sync()
+        self._own_steps.announce()
         if not self._own_steps.trains(optimizer, ema._tracked):
             return
         self._own_steps.add(optimizer)
@@ -206,7 +210,7 @@ class EMACallback(Attached):
     ) -> None:
         self._idle_since, self._raw = None, None
         self._bind_loaded_state(model)
-        ema, watches, update = self._ema, self._watches, self._update
+        ema, watches, offered = self._ema, self._watches, self._update
         self._end_step()
         stepped = self._own_steps.take(optimizer, None if ema is None else ema._tracked)
         if ema is None:
@@ -215,18 +219,13 @@ class EMACallback(Attached):
             return
         if stepped is None:
             return
-        ema._optimizer, ema._versions_while_copying = stepped, None
-        if update is not None and update.was_stepped:
-            if self._fuse is None and not update.is_finished:
-                self._write_detector.before_update()
-            update.finish()
-            return
-        skip = any_of(watch.skipped() for watch in watches or [watch_step(stepped)])
-        counts = ema._counts()
-        if (steps := counts.pending_steps + 1) >= self._update_iter:
-            Update(ema, steps, clears_pending_steps=True).finish(skip)
+        ema._optimizer = stepped
+        ema._stop_copying_weights()
+        if offered is not None and offered.was_stepped:  # The optimizer has told it of any skip.
+            self._write_detector.before_update(is_made_already=offered.is_finished)
+            offered.finish()
         else:
-            ema._counter.set(counts._replace(pending_steps=steps), unless=skip)
+            self._count_or_update(ema, watches or [watch_step(stepped)])
 
     def on_validation_start(
         self, model: nn.Module, dataloader_val: Any, iteration: int = 0
@@ -277,11 +276,12 @@ class EMACallback(Attached):
         saved = state.get("ema")
         if saved is None:
             self._drop_average()
-        elif self._ema is None:
-            _ema_state.check(saved, len(self._decays))
-            self._loaded = saved
         else:
-            self._ema.load_state_dict(saved)
+            _ema_settings.check_count(saved, len(self._decays))
+            if self._ema is None:
+                self._loaded = saved
+            else:
+                self._ema.load_state_dict(_ema_settings.fit_to_exclude(saved, self._ema._tracked))
         self._raw = RawWeights(dict(state["raw"])) if "raw" in state else None
         self._end_step()
         self._loaded_pending_steps = int(state["pending_steps"])
@@ -322,7 +322,7 @@ class EMACallback(Attached):
         ema = EMA(model, self._decays, optimizer=optimizer, **self._ema_options)
         ema._side_stream = self._side_stream
         if self._loaded is not None:
-            ema.load_state_dict(self._loaded)
+            ema.load_state_dict(_ema_settings.fit_to_exclude(self._loaded, ema._tracked))
         elif self._start_from is not None:
             source, steps = self._start_from
             ema._load_average(source, None, steps, steps_if_unknown=iteration)
@@ -334,19 +334,20 @@ class EMACallback(Attached):
             self._start_from = None
 
     def _offer_update(self, ema: EMA) -> None:
-        """Has the optimizer make a due update in its own pass, if it can and that is wanted."""
+        """Hands a due update to one of our optimizers, which fuses as much as it may of it."""
         optimizer = ema._optimizer_to_fuse_with()
         if optimizer is None or self._fuse is False:
             return
-        steps = ema._counts().pending_steps + 1
-        if steps < self._update_iter:
+        counts = ema._counts()
+        if (steps := counts.pending_steps + 1) < self._update_iter:
             return
         if self._fuse:
             self._update = Update(ema, steps, clears_pending_steps=True)
         else:
             detector = self._write_detector
-            if detector.found_writes or could_write_weights(optimizer, self, self._run):
+            if detector.has_found_writes() or could_write_weights(optimizer, self, self._run):
                 return
+            detector.before_step(counts.updates + 1)
             self._update = Update(
                 ema,
                 steps,
@@ -354,13 +355,21 @@ class EMACallback(Attached):
                 may_fuse=not detector.is_trial,
                 after_step=partial(detector.after_step, ema._tracked.parameters),
             )
-        self._fused_with = optimizer
+        self._offered_to = optimizer
         optimizer._add_update(self._update)
+
+    def _count_or_update(self, ema: EMA, watches: list[StepWatch]) -> None:
+        """Ends a step in which no optimizer took an update."""
+        skip, counts = any_of(watch.skipped() for watch in watches), ema._counts()
+        if (steps := counts.pending_steps + 1) >= self._update_iter:
+            Update(ema, steps, clears_pending_steps=True).finish(skip)
+        else:
+            ema._counter.set(counts._replace(pending_steps=steps), unless=skip)
 
     def _end_step(self) -> None:
         if self._update is not None:
-            self._fused_with._remove_update(self._update)
-        self._watches, self._update, self._fused_with = [], None, None
+            self._offered_to._remove_update(self._update)
+        self._watches, self._update, self._offered_to = [], None, None
 
     def _pending_steps(self) -> int:
         return (

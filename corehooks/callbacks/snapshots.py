@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import os
 import warnings
 import zlib
@@ -99,10 +100,12 @@ class EMASnapshotCallback(EMACallback):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Refuses the state of other `sigma_rels`."""
         own = state.get("snapshots", {})
-        if [round(each, 9) for each in own.get("exponents", ())] != [
-            round(e, 9) for e in self._exponents
-        ]:
-            raise ValueError("This state has other sigma_rels. Resume with those that the run had.")
+        saved, ours = map(_sigma_rels_of, (own.get("exponents", ()), self._exponents))
+        if saved != ours:
+            raise ValueError(
+                f"This state has other sigma_rels: {saved}, not {ours}. Resume with {saved}, from "
+                "which reconstruct_ema gives any length."
+            )
         super().load_state_dict(state)
         self._previous, self._previous_steps = own["previous"], own["steps"]
         self._frozen = own["frozen"][0], own["frozen"][1]
@@ -163,3 +166,8 @@ class EMASnapshotCallback(EMACallback):
         else:
             for _ in tensors:  # Gathering a tensor's shards takes every rank.
                 pass
+
+
+def _sigma_rels_of(exponents: Sequence[float]) -> list[float]:
+    """The inverse of `power_exponent`."""
+    return [round(math.sqrt((g + 1) / (g + 3)) / (g + 2), 9) for g in exponents]

@@ -223,7 +223,7 @@ class ScriptSettings:
             return True
         was = _plain(saved[key])
         both = f"In the optimizer's group {index}, {key} is {own} here and was {was} when saved."
-        if _needs_other_state(self._loop.optimizer, key, was):
+        if _needs_other_state(saved, key):
             self._groups[index][key] = was  # So that the next resume says it again.
             _warn(
                 f"{both} The saved state fits only {was}, so that is used. A new run, in a new "
@@ -262,11 +262,11 @@ class ScriptSettings:
             saved["_growth_tracker"] = min(saved["_growth_tracker"], saved["growth_interval"] - 1)
 
 
-def _needs_other_state(optimizer: Any, key: str, saved: Any) -> bool:
+def _needs_other_state(saved_group: Values, key: str) -> bool:
     """Whether the setting decides which state an optimizer makes at its first step."""
-    makes_momentum_once = "centered" in getattr(optimizer, "defaults", {})  # RMSprop.
+    makes_momentum_once = "centered" in saved_group  # RMSprop.
     if key in ("amsgrad", "centered") or (key == "momentum" and makes_momentum_once):
-        return not saved
+        return not saved_group[key]
     return key == "initial_accumulator_value"
 
 

@@ -107,7 +107,10 @@ class TrackedTensors:
         self._watch: _ModelWatch | None = None
 
     def is_current(self, masters: Pairs, *, thorough: bool = False) -> bool:
-        """Whether the entries still describe the model. If not, `sync` must come before a use."""
+        """Whether the entries still describe the model. If not, `sync` must come before a use.
+
+        Parameters that have only moved in memory raise `generation`, so that plans are made anew.
+        """
         if self._watch is None or not _are_same_pairs(masters, self.masters):
             return False
         parameters, buffers = self._watch.changes(thorough)
@@ -123,7 +126,7 @@ class TrackedTensors:
 
     def has_new_tensors(self) -> bool:
         """Whether the model may have gained or unfrozen some. This reads no tensor's layout."""
-        return self._watch is not None and self._watch.has_other_tensors()
+        return self._watch is None or self._watch.has_other_tensors()
 
     def was_converted(self) -> bool:
         """Whether the model was cast or moved, going by one tensor, or state was loaded.

@@ -78,7 +78,9 @@ class Update:
         self.lerp_weights: Sequence[float] = ()
         """One minus the decay, for each average."""
         self.fusable = _NO_AVERAGES
-        self.was_stepped = self.is_finished = False
+        self.was_stepped = False
+        """Whether an optimizer has recorded a step for it, even a skipped one."""
+        self.is_finished = False
         self._counts: Counts | None = None
         self._skip: Tensor | None = None
         self._done: frozenset[int] = frozenset()
@@ -105,7 +107,8 @@ class Update:
     def finish(self, skip: Tensor | None = None) -> bool:
         """Moves the averages that are left, and counts. Returns False if a weight is not finite.
 
-        If `skip` is not 0, nothing moves and nothing is counted. A step has brought its own.
+        If `skip` is not 0, nothing moves and nothing is counted. After `record`, the flag that
+        was recorded is used instead.
         """
         ema = self.ema
         if self.is_finished:
@@ -146,7 +149,7 @@ class Update:
         pending = 0 if self._clears_pending_steps else before.pending_steps
         self.lerp_weights = [1 - decay for decay in decays]
         self._counts = Counts(before.updates + 1, last, self._steps, decays, pending)
-        ema._versions_while_copying = None
+        ema._stop_copying_weights()
 
     def _report_nonfinite_weights(self) -> None:
         counter = self.ema._counter

@@ -87,6 +87,7 @@ class EMA:
         self._half_made_update: Update | None = None  # An optimizer's pass has made part of it.
         self._teachers: list[Teacher] = []
         self._buffers_for_teachers: dict[str, Mapping[str, Tensor]] = {}  # Loaded before module().
+        # The averages' version counters, from `_copy_weights_until_first_step` until that step.
         self._versions_while_copying: dict[int, int] | None = None
         self._frozen_versions: dict[int, tuple[int, bool]] | None = {}
         self._warned_of_no_update = False
@@ -266,7 +267,7 @@ class EMA:
             "skip_nonfinite": self._skip_nonfinite,
             "side_stream": self._side_stream,
             "counts": counts._asdict(),
-            "copies_weights": self._versions_while_copying is not None,
+            "copies_weights": self._copies_weights,
             "entries": [{key: getattr(e, key) for key in _PICKLED_FIELDS} for e in tracked.entries],
             "teachers": [
                 (each.network, each.index, each.own_buffers, each.is_our_copy, each.follows_casts)
@@ -350,13 +351,20 @@ class EMA:
         """Lets others load or initialise the weights after the average was made."""
         self._versions_while_copying = self._tracked.versions_of_averages()
 
+    def _stop_copying_weights(self) -> None:
+        self._versions_while_copying = None
+
+    @property
+    def _copies_weights(self) -> bool:
+        return self._versions_while_copying is not None
+
     def _copy_weights_if_unstepped(self) -> None:
         before, tracked = self._versions_while_copying, self._tracked
         if before is None or _swap.model_is_swapped(self):
             return
         now = tracked.versions_of_averages()
         if any(now.get(address, version) != version for address, version in before.items()):
-            self._versions_while_copying = None  # Someone has given the average values of its own.
+            self._stop_copying_weights()  # Someone has given the average values of its own.
         elif not tracked.averages_equal_weights():
             for entry in tracked.entries:
                 copy_(entry.values, [entry.tensor] * len(entry.values))
@@ -401,6 +409,7 @@ class EMA:
             self._half_made_update.finish()
 
     def _counts(self) -> Counts:
+        """Finishes an update that an optimizer's pass has begun, and then gives the counts."""
         self._finish_half_made_update()
         return self._counter.counts
 
@@ -474,7 +483,7 @@ class EMA:
     def _before_a_teacher_runs(self) -> None:
         if not _swap.has_open_swap(self) and (
             self._half_made_update is not None
-            or self._versions_while_copying is not None
+            or self._copies_weights
             or self._tracked.was_converted()
         ):
             self._prepare_to_read()
@@ -519,7 +528,7 @@ class EMA:
     def _take_loaded(self, values: Mapping[Entry, Sequence[Tensor | None]], counts: Counts) -> None:
         _ema_state.write(self._tracked, values)
         self._counter.set(counts._replace(pending_steps=self._counter.counts.pending_steps))
-        self._versions_while_copying = None
+        self._stop_copying_weights()
         if self._teachers:
             # No new average starts yet: the model's own weights may be the next to be loaded.
             self._tracked.sync(master_pairs(self._optimizer), start_new=False)

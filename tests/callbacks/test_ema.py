@@ -201,8 +201,8 @@ def test_two_optimizers_with_masters_make_one_update_a_step():
 
 @pytest.mark.parametrize("update_iter", [1, 3])
 def test_steps_that_the_optimizer_skips_by_itself_are_not_counted(launches, update_iter):
-    model, callbacks = small_model(torch.bfloat16), [EMACallback(0.5, update_iter) for _ in "ab"]
-    recorder = Recorder("on_log_metrics")
+    callbacks = [EMACallback(0.5, update_iter, fuse=True) for _ in "ab"]
+    model, recorder = small_model(torch.bfloat16), Recorder("on_log_metrics")
     trainer = Trainer([*callbacks, recorder], max_iter=8)
 
     def step(model, batch):
@@ -336,3 +336,21 @@ def test_containers_give_their_rates_and_masters(pack):
     assert recorder.calls[0].arguments["metrics"]["optim/lr"] == 0.1
     master = parts[1].param_groups_master[0]["params"][0]
     assert_same(averaging.ema.model_state_dict()["2.weight"], master)
+
+
+def test_a_layer_that_thaws_in_the_first_step_after_a_resume_is_averaged_as_without_one(tmp_path):
+    def fit(folder, max_iter):
+        torch.manual_seed(0)
+        model, averaging = small_model(), EMACallback(0.5)
+        model[0].requires_grad_(False)
+
+        def thaw(iteration):
+            model[0].requires_grad_(iteration >= 2)
+
+        stack = [averaging, FunctionCallback(on_training_step_start=thaw)]
+        trainer = Trainer(stack, max_iter=max_iter, checkpoint_dir=tmp_path / folder)
+        trainer.fit(model, torch.optim.AdamW, batches(), step=mse)
+        return dict(averaging.ema.model_state_dict())
+
+    fit("broken", 2)
+    assert_same(fit("broken", 4), fit("unbroken", 4))

@@ -11,7 +11,15 @@ from torch.optim import SGD, Adagrad, AdamW, RMSprop
 from torch.optim import lr_scheduler as schedulers
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LinearLR, OneCycleLR
 
-from corehooks import CheckpointError, FunctionCallback, FusedAdamW, MasterWeightOptimizer, Trainer
+from corehooks import (
+    CheckpointError,
+    CombinedOptimizer,
+    FunctionCallback,
+    FusedAdamW,
+    MasterWeightOptimizer,
+    Trainer,
+    read_weights,
+)
 from corehooks.callbacks import BestCheckpointCallback, EMACallback
 from corehooks.train import _settings
 from tests.helpers import assert_same, batches, cloned, mse, small_model
@@ -286,3 +294,54 @@ def test_format_2_cannot_tell_a_new_rate_from_a_callbacks(tmp_path, rate, used, 
     ):
         trainer.fit(model, optimizer, data, step=mse, val_loader=data)
     assert optimizer.param_groups[0]["lr"] == used
+
+
+def test_a_part_of_a_combined_optimizer_keeps_a_setting_that_its_state_needs(tmp_path):
+    def parts(momentum):
+        def build(model):
+            last = RMSprop(model[2].parameters(), momentum=momentum)
+            return CombinedOptimizer([AdamW(model[0].parameters()), last])
+
+        return build
+
+    fit(tmp_path, 2, parts(0))
+    with pytest.warns(UserWarning, match="momentum is 0.9 here and was 0 when saved"):
+        assert fit(tmp_path, 3, parts(0.9))[0]["momentum"] == 0
+
+
+def test_an_average_follows_another_exclude_and_says_so(tmp_path):
+    unbroken, resumed, model = EMACallback(0.5), EMACallback(0.5, exclude="2.bias"), small_model()
+    fit(tmp_path / "unbroken", 3, adam(), None, unbroken)
+    fit(tmp_path, 2, adam(), None, EMACallback(0.5, exclude="0.bias"))
+    bias = read_weights(tmp_path)["0.bias"]
+    with pytest.warns(UserWarning, match=r"exclude=\['2.bias'\]") as caught:
+        fit(tmp_path, 3, adam(), None, resumed, model=model)
+    dropped, new = (str(each.message) for each in caught)
+    assert "averaged 2.bias" in dropped
+    assert "no average of 0.bias" in new
+    expected = dict(unbroken.ema.model_state_dict())
+    expected |= {"0.bias": (bias + model[0].bias) / 2, "2.bias": model[2].bias}
+    torch.testing.assert_close(dict(resumed.ema.model_state_dict()), expected)
+    fit(tmp_path, 4, adam(), None, EMACallback(0.5, exclude="2.bias"))  # Now in silence.
+
+
+def test_an_average_that_began_before_a_new_start_iter_goes_on_unless_it_is_renamed(tmp_path):
+    fit(tmp_path, 3, adam(), None, EMACallback(0.5, start_iter=1))
+    with pytest.warns(UserWarning, match=r"start_iter=6, but the saved .* by iteration 1"):
+        fit(tmp_path, 4, adam(), None, later := EMACallback(0.5, start_iter=6))
+    assert later.ema.num_updates == 3
+    renamed = EMACallback(0.5, start_iter=6)
+    trainer = Trainer({"ema_2": renamed}, max_iter=8, checkpoint_dir=tmp_path)
+    with pytest.warns(UserWarning, match=r"EMACallback|ema_2"):
+        trainer.fit(small_model(), adam(), batches(), step=mse)
+    assert renamed.ema.num_updates == 2
+
+
+def test_another_number_of_averages_is_refused_and_a_second_callback_adds_one(tmp_path):
+    fit(tmp_path, 2, adam(), None, EMACallback(0.5))
+    with pytest.raises(ValueError, match=r"holds 1 averages.*keeps 2.*a second EMACallback"):
+        fit(tmp_path, 3, adam(), None, EMACallback([0.5, 0.9]))
+    both = EMACallback(0.5), EMACallback(0.9)
+    with pytest.warns(UserWarning, match="EMACallback_2"):
+        fit(tmp_path, 3, adam(), None, *both)
+    assert [each.ema.num_updates for each in both] == [3, 1]

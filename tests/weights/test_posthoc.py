@@ -101,7 +101,7 @@ def test_a_resume_from_an_earlier_checkpoint_sets_the_abandoned_steps_aside(tmp_
     assert_same(run("b", max_iter=12), unbroken)
     assert _snapshots.iterations_in(tmp_path / "b/s/abandoned-1") == [6, 8, 10, 12, 14, 16]
     job.Net().load_state_dict(unbroken, strict=True)
-    with pytest.raises(ValueError, match="other sigma_rels"):
+    with pytest.raises(ValueError, match=r"other sigma_rels: \[0.05, 0.1\], not"):
         job.train(tmp_path / "a", EMASnapshotCallback(tmp_path / "a/s", 2, (0.05, 0.2)))
 
 

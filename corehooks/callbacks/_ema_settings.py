@@ -1,0 +1,70 @@
+"""What an EMACallback does with a saved state that was made with other settings."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from corehooks import _checks
+from corehooks.weights import _ema_state
+from corehooks.weights._tracked import TrackedTensors
+
+START_AFRESH = "give the callback another name, as in {'ema_2': callback}, so that it starts afresh"
+
+
+def check_count(state: Mapping[str, Any], averages: int) -> None:
+    """Averages share their count of steps, so one that starts later would have a wrong length."""
+    _checks.state_version("an EMA's state", state, _ema_state.VERSION)
+    if (saved := len(state.get("averages", ()))) not in (0, averages):
+        raise ValueError(
+            f"The state holds {saved} averages, but this EMACallback keeps {averages}. To go on, "
+            f"give it {saved} decays, and any new ones a second EMACallback. Or {START_AFRESH}."
+        )
+
+
+def fit_to_exclude(state: Mapping[str, Any], tracked: TrackedTensors) -> Mapping[str, Any]:
+    """The state without what is excluded now. What it had left out will start as a copy."""
+    saved = _ema_state.tensors_of(state, 0).keys()
+    included = {name for entry in tracked.included for name in entry.names}
+    excluded = {name for entry in tracked.all for name in entry.names} - included
+    if not saved <= included | excluded:
+        return state  # It is another model's, which loading will say.
+    frozen = list(state.get("frozen", ()))
+    known = saved | set(frozen)
+    dropped = saved & excluded
+    new = [entry.name for entry in tracked.entries if known.isdisjoint(entry.names)]
+    now = f"EMACallback has exclude={list(tracked.exclude)}"
+    if dropped:
+        warnings.warn(
+            f"{now}, but the saved run averaged {_checks.some_of(sorted(dropped))}. Those averages "
+            "are dropped. To keep them, take them out of exclude, and resume again.",
+            stacklevel=2,
+        )
+    if new:
+        warnings.warn(
+            f"{now}, but the saved run had no average of {_checks.some_of(new)}. Theirs start now, "
+            "as copies of the weights. To go on as before, exclude them.",
+            stacklevel=2,
+        )
+
+    def kept(by_name: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in by_name.items() if name not in dropped}
+
+    return {
+        **state,
+        "averages": {index: kept(each) for index, each in state.get("averages", {}).items()},
+        "buffers": kept(state.get("buffers", {})),
+        "aliases": kept(state.get("aliases", {})),
+        **({"frozen": frozen + new} if new else {}),
+    }
+
+
+def warn_if_it_began_early(start_iter: int, iteration: int, steps_seen: int) -> None:
+    """An average that has seen more steps than this run took is from an earlier fit."""
+    if 0 < steps_seen <= iteration < start_iter:
+        warnings.warn(
+            f"EMACallback has start_iter={start_iter}, but the saved average began by iteration "
+            f"{iteration - steps_seen}, and goes on. For one from {start_iter}, {START_AFRESH}.",
+            stacklevel=2,
+        )
