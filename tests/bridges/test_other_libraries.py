@@ -10,6 +10,7 @@ from diffusers.training_utils import EMAModel
 from hydra.utils import instantiate
 from lightning.pytorch.callbacks import EMAWeightAveraging
 from schedulefree import AdamWScheduleFree
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.optim import swa_utils
 
@@ -86,15 +87,18 @@ def test_half_a_run_of_lightnings_goes_on_in_ours(tmp_path):
 
 
 def test_a_unet_under_accelerate_on_two_ranks(tmp_path):
-    page = (ROOT / "docs/hosts/accelerate.md").read_text()
-    (tmp_path / "unet.py").write_text(re.search(r"(?s)```python\n(.*?)```", page)[1])
-    ends = []
-    for _ in ("unbroken", "from step 3"):
-        torchrun(2, "unet.py", cwd=tmp_path, ACCELERATE_USE_CPU="1")
-        ends.append(cloned(UNet2DModel.from_pretrained(tmp_path / "averaged").state_dict()))
-    assert_same(*ends)
+    page, ends = (ROOT / "docs/hosts/accelerate.md").read_text(), []
+    for script in re.findall(r"(?s)```python\n(.*?)```", page):
+        (tmp_path / "unet.py").write_text(script)
+        for _ in ("unbroken", "from step 3"):
+            torchrun(2, "unet.py", cwd=tmp_path, ACCELERATE_USE_CPU="1")
+            ends.append(cloned(UNet2DModel.from_pretrained(tmp_path / "averaged").state_dict()))
+    assert_same(ends, [ends[0]] * 4)
     assert len(list((tmp_path / "state").glob("random_states_*"))) == 2
     assert torch.load(tmp_path / "state/custom_checkpoint_0.pkl")["steps"] == 3
+    board = EventAccumulator(str(tmp_path / "board")).Reload()
+    for tag in ("samples/raw", "samples/ema"):
+        assert {image.step for image in board.Images(tag)} == {3, 6}
 
 
 def test_a_schedule_free_optimizer_under_our_trainer(tmp_path):
