@@ -252,7 +252,7 @@ def the_monitors():
     per_sample = sharded["speed/tokens_per_second"] / sharded["speed/samples_per_second"]
     assert 10 / 4 < per_sample < 20 / 4
     dist.barrier()
-    assert len(list((FOLDER / "board").iterdir())) == 2  # One writer for each run.
+    assert len(list((FOLDER / "board").glob("*.corehooks"))) == 2  # One writer for each run.
 
 
 def our_collectives_obey_the_users_timeout():
