@@ -37,26 +37,32 @@ class deferred_signals:
         self._handlers = dict(
             compress(zip(_SIGNALS, handlers, strict=True), map(callable, handlers))
         )
+        self._is_open = True
         try:
             for number in self._handlers:
                 _signal.signal(number, self._receive)
-        except BaseException:
-            self._put_handlers_back()
+        except BaseException:  # From a handler that was not replaced yet.
+            self.__exit__()
             raise
-        self._is_open = deferred_signals._is_deferring = True
+        deferred_signals._is_deferring = True
 
     def __exit__(self, *error: object) -> None:
-        if self._is_open:
-            self._is_open = deferred_signals._is_deferring = False
-            try:
-                self._put_handlers_back()
-            finally:
-                self._deliver()
+        if not self._is_open:
+            return
+        deferred_signals._is_deferring = False
+        try:
+            self._put_handlers_back()
+        except BaseException:  # From one that is back already. The others must follow.
+            self._put_handlers_back()
+            raise
+        finally:
+            self._is_open = False
+            self._deliver()
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         if self._is_open:
             self._due.append((number, frame))
-        else:  # The block has not begun, or is over.
+        else:  # Someone has kept this handler, and put it back after the block.
             _signal.signal(number, self._handlers[number])
             self._handlers[number](number, frame)
 

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from corehooks import EMA, CombinedOptimizer, FusedAdamW
+from corehooks._signals import deferred_signals
 from tests.helpers import assert_same, cloned, perturb
 
 
@@ -33,7 +34,7 @@ def everything(model, emas):
     return [cloned(model.state_dict()), copy.deepcopy([e.state_dict() for e in emas]), modes]
 
 
-def interrupt_at(moment):
+def interrupt_at(moment, number=signal.SIGINT):
     """Sends Ctrl-C on entering a function of ours, or after a call in one."""
     moments = itertools.count()
 
@@ -43,7 +44,7 @@ def interrupt_at(moment):
         closes = event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR
         if ours and event in ("call", "c_return") and not closes and next(moments) == moment:
             sys.setprofile(None)
-            signal.raise_signal(signal.SIGINT)
+            signal.raise_signal(number)
 
     sys.setprofile(profile)
 
@@ -136,3 +137,24 @@ def test_a_real_signal_during_an_op_that_ends_the_block():
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, earlier)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1])
+def test_every_handler_is_put_back_whichever_raises_and_whenever(number):
+    earlier = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        for moment in itertools.count():
+            try:
+                interrupt_at(moment, number)
+                with deferred_signals():
+                    pass
+            except KeyboardInterrupt:
+                handlers = {signal.getsignal(each) for each in (signal.SIGINT, signal.SIGUSR1)}
+                assert handlers == {signal.default_int_handler}
+            else:
+                break
+            finally:
+                sys.setprofile(None)
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert moment > 0
