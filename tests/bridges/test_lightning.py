@@ -294,7 +294,7 @@ def test_fused_adamw_resumes_exactly_and_its_masters_export(tmp_path, launches):
         return [dict(model.state_dict()), trainer.optimizers[0].state_dict(), ema.state_dict()]
 
     unbroken = run("a", 6)
-    assert [op for op, _ in launches].count("average") <= 1
+    assert [op for op, _ in launches].count("average") == 3  # Updates 1, 2 and 4 are not fused.
     run("b", 3)
     assert_same(run("b", 6), unbroken)
     masters = read_weights(tmp_path / "b/step=6.ckpt", masters=True)

@@ -106,9 +106,9 @@ def check_that_one_ranks_clock_stops_both(train, folder):
         now[0] = 0.0 if RANK else 100.0 * (iteration >= 2)
 
     now, recorder = [0.0], Recorder("on_train_end", "on_save_checkpoint_success")
-    members = [FunctionCallback(on_training_step_end=tick), ClockCallback(stop_after=50), recorder]
     with mock.patch("corehooks.callbacks.clock.monotonic", lambda: now[0]):
-        train(folder, members, FUSED_ADAMW, False)
+        members = [FunctionCallback(on_training_step_end=tick), ClockCallback(stop_after=50)]
+        train(folder, [*members, recorder], FUSED_ADAMW, False)
     assert [call["iteration"] for call in recorder.arguments_of("on_train_end")] == [2]
     assert recorder.arguments_of("on_save_checkpoint_success")[0]["iteration"] == 2
 
