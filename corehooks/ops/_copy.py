@@ -27,10 +27,13 @@ def copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
         increment_version(list(filter(is_dtensor, targets)))  # Autograd does not watch a shard.
         targets = local_shards(targets)
     # A foreach op launches once for a list only if its dtypes agree.
-    kinds = list(zip(map(_dtype, targets), map(_dtype, sources), strict=True))
-    for kind in dict.fromkeys(kinds):
-        chosen = [each == kind for each in kinds]
-        _copy_one_kind(list(compress(targets, chosen)), list(compress(sources, chosen)))
+    if len(set(map(_dtype, targets))) == 1 == len(set(map(_dtype, sources))):
+        _copy_one_kind(targets, sources)
+    else:
+        kinds = list(zip(map(_dtype, targets), map(_dtype, sources), strict=True))
+        for kind in dict.fromkeys(kinds):
+            chosen = [each == kind for each in kinds]
+            _copy_one_kind(list(compress(targets, chosen)), list(compress(sources, chosen)))
     # Autocast keeps its casts of the weights, whatever their version counters say.
     torch.clear_autocast_cache()
 

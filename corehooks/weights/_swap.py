@@ -9,7 +9,8 @@ import io
 import operator
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import ContextDecorator, contextmanager
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,6 +57,14 @@ def temporarily_unswapped(ema: EMA) -> Iterator[None]:
         finally:
             for swap in own:
                 swap.want(True)
+
+
+class _Trade(NamedTuple):
+    entries: list[Entry]
+    weights: list[Tensor]
+    averages: list[Tensor]
+    """This rank's shards."""
+    exchange: Pass | None
 
 
 class Swap:
@@ -158,25 +167,26 @@ class Swap:
         """Checks and allocates first, so that an error leaves the model as it was."""
         self.ema._tracked.check_not_freed()
         entries = self.ema._tracked.entries
-        tradable, exchange = self._tradable(entries)
-        traded = tradable if self._may_trade else []
-        could_have_traded = [] if self._may_trade else tradable
-        left_out = set(tradable)
-        others = [entry for entry in entries if entry not in left_out]
-        backups = self._back_up(others, self._backup_device or self.ema._tracked.device)
-        backups += self._back_up(could_have_traded, self._backup_device or torch.device("cpu"))
+        trade = self._trade_of(entries)
+        tradable = set(trade.entries)
+        others = [entry for entry in entries if entry not in tradable]
+        overwritten = [entry.tensor for entry in others]
+        backups = _back_up(overwritten, self._backup_device or self.ema._tracked.device)
+        if not self._may_trade:
+            backups += _back_up(trade.weights, self._backup_device or torch.device("cpu"))
+            overwritten += trade.weights
+            self._could_have_traded = trade.entries
+        else:
+            self._traded, self._traded_averages = trade.weights, trade.averages
+            self._traded_memory = list(map(Tensor.detach, local_shards(trade.weights)))
 
-        self._could_have_traded, self._backups = could_have_traded, backups
-        self._overwritten = [entry.tensor for entry in others + could_have_traded]
-        self._buffers = [(entry, entry.tensor) for entry in others if entry.is_buffer]
-        self._traded = [entry.tensor for entry in traded]
-        self._traded_memory = list(map(Tensor.detach, local_shards(self._traded)))
-        self._traded_averages = local_shards([entry.values[self._index] for entry in traded])
+        self._overwritten, self._backups = overwritten, backups
+        self._buffers = [(entry, entry.tensor) for entry in others if entry.parameter is None]
         self._is_in_model, self.could_trade = True, bool(tradable)
-        if traded and exchange:
-            exchange.run(warn=False)
+        if self._traded and trade.exchange is not None:
+            trade.exchange.run(warn=False)
             _tell_autograd_of_dtensors(self._traded)
-        copy_(self._overwritten, [entry.value(self._index) for entry in others + could_have_traded])
+        copy_(overwritten, [entry.value(self._index) for entry in others + self._could_have_traded])
 
     def _move_out(self) -> None:
         if self._keep_buffers:
@@ -195,30 +205,24 @@ class Swap:
         self._is_in_model = False
         self._forget_tensors()
 
-    def _tradable(self, entries: list[Entry]) -> tuple[list[Entry], Pass | None]:
-        """The parameters that can trade places with their average, and the pass that does it."""
+    def _trade_of(self, entries: list[Entry]) -> _Trade:
+        """The parameters that can trade places with their average."""
         if self.ema._teachers:  # A teacher's parameters may be views of the average.
-            return [], None
+            return _Trade([], [], [], None)
         # A buffer is always backed up, as a forward pass may change it.
         found = [e for e in entries if e.parameter is not None and e.parameter.itemsize > 2]
-        exchange = self._exchange_of(found)
-        if unfit := {found[row] for row in exchange.fallback_rows if not _can_trade(found[row])}:
-            found = [entry for entry in found if entry not in unfit]
-            exchange = self._exchange_of(found)
-        try:
-            return found, exchange.check()
-        except ValueError:  # Some share their memory, which a backup can cope with.
-            return [], None
-
-    def _exchange_of(self, entries: list[Entry]) -> Pass:
-        weights = local_shards([entry.tensor for entry in entries])
-        return Pass(EXCHANGE, [weights, local_shards([e.values[self._index] for e in entries])])
-
-    def _back_up(self, entries: list[Entry], device: torch.device | None) -> list[Tensor]:
-        shards = local_shards([entry.tensor for entry in entries])
-        backups = [torch.empty_like(shard, device=device) for shard in shards]
-        copy_(backups, shards)
-        return backups
+        while found:
+            weights = [entry.tensor for entry in found]
+            averages = local_shards([entry.values[self._index] for entry in found])
+            exchange = Pass(EXCHANGE, [local_shards(weights), averages])
+            if unfit := {found[i] for i in exchange.fallback_rows if not _can_trade(found[i])}:
+                found = [entry for entry in found if entry not in unfit]
+                continue
+            try:
+                return _Trade(found, weights, averages, exchange.check())
+            except ValueError:  # Some share their memory, which a backup can cope with.
+                break
+        return _Trade([], [], [], None)
 
     def _put_buffers_back(self) -> None:
         """Undoes the block's rebinding of buffers, unless it came from a cast or a move."""
@@ -256,6 +260,14 @@ class Swap:
             id(entry.parameter) not in covered and _differs(entry.tensor, entry.values[self._index])
             for entry in self._could_have_traded
         )
+
+
+def _back_up(tensors: list[Tensor], device: torch.device | None) -> list[Tensor]:
+    shards = local_shards(tensors)
+    empty_like = torch.empty_like if device is None else partial(torch.empty_like, device=device)
+    backups = list(map(empty_like, shards))
+    copy_(backups, shards)
+    return backups
 
 
 def _can_trade(entry: Entry) -> bool:

@@ -103,6 +103,7 @@ class TrackedTensors:
         self.masters: Pairs = ()
         self.parameters: list[Tensor] = []
         self.parameter_ids: frozenset[int] = frozenset()
+        self._buffers: list[Entry] = []
         self.generation, self._generation_found_whole = 0, -1
         self._watch: _ModelWatch | None = None
 
@@ -161,6 +162,7 @@ class TrackedTensors:
         """Takes entries that were loaded. The next `sync` matches them to the model."""
         self.entries, self._watch = entries, None
         self.parameters = [entry.parameter for entry in entries if entry.parameter is not None]
+        self._buffers = [entry for entry in entries if entry.is_buffer]
         self.parameter_ids = frozenset(map(id, self.parameters))
         self.generation += 1
 
@@ -177,9 +179,9 @@ class TrackedTensors:
 
     def check_not_freed(self) -> None:
         """Raises if offloading has freed the memory of a tensor. That would raise `generation`."""
-        for entry in self.entries:
-            if entry.is_buffer or self._generation_found_whole != self.generation:
-                check_not_freed(local(entry.tensor), entry.name)
+        is_new = self._generation_found_whole != self.generation
+        for entry in self.entries if is_new else self._buffers:
+            check_not_freed(local(entry.tensor), entry.name)
         self._generation_found_whole = self.generation
 
     def frozen(self) -> list[Entry]:
