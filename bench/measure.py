@@ -1,5 +1,6 @@
 """Times and memory of contenders, measured in turn."""
 
+import gc
 import itertools
 import random
 import statistics
@@ -61,6 +62,7 @@ def race(
 
 def memory_of(function: Callable[[], T], device: torch.device) -> tuple[T, int, int]:
     """Its result, the bytes of tensors that it left allocated, and the most that it ever had."""
+    gc.collect()  # Or an earlier case's tensors would be freed on this one's account.
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
