@@ -7,6 +7,7 @@ import pytest
 import torch
 from olmo_core.data import DataLoaderBase
 from olmo_core.data.utils import get_labels
+from olmo_core.distributed import parallel
 from olmo_core.distributed.checkpoint import load_model_and_optim_state
 from olmo_core.distributed.utils import get_rank, get_world_size
 from olmo_core.eval import Evaluator
@@ -32,6 +33,8 @@ from tests.train.programs.job import is_dtensor, whole
 
 LENGTH = 8
 TOKENS = torch.randint(32, (5, 3, LENGTH), generator=torch.Generator().manual_seed(0))
+# That save makes the optimizer's state with an empty step, which torch's AdamW counts.
+NO_SAVE_AT_ZERO = {"pre_train_checkpoint": False}
 
 
 class Loader(DataLoaderBase):
@@ -112,8 +115,8 @@ class TestConformance(Conformance):
     host, page, micro_batches = "OLMo-core", "olmo-core.md", [2] * STEPS
 
     def launch(self, folder, members, optimizer=None):
-        optim = optimizer and config_of(optimizer)
-        return fit(folder, OlmoBridge(members), optim=optim).train_module.model
+        settings = {"optim": config_of(optimizer), "saver": NO_SAVE_AT_ZERO} if optimizer else {}
+        return fit(folder, OlmoBridge(members), **settings).train_module.model
 
     def true_loss(self, model, batch):
         logits, labels = model(batch["input_ids"]), get_labels({"input_ids": batch["input_ids"]})
@@ -244,15 +247,19 @@ def test_a_step_that_its_own_optimizer_skips_is_not_averaged(tmp_path):
     def spike(optimizer, iteration):
         optimizer.latest_loss = torch.tensor(1e6 if iteration == 4 else 1.0 + iteration % 2)
 
+    def keep_first_weights(model):
+        watcher.after[0] = cloned(model.state_dict())
+
     watcher, ema = Watcher(), EMACallback()
-    members = [FunctionCallback(on_before_optimizer_step=spike), watcher, ema]
+    spiking = FunctionCallback(on_train_start=keep_first_weights, on_before_optimizer_step=spike)
+    members = [spiking, watcher, ema]
     fit(tmp_path, OlmoBridge(members), optim=SkipStepAdamWConfig(rolling_interval_length=4))
     moved = [
         not all(map(torch.equal, watcher.after[t].values(), watcher.after[t - 1].values()))
-        for t in range(2, STEPS + 1)
+        for t in range(1, STEPS + 1)
     ]
-    assert not moved[3]
-    assert ema.ema.num_updates == 1 + sum(moved) > 3
+    assert not moved[4]
+    assert ema.ema.num_updates == sum(moved) > 3
 
 
 def test_two_fsdp2_ranks(tmp_path):
@@ -263,9 +270,9 @@ def on_two_ranks(folder):
     def train(name, optim, *members, **settings):
         bridge = OlmoBridge([ema := EMACallback(0.5), *members])
         dp = TransformerDataParallelConfig("fsdp")
-        trainer = fit(
-            folder / name, bridge, optim=optim, dp=dp, saver={"save_async": False}, **settings
-        )
+        parallel._WORLD_MESH = None  # OLMo-core expects one run in a process.
+        saver = {"save_async": False, **NO_SAVE_AT_ZERO}
+        trainer = fit(folder / name, bridge, optim=optim, dp=dp, saver=saver, **settings)
         weights = dict(trainer.train_module.model.state_dict())
         assert all(map(is_dtensor, weights.values()))
         return whole([weights, dict(ema.ema.model_state_dict())])
