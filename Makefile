@@ -11,7 +11,7 @@ dev = $(call inside,dev)
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: build demo test lint format test-cuda test-hosts test-kill test-wheel test-install
-.PHONY: test-slow test-simulated test-arm docs bench gpu-check
+.PHONY: test-cuda-newest test-cuda-oldest test-slow test-simulated test-arm docs bench gpu-check
 
 build:
 	@$(dev) python setup.py --quiet build_ext --inplace
@@ -42,8 +42,12 @@ format:
 
 # Builds and loads both libraries on the oldest and the newest torch, disassembles the CUDA one,
 # and compiles against the headers of each torch. Needs micromamba, but no GPU.
-test-cuda:
+test-cuda: test-cuda-newest test-cuda-oldest
+
+test-cuda-newest:
 	$(call inside,newest) python -m pytest tests/cuda_build
+
+test-cuda-oldest:
 	$(call inside,oldest) CUDA_HOME="$$env/conda" TORCH_CUDA_ARCH_LIST=8.0 \
 		python -m pytest tests/cuda_build/test_library.py
 

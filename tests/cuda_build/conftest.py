@@ -18,8 +18,9 @@ def without_nvcc():
 @pytest.fixture(scope="session")
 def checkout(tmp_path_factory, without_nvcc):
     folder = tmp_path_factory.mktemp("checkout")
+    built = shutil.ignore_patterns("*.so", "__pycache__")
     for name in ("corehooks", "csrc", "tests"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("*.so"))
+        shutil.copytree(ROOT / name, folder / name, ignore=built)
     for name in ("setup.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, folder)
     build = ["setup.py", "build_ext", "--inplace"]
