@@ -48,7 +48,10 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="draw the chart here")
     arguments = parser.parse_args()
     if arguments.device.type == "cuda" and not torch.cuda.is_available():
-        parser.error(f"torch {torch.__version__} sees no GPU. To use your own torch, see {PAGE}")
+        parser.error(
+            f"torch {torch.__version__} sees no GPU. Leave out --device to measure the CPU, or "
+            f"see {PAGE} for how to use your own torch"
+        )
     # The profiler, which measures memory, is chatty.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     warnings.simplefilter("error", ops.FallbackWarning)

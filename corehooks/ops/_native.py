@@ -67,7 +67,8 @@ def library(kind: str) -> ModuleType | str:
         if reason is None and (_FOLDER.parents[1] / "csrc").is_dir():
             reason = (
                 f"Python imported the sources in {_FOLDER.parents[1]}. To use an installed "
-                "corehooks, run from another folder"
+                "corehooks, run from another folder. To use these, run "
+                "'python setup.py build_ext --inplace' there"
             )
         return f"the {kind.upper()} library was not built: {reason or 'no build has run'}."
     try:

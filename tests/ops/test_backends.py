@@ -53,7 +53,9 @@ def test_the_cpu_kernels_run_without_the_cuda_library(tmp_path, content, reason)
 
 def test_a_clone_that_hides_the_installed_package_says_so(tmp_path):
     shutil.copytree(ROOT / "csrc", tmp_path / "csrc")
-    assert "run from another folder" in use_a_copy(tmp_path, ["*.so", "_build.json"]).stderr
+    message = use_a_copy(tmp_path, ["*.so", "_build.json"]).stderr
+    assert "run from another folder" in message
+    assert "build_ext --inplace" in message
 
 
 @pytest.mark.parametrize(
