@@ -71,7 +71,8 @@ STABLE_ABI = ["-DTORCH_TARGET_VERSION=0x020a000000000000"]  # torch 2.10 and lat
 GNU_FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno"]
 CXX_FLAGS = ["/O2"] if sys.platform == "win32" else [*GNU_FLAGS, "-fvisibility=hidden"]
 HEADERS = [str(path) for path in sorted(Path("csrc").rglob("*.h"))]
-NINJAS_OWN = re.compile(r"\[\d+/\d+\] |ninja: no work")
+# Under `make -j`, ninja reports an "error" about the jobserver, and then builds all the same.
+NINJAS_OWN = re.compile(r"\[\d+/\d+\] |ninja: (no work|.*[Jj]observer)")
 not_built: dict[str, str] = {}
 
 

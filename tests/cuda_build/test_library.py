@@ -66,7 +66,8 @@ def rebuild(checkout, without_nvcc):
 )
 def test_a_cuda_build_that_is_skipped_or_fails(checkout, rebuild, demand, reason):
     (checkout / "csrc/cuda/launch.cu").write_text("#error first\n#error second\n")
-    result, info = rebuild(COREHOOKS_CUDA=demand)
+    # As under `make -j`, whose jobserver ninja cannot reach and says so first.
+    result, info = rebuild(COREHOOKS_CUDA=demand, MAKEFLAGS=" -j2 --jobserver-auth=3,4")
     assert (result.returncode != 0) == (reason is None)
     assert ("#error second" in result.stdout) == (demand != "0")
     assert ("warning: corehooks.ops._cuda" in result.stderr) == (demand == "")
