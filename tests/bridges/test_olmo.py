@@ -33,7 +33,7 @@ from tests.train.programs.job import is_dtensor, whole
 
 LENGTH = 8
 TOKENS = torch.randint(32, (5, 3, LENGTH), generator=torch.Generator().manual_seed(0))
-# That save makes the optimizer's state with an empty step, which torch's AdamW counts.
+# OLMo-core's save at step 0 takes an empty optimizer step, which only torch's AdamW counts.
 NO_SAVE_AT_ZERO = {"pre_train_checkpoint": False}
 
 
