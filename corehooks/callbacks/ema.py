@@ -23,8 +23,8 @@ from corehooks.callbacks._raw_weights import RawWeights
 from corehooks.callbacks._validation import ValidationSwap
 from corehooks.core.run import Run
 from corehooks.weights import _importers, _offload
+from corehooks.weights._entries import check_patterns
 from corehooks.weights._swap import SwapBlock
-from corehooks.weights._tracked import check_patterns
 from corehooks.weights._update import Update
 from corehooks.weights.decay import DEFAULT_DECAY, Decay, as_decays
 from corehooks.weights.ema import EMA

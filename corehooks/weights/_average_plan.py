@@ -14,8 +14,9 @@ from corehooks.ops._lerp import Lerp
 from corehooks.ops._pass import Pass
 from corehooks.ops._reference import AVERAGE, COPY, REFRESH
 from corehooks.weights import _offload
-from corehooks.weights._tracked import Entry, TrackedTensors, layout
-from corehooks.weights._watch import TensorWatch
+from corehooks.weights._entries import Entry
+from corehooks.weights._tracked import TrackedTensors
+from corehooks.weights._watch import TensorWatch, layout
 
 
 class AveragePlan:

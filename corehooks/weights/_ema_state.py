@@ -12,7 +12,8 @@ from torch import Tensor
 
 from corehooks import _checks
 from corehooks._tensors import local, shard_for
-from corehooks.weights._tracked import Entry, TrackedTensors
+from corehooks.weights._entries import Entry
+from corehooks.weights._tracked import TrackedTensors
 from corehooks.weights._update import Counts
 from corehooks.weights.decay import Decay, decay_over
 

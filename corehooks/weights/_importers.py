@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from corehooks import _checks, _modules
 from corehooks._tensors import local, shard_for
 from corehooks.weights import _ema_state
-from corehooks.weights._tracked import Entry, is_excluded, scan
+from corehooks.weights._entries import Entry, is_excluded, scan
 from corehooks.weights._update import Counts
 from corehooks.weights.decay import Decay
 

@@ -16,7 +16,7 @@ from corehooks._tensors import has_memory, local, local_shards
 from corehooks.ops._pass import Pass
 from corehooks.ops._reference import AVERAGE
 from corehooks.ops._validate import check_not_freed
-from corehooks.weights._tracked import Entry
+from corehooks.weights._entries import Entry
 
 _ALIGNMENT = 64
 _on_side_streams: WeakSet[Offload] = WeakSet()

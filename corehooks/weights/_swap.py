@@ -21,7 +21,8 @@ from corehooks._tensors import address, any_dtensor, has_memory, local, local_sh
 from corehooks.ops._copy import copy_
 from corehooks.ops._pass import Pass
 from corehooks.ops._reference import EXCHANGE
-from corehooks.weights._tracked import Entry, layout
+from corehooks.weights._entries import Entry
+from corehooks.weights._watch import layout
 
 if TYPE_CHECKING:
     from corehooks.weights.ema import EMA

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from corehooks import _checks, _modules
 from corehooks._tensors import has_memory
 from corehooks.ops._copy import copy_
-from corehooks.weights._tracked import Entry, TrackedTensors, scan
+from corehooks.weights._entries import Entry, scan
+from corehooks.weights._tracked import TrackedTensors
 
 
 class Teacher:

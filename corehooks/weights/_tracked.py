@@ -2,77 +2,27 @@
 
 from __future__ import annotations
 
-import operator
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
-from types import NoneType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrizations import _SpectralNorm
-from torch.nn.utils.spectral_norm import SpectralNorm
 
 from corehooks import _checks, _modules
 from corehooks._optimizers import Pairs
 from corehooks._tensors import (
     address,
-    any_dtensor,
     has_memory,
-    is_tracing,
     local,
-    local_shards,
     placement,
     shard_for,
     sharded_like,
 )
-from corehooks.ops import _native
 from corehooks.ops._pass import Pass
 from corehooks.ops._reference import REFRESH
 from corehooks.ops._validate import check_not_freed, is_whole
-from corehooks.weights._watch import Change, DictWatch, TensorWatch
-
-_requires_grad = operator.attrgetter("requires_grad")
-_gradient = operator.attrgetter("grad")
-layout = operator.attrgetter("dtype", "device", "shape")
-
-
-@dataclass(eq=False)
-class Entry:
-    """A parameter or persistent buffer of a model, and its averages if it has any."""
-
-    names: list[str]
-    places: list[tuple[dict[str, Any], str]]
-    """Each dict that holds it, and its key there."""
-    parameter: Tensor | None
-    """None for a buffer. By this, an average follows a parameter that is renamed."""
-    is_unit_vector: bool = False
-    """One of spectral norm's. An average of those is shorter, and the weights explode."""
-    averaged: bool = False
-    """If not, it is copied at each update, once for all the averages."""
-    values: list[Tensor] = field(default_factory=list)
-    """One for each average, sharded as the model's tensor is. A frozen parameter has none."""
-
-    @property
-    def name(self) -> str:
-        return self.names[0]
-
-    @property
-    def is_buffer(self) -> bool:
-        return self.parameter is None
-
-    @property
-    def tensor(self) -> Tensor:
-        """The model's own. It is looked up each time, as a forward pass may rebind a buffer."""
-        holder, key = self.places[0]
-        tensor: Tensor = holder[key]
-        return tensor
-
-    def value(self, index: int) -> Tensor:
-        """What average `index` has for it. Where that has nothing, the model's own tensor."""
-        return self.values[index if self.averaged else 0] if self.values else self.tensor
+from corehooks.weights._entries import Entry, is_excluded, match_entries, scan
+from corehooks.weights._watch import Change, ModelWatch
 
 
 class TrackedTensors:
@@ -105,7 +55,7 @@ class TrackedTensors:
         self.parameter_ids: frozenset[int] = frozenset()
         self._buffers: list[Entry] = []
         self.generation, self._generation_found_whole = 0, -1
-        self._watch: _ModelWatch | None = None
+        self._watch: ModelWatch | None = None
 
     def is_current(self, masters: Pairs, *, thorough: bool = False) -> bool:
         """Whether the entries still describe the model. If not, `sync` must come before a use.
@@ -140,7 +90,7 @@ class TrackedTensors:
         """Matches the averages to the model as it is now, and starts those of new tensors."""
         found = scan(self.model)
         included = [entry for entry in found if not is_excluded(entry, self.exclude)]
-        earlier, kept, held_back = _match(included, self.entries), set(), False
+        earlier, kept, held_back = match_entries(included, self.entries), set(), False
         master_of = {id(parameter): master for parameter, master in masters}
         for entry in included:
             if old := earlier.get(entry):
@@ -156,7 +106,7 @@ class TrackedTensors:
         self.sharded_modules = _modules.fsdp_modules(self.model)
         self.replace_entries([entry for entry in included if entry.values])
         if not held_back:
-            self._watch = _ModelWatch(self.model, included)
+            self._watch = ModelWatch(self.model, included)
 
     def replace_entries(self, entries: list[Entry]) -> None:
         """Takes entries that were loaded. The next `sync` matches them to the model."""
@@ -227,106 +177,6 @@ class TrackedTensors:
         )
 
 
-class _ModelWatch:
-    """What `TrackedTensors.sync` saw, to compare the model with."""
-
-    def __init__(self, model: nn.Module, included: list[Entry]) -> None:
-        modules = [module for _, module in _modules.named_modules(model)]
-        self._backend = _native.forced_backend(), is_tracing()
-        # A forward pass may rebind a buffer, so of those only the names and types count.
-        self._with_buffers = [module for module in modules if len(module._buffers)]
-        self._buffer_names = self._describe_buffers()
-        self._dicts = DictWatch(
-            [each for module in modules for each in (module._modules, module._parameters)]
-            + [module._buffers for module in modules if not len(module._buffers)]
-        )
-        entries = [entry for entry in included if entry.values]
-        self._frozen = [entry.tensor for entry in included if not entry.values]
-        self._parameters = [entry.parameter for entry in entries if entry.parameter is not None]
-        self._buffers = [entry for entry in entries if entry.is_buffer]
-        self._is_sharded = any_dtensor(self._parameters)
-        self._first = [(entry.tensor, layout(entry.tensor)) for entry in entries[:1]]
-        self.note_addresses()
-
-    def note_addresses(self) -> None:
-        self._parameter_watch = TensorWatch(self._parameter_shards())
-        self._buffer_watch = TensorWatch(self._buffer_shards())
-
-    def has_other_tensors(self) -> bool:
-        return (
-            not self._dicts.is_unchanged()
-            or self._describe_buffers() != self._buffer_names
-            or any(map(_requires_grad, self._frozen))
-            or not set(map(type, map(_gradient, self._frozen))) <= {NoneType}
-        )
-
-    def changes(self, thorough: bool) -> tuple[Change, Change]:
-        """That of the parameters, and that of the buffers."""
-        if self._backend != (_native.forced_backend(), is_tracing()) or self.has_other_tensors():
-            return Change.LAYOUT, Change.LAYOUT
-        parameters = self._parameter_watch.change(self._parameter_shards(), thorough=thorough)
-        if not self._buffers:
-            return parameters, Change.NONE
-        return parameters, self._buffer_watch.change(self._buffer_shards(), thorough=thorough)
-
-    def first_tensor_was_converted(self) -> bool:
-        return any(layout(tensor) != before for tensor, before in self._first)
-
-    def _parameter_shards(self) -> list[Tensor]:
-        return local_shards(self._parameters) if self._is_sharded else self._parameters
-
-    def _buffer_shards(self) -> list[Tensor]:
-        return local_shards([entry.tensor for entry in self._buffers])
-
-    def _describe_buffers(self) -> list[tuple[str, type, bool]]:
-        return [
-            (key, type(value), key in module._non_persistent_buffers_set)
-            for module in self._with_buffers
-            for key, value in module._buffers.items()
-        ]
-
-
-def scan(model: nn.Module) -> list[Entry]:
-    """An entry, with no values yet, for each parameter and persistent buffer."""
-    _modules.check_model(model)
-    _modules.reshard(model)
-    entries: dict[object, Entry] = {}
-    for prefix, module in _modules.named_modules(model):
-        holders: tuple[dict[str, Any], ...] = (module._parameters, module._buffers)
-        for holder in holders:
-            is_buffer = holder is module._buffers
-            for key, tensor in holder.items():
-                if tensor is None or (is_buffer and key in module._non_persistent_buffers_set):
-                    continue
-                _check_has_values(prefix + key, tensor)
-                new = Entry([], [], None if is_buffer else tensor, _is_unit_vector(module, key))
-                # One tensor may be the initial value of two buffers that part ways later.
-                entry = entries.setdefault((id(holder), key) if is_buffer else id(tensor), new)
-                entry.names.append(prefix + key)
-                entry.places.append((holder, key))
-    return list(entries.values())
-
-
-def is_excluded(entry: Entry, patterns: Sequence[str]) -> bool:
-    """A pattern is a tensor's name, a module's name, or either with shell wildcards."""
-    return any(
-        fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-        for pattern in patterns
-        for name in entry.names
-    )
-
-
-def check_patterns(model: nn.Module, patterns: Sequence[str]) -> None:
-    """Raises for a pattern that excludes nothing."""
-    entries = scan(model)
-    for pattern in patterns:
-        if not any(is_excluded(entry, [pattern]) for entry in entries):
-            suggestion = _checks.nearest(pattern, (name for e in entries for name in e.names))
-            raise ValueError(
-                f"exclude has {pattern!r}, which names nothing in the model.{suggestion}"
-            )
-
-
 @torch.inference_mode(False)
 @torch.no_grad()
 def laid_out_like(
@@ -385,62 +235,11 @@ def _is_trained(parameter: Tensor) -> bool:
     return parameter.requires_grad or parameter.grad is not None
 
 
-def _check_has_values(name: str, tensor: Tensor) -> None:
-    if nn.parameter.is_lazy(tensor):
-        raise ValueError(f"{name} is not initialised yet. Run one forward pass first.")
-    if hasattr(tensor, "ds_tensor"):
-        raise TypeError(
-            f"DeepSpeed ZeRO-3 has taken {name} out of the model, so there is nothing to average. "
-            "Use ZeRO stage 1 or 2, or FSDP2."
-        )
-
-
-def _is_unit_vector(module: nn.Module, key: str) -> bool:
-    if isinstance(module, _SpectralNorm):
-        return key in ("_u", "_v")
-    return key.endswith(("_u", "_v")) and any(
-        isinstance(hook, SpectralNorm) and key[:-2] == hook.name
-        for hook in module._forward_pre_hooks.values()
-    )
-
-
 def _are_same_pairs(first: Pairs, second: Pairs) -> bool:
     return first is second or (
         len(first) == len(second)
         and all(a is c and b is d for (a, b), (c, d) in zip(first, second, strict=True))
     )
-
-
-def _match(entries: Sequence[Entry], earlier: Sequence[Entry]) -> dict[Entry, Entry]:
-    """Finds each entry's earlier self: by identity and then by name, never by position."""
-    by_identity = {_identity(old): old for old in earlier}
-    found = {e: by_identity[_identity(e)] for e in entries if _identity(e) in by_identity}
-    # Inserting a layer renames those after it, and their averages go with them.
-    renamed = {old for entry, old in found.items() if {*entry.names} - {*old.names}}
-    by_name = {name: old for old in earlier if old not in renamed for name in old.names}
-    for entry in entries:
-        for name in entry.names:
-            if name in by_name:
-                found.setdefault(entry, by_name[name])
-    return {entry: old for entry, old in found.items() if _still_applies(old, entry)}
-
-
-def _identity(entry: Entry) -> object:
-    holder, key = entry.places[0]
-    return (id(holder), key) if entry.is_buffer else id(entry.parameter)
-
-
-def _still_applies(old: Entry, entry: Entry) -> bool:
-    return (
-        old.values[0].shape == entry.tensor.shape
-        and not old.values[0].is_meta
-        and _is_parametrized(old) == _is_parametrized(entry)
-    )
-
-
-def _is_parametrized(entry: Entry) -> bool:
-    """torch keeps the Parameter when it adds or removes a parametrization, but not its meaning."""
-    return any(".parametrizations." in f".{name}" for name in entry.names)
 
 
 def _warn_of_lost(dropped: Sequence[Entry]) -> None:

@@ -1,18 +1,23 @@
-"""Notices changes to many dicts or tensors, with no Python code for each if the engine is there."""
+"""Notices changes to dicts, tensors or a model. With the engine, no Python runs for each tensor."""
 
 from __future__ import annotations
 
 import enum
 import operator
+from types import NoneType
 from typing import Any
 
 from torch import Tensor, nn
 
-from corehooks._tensors import address, is_tracing
+from corehooks import _modules
+from corehooks._tensors import address, any_dtensor, is_tracing, local_shards
 from corehooks.ops import _native
+from corehooks.weights._entries import Entry
 
-_dtype_device_and_shape = operator.attrgetter("dtype", "device", "shape")
+layout = operator.attrgetter("dtype", "device", "shape")
 _nbytes = operator.attrgetter("nbytes")
+_requires_grad = operator.attrgetter("requires_grad")
+_gradient = operator.attrgetter("grad")
 
 
 class DictWatch:
@@ -80,8 +85,67 @@ class TensorWatch:
         return (layouts, _layouts([tensors[row] for row in unreadable])), addresses
 
 
+class ModelWatch:
+    """Tells how a model differs from what it was when `included` was listed."""
+
+    def __init__(self, model: nn.Module, included: list[Entry]) -> None:
+        modules = [module for _, module in _modules.named_modules(model)]
+        self._backend = _native.forced_backend(), is_tracing()
+        # A forward pass may rebind a buffer, so of those only the names and types count.
+        self._with_buffers = [module for module in modules if len(module._buffers)]
+        self._buffer_names = self._describe_buffers()
+        self._dicts = DictWatch(
+            [each for module in modules for each in (module._modules, module._parameters)]
+            + [module._buffers for module in modules if not len(module._buffers)]
+        )
+        entries = [entry for entry in included if entry.values]
+        self._frozen = [entry.tensor for entry in included if not entry.values]
+        self._parameters = [entry.parameter for entry in entries if entry.parameter is not None]
+        self._buffers = [entry for entry in entries if entry.is_buffer]
+        self._is_sharded = any_dtensor(self._parameters)
+        self._first = [(entry.tensor, layout(entry.tensor)) for entry in entries[:1]]
+        self.note_addresses()
+
+    def note_addresses(self) -> None:
+        self._parameter_watch = TensorWatch(self._parameter_shards())
+        self._buffer_watch = TensorWatch(self._buffer_shards())
+
+    def has_other_tensors(self) -> bool:
+        return (
+            not self._dicts.is_unchanged()
+            or self._describe_buffers() != self._buffer_names
+            or any(map(_requires_grad, self._frozen))
+            or not set(map(type, map(_gradient, self._frozen))) <= {NoneType}
+        )
+
+    def changes(self, thorough: bool) -> tuple[Change, Change]:
+        """That of the parameters, and that of the buffers."""
+        if self._backend != (_native.forced_backend(), is_tracing()) or self.has_other_tensors():
+            return Change.LAYOUT, Change.LAYOUT
+        parameters = self._parameter_watch.change(self._parameter_shards(), thorough=thorough)
+        if not self._buffers:
+            return parameters, Change.NONE
+        return parameters, self._buffer_watch.change(self._buffer_shards(), thorough=thorough)
+
+    def first_tensor_was_converted(self) -> bool:
+        return any(layout(tensor) != before for tensor, before in self._first)
+
+    def _parameter_shards(self) -> list[Tensor]:
+        return local_shards(self._parameters) if self._is_sharded else self._parameters
+
+    def _buffer_shards(self) -> list[Tensor]:
+        return local_shards([entry.tensor for entry in self._buffers])
+
+    def _describe_buffers(self) -> list[tuple[str, type, bool]]:
+        return [
+            (key, type(value), key in module._non_persistent_buffers_set)
+            for module in self._with_buffers
+            for key, value in module._buffers.items()
+        ]
+
+
 def _layouts(tensors: list[Tensor]) -> list[object]:
-    return [(_dtype_device_and_shape(t), t.is_sparse or t.stride()) for t in tensors]
+    return [(layout(t), t.is_sparse or t.stride()) for t in tensors]
 
 
 def _addresses_and_sizes(tensors: list[Tensor]) -> object:

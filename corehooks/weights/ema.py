@@ -23,10 +23,11 @@ from corehooks._signals import deferred_signals
 from corehooks.ops._copy import copy_
 from corehooks.weights import _ema_state, _importers, _offload, _swap
 from corehooks.weights._average_plan import AveragePlan
+from corehooks.weights._entries import Entry, check_patterns
 from corehooks.weights._model_copy import copy_without_weights, refuse_calls_into
 from corehooks.weights._swap import Swap, SwapBlock
 from corehooks.weights._teacher import Teacher, find_teacher, pair_with_model
-from corehooks.weights._tracked import Entry, TrackedTensors, check_patterns
+from corehooks.weights._tracked import TrackedTensors
 from corehooks.weights._update import Counts, StepCounter, Update
 from corehooks.weights.decay import DEFAULT_DECAY, Decay, as_decays
 
