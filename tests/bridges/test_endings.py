@@ -16,8 +16,8 @@ from corehooks.bridges.lightning import LightningBridge
 from corehooks.callbacks import BestCheckpointCallback, EMACallback
 from corehooks.cli import main
 from tests.bridges.conformance import files_in
-from tests.bridges.test_hf import Model, arguments, build
-from tests.bridges.test_lightning import QUIET, Module, loader
+from tests.bridges.in_hf import Model, arguments, build
+from tests.bridges.in_lightning import QUIET, Module, loader
 from tests.helpers import assert_same, perturb
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch.profiler import profile, schedule
-from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer
 from transformers.trainer_callback import CallbackHandler
 
 from corehooks import FunctionCallback, FusedAdamW, read_weights
@@ -13,52 +13,13 @@ from corehooks.bridges.hf import HFBridge
 from corehooks.callbacks import EarlyStoppingCallback, EMACallback, ProfilerStepCallback
 from corehooks.testing import Recorder
 from tests.bridges.conformance import (
-    SAVE_EVERY,
     STEPS,
     Conformance,
     Watcher,
     score_in_a_fresh_process,
 )
-from tests.helpers import assert_same, batches, cloned, mse, python, small_model, torchrun
-
-DATA = [{"x": x, "labels": y} for xs, ys in batches(5) for x, y in zip(xs, ys, strict=True)]
-
-
-class Model(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.net = small_model()
-
-    def forward(self, x, labels):
-        return {"loss": mse(self.net, [x.to(self.net[0].weight.dtype), labels])}
-
-
-def arguments(folder, **settings):
-    defaults = {
-        "max_steps": STEPS,
-        "gradient_accumulation_steps": 2,
-        "per_device_train_batch_size": 4,
-        "learning_rate": 0.05,
-        "eval_strategy": "steps",
-        "eval_steps": 3,
-        "save_steps": SAVE_EVERY,
-        "logging_steps": 2,
-    }
-    return TrainingArguments(
-        folder, use_cpu=True, disable_tqdm=True, report_to=[], **defaults | settings
-    )
-
-
-def build(folder, *callbacks, eval_dataset=DATA, model=None, optimizer=None, **settings):
-    given = {
-        "train_dataset": DATA,
-        "eval_dataset": eval_dataset,
-        "optimizer_cls_and_kwargs": optimizer,
-    }
-    return Trainer(
-        model or Model(), arguments(folder, **settings), callbacks=list(callbacks), **given
-    )
+from tests.bridges.in_hf import DATA, Model, arguments, build
+from tests.helpers import assert_same, cloned, python, torchrun
 
 
 def wrapped(trainer):

@@ -19,7 +19,7 @@ from bench.peers import timm_class
 from corehooks import FunctionCallback, Trainer, build_callbacks
 from corehooks.bridges.lightning import LightningBridge
 from corehooks.callbacks import EMACallback
-from tests.bridges import test_lightning
+from tests.bridges import in_lightning
 from tests.helpers import ROOT, assert_same, batches, cloned, mse, sgd, small_model, torchrun
 
 PAGE = (ROOT / "docs/other-libraries.md").read_text()
@@ -71,7 +71,7 @@ def test_half_a_run_goes_on_in_ours(library, had, line, form):
 def test_half_a_run_of_lightnings_goes_on_in_ours(tmp_path):
     assert len(ROWS) == 8
     ((_, had, line),) = (row for row in ROWS if row[0] == "Lightning")
-    fit, settings = test_lightning.fit, {"accumulate_grad_batches": 1, "batches": 3}
+    fit, settings = in_lightning.fit, {"accumulate_grad_batches": 1, "batches": 3}
     expected = fit(tmp_path / "a", eval(had, NAMES), max_steps=6, **settings).lightning_module
     fit(tmp_path / "b", eval(had, NAMES), max_steps=3, **settings)
     theirs = corehooks.read_weights(tmp_path / "b/step=3.ckpt", 0)

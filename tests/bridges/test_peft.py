@@ -11,7 +11,7 @@ from corehooks import CheckpointError, FusedAdamW, read_weights
 from corehooks.bridges.hf import HFBridge
 from corehooks.callbacks import EMACallback
 from corehooks.cli import main
-from tests.bridges.test_hf import arguments
+from tests.bridges.in_hf import arguments
 from tests.helpers import assert_same, cloned
 
 TOKENS = torch.randint(32, (16, 8), generator=torch.Generator().manual_seed(0))

@@ -23,7 +23,7 @@ from corehooks.callbacks import (
     SamplingCallback,
 )
 from corehooks.testing import Recorder
-from tests.bridges import test_hf, test_lightning
+from tests.bridges import in_hf, in_lightning
 from tests.bridges.conformance import FUSED_ADAMW, STEPS, TORCH_ADAMW, logged, muon_with
 from tests.helpers import assert_same, torchrun
 from tests.train.programs.job import is_dtensor, whole
@@ -134,7 +134,7 @@ def hugging_face(**settings):
         options = {"ddp_backend": "gloo", "max_grad_norm": 0, "logging_steps": 1, **settings}
         # The Trainer calls a factory without arguments, and then its result with the model.
         factory = (lambda: lambda model: optimizer(list(model.parameters()))), {}
-        trainer = test_hf.build(folder, HFBridge(callbacks), optimizer=factory, **options)
+        trainer = in_hf.build(folder, HFBridge(callbacks), optimizer=factory, **options)
         trainer.train(str(folder / "checkpoint-3") if resume else None)
         assert is_dtensor(trainer.model.net[0].weight) == ("fsdp" in settings)
         parameters = trainer.model.named_parameters()
@@ -144,7 +144,7 @@ def hugging_face(**settings):
     return train
 
 
-def lightning(make_strategy, module=test_lightning.Module):
+def lightning(make_strategy, module=in_lightning.Module):
     def train(folder, callbacks, optimizer, resume):
         if resume:
             if RANK == 0:
@@ -152,7 +152,7 @@ def lightning(make_strategy, module=test_lightning.Module):
             torch.distributed.barrier()
         settings = {"strategy": make_strategy(), "devices": 2, "use_distributed_sampler": False}
         settings |= {"model": module(optimizer), "batches": 6, "log_every_n_steps": 1}
-        trainer = test_lightning.fit(folder, LightningBridge(callbacks), **settings)
+        trainer = in_lightning.fit(folder, LightningBridge(callbacks), **settings)
         trainer.save_checkpoint(folder / "last.ckpt")
         return whole(dict(trainer.lightning_module.state_dict()))
 
@@ -232,7 +232,7 @@ def hf_ddp(folder):
 def lightning_ddp_and_fsdp(folder):
     from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy, Strategy
 
-    class Sharded(test_lightning.Module):
+    class Sharded(in_lightning.Module):
         def configure_model(self):
             fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
 

@@ -15,7 +15,7 @@ from corehooks.callbacks import EarlyStoppingCallback
 from corehooks.testing import Recorder
 from tests.helpers import ROOT, assert_same, batches, mse, sgd, small_model
 from tests.train.programs import job
-from tests.train.test_checkpoints import fit, saved
+from tests.train.short_runs import fit, saved
 
 
 @pytest.fixture(scope="module")

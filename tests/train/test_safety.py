@@ -24,7 +24,7 @@ from corehooks import (
 from corehooks._checkpoint import embedded, writer
 from corehooks.callbacks import EMACallback, EMASnapshotCallback
 from tests.helpers import assert_same, batches, cloned, mse, sgd, small_model
-from tests.train.test_checkpoints import file_of, fit, saved
+from tests.train.short_runs import file_of, fit, saved
 
 
 def poison_at(step):
