@@ -3,10 +3,7 @@
 import torch
 from transformers import Trainer, TrainingArguments
 
-from tests.bridges.conformance import (
-    SAVE_EVERY,
-    STEPS,
-)
+from tests.bridges.conformance import SAVE_EVERY, STEPS
 from tests.helpers import batches, mse, small_model
 
 DATA = [{"x": x, "labels": y} for xs, ys in batches(5) for x, y in zip(xs, ys, strict=True)]

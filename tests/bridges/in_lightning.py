@@ -9,10 +9,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
-from tests.bridges.conformance import (
-    SAVE_EVERY,
-    STEPS,
-)
+from tests.bridges.conformance import SAVE_EVERY, STEPS
 from tests.helpers import batches, mse, small_model
 
 QUIET = {
