@@ -10,6 +10,7 @@ import importlib.util
 import json
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -53,6 +54,21 @@ def how_to_get_a_toolkit() -> str:
         version = f"{torch.version.cuda}.*"
     return f'Run: pip install "cuda-toolkit[nvcc,cccl]=={version}"'
 
+
+def as_one_program(command: str, folder: Path) -> str:
+    """torch takes a compiler such as "ccache g++" for one program's name, so it gets a script."""
+    if os.name != "posix" or shutil.which(command) or len(words := shlex.split(command)) < 2:
+        return command
+    compiler = next((word for word in reversed(words) if shutil.which(word)), words[0])
+    script = Path(tempfile.mkdtemp(dir=folder), Path(compiler).name)  # Tools go by that name.
+    script.write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
+    script.chmod(0o700)
+    return str(script)
+
+
+scripts = tempfile.TemporaryDirectory()
+for variable in {"CC", "CXX"} & set(os.environ):
+    os.environ[variable] = as_one_program(os.environ[variable], Path(scripts.name))
 
 # torch reads CUDA_HOME when cpp_extension is imported.
 chosen = {"CUDA_HOME", "CUDA_PATH"} & set(os.environ)

@@ -30,5 +30,6 @@ def sdist(source):
 @pytest.fixture(scope="session")
 def wheel(sdist):
     options = ["--no-deps", "--no-build-isolation", "--no-cache-dir", "-w", sdist.parent]
-    python("-m", "pip", "wheel", *options, sdist, PYTHONPATH="")
+    compilers = {"CC": "env gcc", "CXX": "env g++"}  # Two words each, as with ccache.
+    python("-m", "pip", "wheel", *options, sdist, PYTHONPATH="", **compilers)
     return next(sdist.parent.glob("*.whl"))
