@@ -89,7 +89,8 @@ class Offload:
 
     @torch.no_grad()
     def _finish(self, weights: Sequence[float], skip: list[Tensor]) -> None:
-        for _, event in self._in_flight:
+        for device, event in self._in_flight:
+            torch.cuda.set_device(device)  # A new thread would open a context on card 0.
             event.synchronize()
         if not any(skip):
             averaged = [entry for entry in self._ordered if entry.averaged]
