@@ -1,8 +1,5 @@
 import argparse
 import json
-import os
-import platform
-import re
 import warnings
 from importlib import import_module
 from pathlib import Path
@@ -10,23 +7,14 @@ from pathlib import Path
 import torch
 
 from bench import chart
-from bench.measure import Options
+from bench.report import Options
 from corehooks import ops
+from corehooks._bench.measure import describe
 from corehooks._files import replacing
 
-SUITES = ("step", "formats", "kernels", "small", "dispatch", "loop", "ranks")
+SUITES = ("step", "formats", "kernels", "averages", "optimizers", "trainers", "checkpoints")
+SUITES += ("dispatch", "loop", "ranks")
 PAGE = "docs/benchmarks.md"
-
-
-def describe(device: torch.device) -> str:
-    if device.type == "cuda":
-        hardware = torch.cuda.get_device_name(device)
-    else:
-        info = Path("/proc/cpuinfo")
-        found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-        hardware = f"{found[1] if found else platform.machine()}, {torch.get_num_threads()} threads"
-    versions = f"torch {torch.__version__}, Python {platform.python_version()}"
-    return f"{hardware}, {ops.backend(device)}, {versions}"
 
 
 def main() -> None:
@@ -38,12 +26,10 @@ def main() -> None:
     )
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument(
-        "--quick", action="store_true", help="few rounds; no other libraries or 1.2B"
+        "--quick", action="store_true", help="few rounds; no torch.compile, other libraries or 1.2B"
     )
     parser.add_argument("--only", default="", help="just the cases whose title has this text")
-    parser.add_argument(
-        "--compile", action="store_true", help="also torch.compile and torchao: many minutes"
-    )
+    parser.add_argument("--place", help="the folder or URL in which to time checkpoints")
     parser.add_argument("--json", type=Path, help="write the results here, each as it comes")
     parser.add_argument("--chart", type=Path, help="draw the chart here")
     arguments = parser.parse_args()
@@ -52,15 +38,10 @@ def main() -> None:
             f"torch {torch.__version__} sees no GPU. Leave out --device to measure the CPU, or "
             f"see {PAGE} for how to use your own torch"
         )
-    # The profiler, which measures memory, is chatty.
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     warnings.simplefilter("error", ops.FallbackWarning)
     torch.manual_seed(0)
     print(machine := describe(arguments.device))
-    options, rows = (
-        Options(arguments.device, arguments.quick, arguments.only, arguments.compile),
-        [],
-    )
+    options, rows = Options(arguments.device, arguments.quick, arguments.only, arguments.place), []
     for suite in arguments.suite or SUITES:
         for row in import_module(f"bench.{suite}").run(options):
             rows.append(row)

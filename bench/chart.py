@@ -3,17 +3,16 @@
 import re
 from pathlib import Path
 
-from bench.measure import Row
+from corehooks._bench.cases import COMPILED, Row
 
 _CASES = {
     "Step, GPT-2, bf16": "Optimizer step, bf16, GPT-2",
     "Step, GPT-2, fp32": "Optimizer step, fp32, GPT-2",
-    "EMA, GPT-2, bf16": "EMA of bf16 weights, GPT-2",
-    "EMA, GPT-2, fp32": "EMA of fp32 weights, GPT-2",
-    "EMA, LoRA, fp32": "EMA of 448 fp32 LoRA tensors",
-    "Two averages, GPT-2, fp32": "Two averages, GPT-2",
+    "Step, 16-bit state, GPT-2, bf16": "Step with 16-bit state, GPT-2",
+    "EMA update, GPT-2, bf16": "EMA of bf16 weights, GPT-2",
+    "EMA update, GPT-2, fp32": "EMA of fp32 weights, GPT-2",
+    "EMA update, LoRA, fp32": "EMA of 448 fp32 LoRA tensors",
     "Master copy, GPT-2": "Master copy, GPT-2",
-    "Master copy with EMA, GPT-2": "Master copy with EMA, GPT-2",
 }
 _SERIES = {"corehooks": "#1b6ca8", "best plain torch": "#e08e0b", "torch.compile": "#8a8f98"}
 
@@ -31,8 +30,8 @@ def draw(rows: list[Row], machine: str, path: Path) -> None:
     }
     times = {label: found for label, found in times.items() if found}
     for place, found in enumerate(times.values()):
-        eager = min(time for name, time in found.items() if re.search("foreach|lerp_|torch,", name))
-        bars = zip(_SERIES.items(), (1, eager, found.get("torch.compile")), strict=True)
+        eager = min(time for name, time in found.items() if re.search("foreach|lerp_|AdamW", name))
+        bars = zip(_SERIES.items(), (1, eager, found.get(COMPILED)), strict=True)
         for offset, ((name, colour), time) in enumerate(bars, -1):
             if time is not None:
                 label = name if place == 0 else None

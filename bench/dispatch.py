@@ -5,8 +5,10 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-from bench.measure import Options, Row, print_table, race
+from bench.report import Options
 from corehooks import CallbackGroup
+from corehooks._bench.cases import Row
+from corehooks._bench.measure import print_table, race
 
 CALLBACKS = 10
 _CALLS = 200
@@ -116,14 +118,18 @@ def run(options: Options) -> list[Row]:
             if seen != [7] * listening * _CALLS:
                 raise SystemExit(f"{title}: {name} made {len(seen)} calls")
         times = race(contenders(listening, None), 7 if options.quick else 41)
-        ours, lines = times["corehooks"]["seconds"], []
+        ours, lines = times["corehooks"].seconds, []
         for name, time in times.items():
-            seconds, relative = time["seconds"] / _CALLS, time["seconds"] / ours
+            seconds, relative = time.seconds / _CALLS, time.seconds / ours
             rows.append(
-                {"case": title, "contender": name, **time, "seconds": seconds, "relative": relative}
+                {
+                    "case": title,
+                    "contender": name,
+                    **time._asdict(),
+                    "seconds": seconds,
+                    "relative": relative,
+                }
             )
-            lines.append(
-                [name, f"{seconds * 1e9:.0f}", f"{time['spread']:.0%}", f"{relative:.2f}x"]
-            )
+            lines.append([name, f"{seconds * 1e9:.0f}", f"{time.spread:.0%}", f"{relative:.2f}x"])
         print_table(title, ["Contender", "ns", "Spread", "Time / ours"], lines)
     return rows

@@ -12,8 +12,10 @@ from pathlib import Path
 
 import torch
 
-from bench.measure import Options, Row, print_table, race
+from bench.report import Options
 from corehooks import Trainer
+from corehooks._bench.cases import Row
+from corehooks._bench.measure import print_table, race
 from corehooks.callbacks import IterationLoggerCallback, JSONLLoggerCallback, ProgressBarCallback
 
 STEPS = 1000
@@ -60,8 +62,8 @@ def run(options: Options) -> list[Row]:
         times = race(contenders, 5 if options.quick else 41, options.device)
     title, rows, before = "One training step", [], None
     for name, time in times.items():
-        seconds = time["seconds"] / STEPS
-        rows.append({"case": title, "contender": name, **time, "seconds": seconds})
+        seconds = time.seconds / STEPS
+        rows.append({"case": title, "contender": name, **time._asdict(), "seconds": seconds})
         rows[-1]["added_seconds"], before = seconds - (before or seconds), seconds
     print_table(
         title,

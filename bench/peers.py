@@ -1,4 +1,4 @@
-"""Other libraries' EMAs with a constant decay, each as (update, averages)."""
+"""Other libraries' EMAs with a constant decay, and DeepSpeed's Adam for the CPU."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,13 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor, nn
 
+from corehooks._bench import recipes
+from corehooks._bench.cases import Maker
+from corehooks._bench.models import give_gradients
+from corehooks._bench.recipes import DECAY, MAX_NORM, RATE, Recipe
+
 Peer = tuple[Callable[[], object], list[Tensor]]
+"""Its update, and its averages."""
 
 
 def averaged_model(model: nn.Module, decay: float) -> Peer:
@@ -53,10 +59,39 @@ def ema_pytorch(model: nn.Module, decay: float) -> Peer:
     return ema.update, list(ema.ema_model.parameters())
 
 
-def installed(dtype: torch.dtype) -> dict[str, Callable[[nn.Module, float], Peer]]:
-    """For weights of that dtype."""
-    others = {"timm": timm, "diffusers": diffusers, "ema_pytorch": ema_pytorch}
-    found = {"AveragedModel": averaged_model} | {n: f for n, f in others.items() if find_spec(n)}
-    if "timm" in found and dtype != torch.float32:
+def recipe_of(model: nn.Module, build: Callable[[nn.Module, float], Peer]) -> Recipe:
+    update, averages = build(model, DECAY)
+    recipes.double_weights(model)
+    return Recipe(update, lambda: {"averages": averages})
+
+
+def installed(dtype: torch.dtype) -> dict[str, Maker]:
+    """For weights of that dtype. In bf16, the average of all but timm stands still."""
+    found = {"timm": timm} if find_spec("timm") else {}
+    if dtype == torch.float32:
+        others = {"diffusers": diffusers, "ema_pytorch": ema_pytorch}
+        found |= {"AveragedModel": averaged_model} | {
+            n: f for n, f in others.items() if find_spec(n)
+        }
+    elif found:
         found["timm, fp32 average"] = partial(timm, dtype=torch.float32)
-    return found
+    return {name: partial(recipe_of, build=build) for name, build in found.items()}
+
+
+def deepspeed_step(model: nn.Module) -> Recipe:
+    """It compiles its kernel on first use, and cannot clip."""
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    parameters = give_gradients(model)
+    masters = recipes.PlainMasters(parameters)
+    optimizer = DeepSpeedCPUAdam(masters.stepped, RATE, weight_decay=0.01)
+    average = recipes.PlainAverage(model, masters.stepped)
+
+    def run() -> None:
+        masters.upcast()
+        nn.utils.clip_grad_norm_(masters.stepped, MAX_NORM, foreach=True)
+        optimizer.step()
+        masters.write_back()
+        average.update()
+
+    return Recipe(run, lambda: {"weights": parameters, **average.results()})

@@ -18,8 +18,10 @@ from torch.func import functional_call
 from torch.nn import functional
 
 from bench.formats import CONTROL, DEFAULT, FORMATS
-from bench.measure import Options, Row, print_table
+from bench.report import Options
 from corehooks import FusedAdamW
+from corehooks._bench.cases import Row
+from corehooks._bench.measure import print_table
 from corehooks.cli._demo_model import ByteTransformer, read_text, split_windows
 
 MAX_NORM = 1.0

@@ -13,8 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from bench.measure import CPU, Options, Row, peak_extra_bytes, print_table, race
+from bench.report import Options
 from corehooks import EMA, FunctionCallback, Trainer
+from corehooks._bench.cases import Row
+from corehooks._bench.measure import CPU, memory_of, print_table, race
 from corehooks._checkpoint.reader import open_checkpoint
 from corehooks.callbacks import EMACallback
 
@@ -29,7 +31,7 @@ def measure_this_rank() -> None:
 
     dist.init_process_group("gloo")
     model = fully_shard(make_model(), mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
-    peak = torch.tensor(peak_extra_bytes(lambda: EMA(model).update(), CPU))
+    peak = torch.tensor(memory_of(lambda: EMA(model).update(), CPU)[2])
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
         print(json.dumps(peak.item()))
@@ -85,8 +87,8 @@ def many_small_tensors(rounds: int) -> list[Row]:
 
     title = "Saving 20,000 small tensors"
     times = race({"Trainer, with one step": ours, "torch.distributed.checkpoint": torchs}, rounds)
-    print_table(title, ["Save", "s"], [[n, f"{t['seconds']:.2f}"] for n, t in times.items()])
-    return [{"case": title, "contender": name, **each} for name, each in times.items()]
+    print_table(title, ["Save", "s"], [[n, f"{t.seconds:.2f}"] for n, t in times.items()])
+    return [{"case": title, "contender": name, **each._asdict()} for name, each in times.items()]
 
 
 def run(options: Options) -> list[Row]:

@@ -3,10 +3,11 @@
 import re
 import zipfile
 
+from tests.cli.models import NET
 from tests.install.user import User
 
 
-def test_the_wheel_runs_the_demo_on_a_native_backend(wheel, tmp_path):
+def test_the_wheel_runs_the_demo_and_the_benchmark_on_a_native_backend(wheel, tmp_path):
     assert "-cp310-abi3-" in wheel.name
     needed = ("py.typed", "ops/_cpu.abi3.so")
     assert {f"corehooks/{name}" for name in needed} <= set(zipfile.ZipFile(wheel).namelist())
@@ -14,6 +15,8 @@ def test_the_wheel_runs_the_demo_on_a_native_backend(wheel, tmp_path):
     user.install(wheel)
     assert user.demo_is_native()
     assert str(tmp_path) in user.run("corehooks", "info").stdout
+    (tmp_path / "net.py").write_text(NET)
+    assert "plain torch. Backend: cpu-" in user.run("corehooks", "bench", "net:build").stdout
 
 
 def test_without_a_compiler_the_install_succeeds_and_says_so(sdist, tmp_path):

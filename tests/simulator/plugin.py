@@ -10,6 +10,7 @@ CANNOT_RUN = {
     "test_a_bad_pair[[]cuda-to_dense-*": "it has no sparse tensors",
     "test_closures_and_sparse_gradients*": "it has no sparse tensors",
     "test_a_closure_adds_to_gradients_that_were_looked_at_midway*True]": "it has no sparse tensors",
+    "test_ddp_and_fsdp2_train_as_one_process_does*": "it has no NCCL",
     "test_over_two_billion_elements": "13 GB, a thread at a time, would take too long",
 }
 

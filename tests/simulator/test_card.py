@@ -9,13 +9,14 @@ import pytest
 import torch
 from torch import nn
 
-from bench.shapes import SHAPES
+from bench.shapes import LAYOUTS
 from corehooks import EMA, FusedAdamW, Trainer, ops
 from corehooks.callbacks import EMACallback
 from corehooks.cli import main
 from corehooks.ops import _native
 from corehooks.weights import adamw
 from tests.callbacks import test_ema
+from tests.cli.models import NET
 from tests.helpers import ROOT, batches, mse, sgd, small_model
 from tests.simulator import build, card, ptx
 
@@ -114,7 +115,7 @@ def test_one_side_stream_serves_every_update():
 
 @pytest.mark.parametrize("shapes", ["GPT-2", "ResNet-50", "LoRA"])
 def test_pinned_staging_is_hardly_larger_than_the_weights(shapes):
-    sizes = [torch.Size(shape).numel() // 16 for shape in SHAPES[shapes]]
+    sizes = [tensor.numel() // 16 for tensor in LAYOUTS[shapes].values() if tensor.requires_grad]
     model = nn.ParameterList(torch.zeros(size, device="cuda") for size in sizes)
     ema, before = EMA(model, device="cpu"), card.pinned_bytes()
     ema.update()
@@ -139,3 +140,22 @@ def test_a_short_demo_trains_through_the_kernels(capsys):
     losses = [float(number) for number in re.findall(r"weights: +(\S+)", printed)]
     assert len(losses) == 2 and max(losses) < 3.5  # It starts at 5.5.
     assert "Backend: cuda" in printed
+
+
+def test_the_benchmark_checks_and_times_a_users_model(tmp_path, capsys):
+    (file := tmp_path / "net.py").write_text(NET)
+    assert main(["bench", f"{file}:build", "--device", "cuda", "--dtype", "bf16"]) == 0
+    assert "agrees with plain torch. Backend: cuda\n" in capsys.readouterr().out
+
+
+def test_the_worker_of_an_average_on_the_cpu_stays_off_other_cards(monkeypatch):
+    current, synchronize = [], card.Event.synchronize
+
+    def record(event):
+        current.append(torch.cuda.current_device())
+        synchronize(event)
+
+    monkeypatch.setattr(card.Event, "synchronize", record)
+    ema = EMA(small_model().to("cuda:1"), device="cpu")
+    ema.update()
+    assert (ema.state_dict()["num_updates"], current) == (1, [1])

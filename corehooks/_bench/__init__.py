@@ -1,0 +1,1 @@
+"""Checks our ops against plain torch and times both, for `corehooks bench` and for bench/."""

@@ -1,0 +1,153 @@
+"""What `corehooks bench` does: finds the model's layout, runs the cases and reports them."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from corehooks import _checks, ops
+from corehooks._bench import cases, measure, models
+from corehooks._bench.cases import COMPILED, Row
+from corehooks._bench.models import Layout
+from corehooks.cli._errors import UsageError, reporting
+from corehooks.cli._loading import load
+
+_ROUNDS = 7
+
+
+def benchmark(arguments: argparse.Namespace, out: Path | None) -> int:
+    device, name = _device(arguments.device), arguments.model or "GPT-2"
+    with reporting(ValueError, TypeError, OSError):
+        layout = models.gpt2() if arguments.model is None else _layout(arguments.model)
+        if arguments.dtype is not None:
+            dtype = _checks.dtype("--dtype", arguments.dtype, ("float32", "bfloat16", "float16"))
+            layout = models.cast(layout, dtype)
+        machine = measure.describe(device)
+    _check_layout(name, layout, device, arguments.compile)
+    if out is not None and out.is_dir():
+        raise UsageError(f"--json needs a file's name, but {out} is a folder.")
+    print(f"{name}: {_summary(layout)}\n{machine}", flush=True)
+    results = []
+    for number, make in enumerate(cases.STANDARD, 1):
+        case = make(layout, arguments.compile)
+        print(f"[{number}/{len(cases.STANDARD)}] {case.title}", file=sys.stderr, flush=True)
+        try:
+            results.append(cases.measure(case, device, _ROUNDS))
+        except cases.WrongResultError as error:
+            print(f"{error} Report that, with what 'corehooks info' prints.", file=sys.stderr)
+            return 1
+        except torch.OutOfMemoryError as error:
+            raise UsageError(f"{device} ran out of memory. Time fewer layers.") from error
+    _print_results(results, arguments.compile)
+    backend = ops.backend(device)
+    caveat = ", so no kernel of ours has run" if backend == "reference" else ""
+    print(f"\nEvery result agrees with plain torch. Backend: {backend}{caveat}")
+    if out is not None:
+        report = {
+            "model": name,
+            "trained_parameters": cases.count_trained(layout),
+            "machine": machine,
+            "backend": backend,
+            "results": [row for rows in results for row in rows],
+        }
+        out.write_text(json.dumps(report, indent=1), encoding="utf-8")
+    return 0
+
+
+def _device(text: str) -> torch.device:
+    kind, _, index = text.partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
+        raise UsageError(f"--device must be cpu, cuda or cuda:N, not {text!r}.")
+    if kind == "cpu":
+        return measure.CPU
+    if int(index or 0) >= (count := torch.cuda.device_count()):
+        raise UsageError(
+            f"there is no {text}: torch {torch.__version__} sees {count} GPUs. Leave out --device "
+            "to measure the CPU."
+        )
+    torch.cuda.set_device(device := torch.device("cuda", int(index or 0)))
+    return device
+
+
+def _layout(target: str) -> Layout:
+    if target.lower().endswith(".safetensors"):
+        return models.layout_of_safetensors(Path(target).expanduser())
+    if ":" not in target:
+        raise UsageError(
+            f"MODEL must be file.py:function, module:function or a .safetensors file, not {target}."
+        )
+    found = load(target)
+    if isinstance(found, nn.Module):
+        return models.layout_of(found)
+    try:
+        with torch.device("meta"):  # Takes no time and no memory, however large the model is.
+            model = _built(target, found)
+    except UsageError:  # It needs real values, as from_pretrained does, or else fails again.
+        model = _built(target, found)
+    return models.layout_of(model)
+
+
+def _built(target: str, function: Callable[[], object]) -> nn.Module:
+    try:
+        model = function()
+    except Exception as error:
+        raise UsageError(f"calling {target} with no arguments failed with {error!r}.") from error
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"{target} must return a torch.nn.Module, not a {type(model).__name__}.")
+    return model
+
+
+def _check_layout(name: str, layout: Layout, device: torch.device, with_compile: bool) -> None:
+    if not (count := cases.count_trained(layout)):
+        raise UsageError(f"{name} has no parameter that is trained, so there is nothing to time.")
+    if any(each.is_complex() for each in models.trained(models.tensors_of(layout))):
+        raise UsageError(f"{name} has complex parameters, which torch's fused AdamW cannot step.")
+    needed, free = cases.bytes_needed(layout, with_compile), measure.free_bytes(device)
+    if needed > free:
+        raise UsageError(
+            f"{name} will not fit. Its {count:,} trained parameters need {needed / 1e9:,.1f} GB of "
+            f"memory for our step beside torch's, and {device} has {free / 1e9:,.1f} GB free. Time "
+            "a model with fewer layers: the times grow in proportion."
+        )
+
+
+def _summary(layout: Layout) -> str:
+    tensors = models.tensors_of(layout)
+    trained = models.trained(tensors)
+    parameters = [each for each in tensors if isinstance(each, nn.Parameter)]
+    frozen = sum(each.numel() for each in parameters if not each.requires_grad)
+    dtypes = " and ".join(sorted({str(each.dtype).removeprefix("torch.") for each in trained}))
+    return (
+        f"{cases.count_trained(layout):,} trained parameters in {len(trained)} tensors of "
+        f"{dtypes}, {frozen:,} frozen ones, and {len(tensors) - len(parameters)} buffers"
+    )
+
+
+def _print_results(results: list[list[Row]], with_compile: bool) -> None:
+    columns = ["Case", "Ours, ms", "torch, ms", "Ratio", "Of bandwidth", "Bytes a parameter"]
+    columns += ["torch's best recipe", *[COMPILED] * with_compile]
+    lines = []
+    for ours, *others in results:
+        plain = (row for row in others if row["contender"] != COMPILED)
+        best = min(plain, key=lambda row: row["seconds"])
+        lines.append(
+            [
+                ours["case"],
+                f"{ours['seconds'] * 1e3:.3f}",
+                f"{best['seconds'] * 1e3:.3f}",
+                f"{best['relative']:.2f}x",
+                f"{ours['share_of_bandwidth']:.0%}",
+                "{:.1f}, torch {:.1f}".format(
+                    *(r["peak_bytes_per_parameter"] for r in (ours, best))
+                ),
+                best["contender"],
+                *(f"{row['relative']:.2f}x" for row in others if row["contender"] == COMPILED),
+            ]
+        )
+    measure.print_table("A ratio is torch's time over ours: above 1, we are faster", columns, lines)
