@@ -3,7 +3,7 @@ PYTHON ?= python3
 export PYTHON
 
 # Tests run side by side, and a thread that spins while it waits takes the core from the other.
-test test-slow test-hosts test-kill test-cuda: export OMP_WAIT_POLICY = PASSIVE
+test test-slow test-hosts test-kill test-cuda test-gpu-check: export OMP_WAIT_POLICY = PASSIVE
 
 # $(call inside,NAME) runs a command in the environment of requirements/NAME.txt.
 inside = env=$$(scripts/env.sh $(1)) && PATH="$$env/bin:$$PATH"
@@ -11,7 +11,8 @@ dev = $(call inside,dev)
 NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 .PHONY: build demo test lint format test-cuda test-hosts test-kill test-wheel test-install
-.PHONY: test-cuda-newest test-cuda-oldest test-slow test-simulated test-arm docs bench gpu-check
+.PHONY: test-cuda-newest test-cuda-oldest test-slow test-simulated test-arm docs bench
+.PHONY: gpu-check test-gpu-check
 
 build:
 	@$(dev) python setup.py --quiet build_ext --inplace
@@ -80,3 +81,6 @@ bench: build
 # For a machine with a GPU. Uses the Python and torch that it finds, and no network.
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py $(ARGS)
+
+test-gpu-check:
+	$(dev) python scripts/gpu_check.py --device cpu --out build/gpu-check

@@ -8,7 +8,6 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from PIL import Image
 from torch import nn
 
 from corehooks import CallbackGroup, FunctionCallback, FusedAdamW, Trainer
@@ -143,6 +142,12 @@ def sampling():
     return SamplingCallback(lambda m: {"rgb": IMAGES, "grey": IMAGES[:1, :1], "text": TEXT}, 2)
 
 
+def open_image(file):
+    from PIL import Image  # Not at the top: make gpu-check needs this file without the extras.
+
+    return Image.open(file)
+
+
 def events(folder):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -155,7 +160,7 @@ def test_tensorboard_shows_the_pixels_and_the_text_as_they_are(tmp_path):
     fit(sampling(), TensorBoardCallback(tmp_path))
     for name, copies in (("rgb", 2), ("grey", 1)):
         (event,) = events(tmp_path).Images(f"samples/raw/{name}")
-        pixels = np.asarray(Image.open(io.BytesIO(event.encoded_image_string)))
+        pixels = np.asarray(open_image(io.BytesIO(event.encoded_image_string)))
         assert (event.step, pixels[1, :, 2].tolist()) == (2, [64, 127, 200] * copies)
     (event,) = events(tmp_path).Tensors("samples/raw/text/text_summary")
     shown = markdown_to_safe_html(event.tensor_proto.string_val[0])
@@ -172,7 +177,7 @@ def test_wandb_stores_the_pixels_and_the_text_as_they_are(tmp_path, offline_wand
     (files,) = tmp_path.glob("wandb/offline-run-*/files")
     assert (row["iteration"], len(row["samples/raw/rgb.filenames"])) == (2, 2)
     for name in ("rgb", "grey"):
-        image = Image.open(files / row[f"samples/raw/{name}.filenames"][0])
+        image = open_image(files / row[f"samples/raw/{name}.filenames"][0])
         assert np.asarray(image.convert("L"))[1].tolist() == [64, 127, 200]
     page = (files / row["samples/raw/text.path"]).read_text(encoding="utf-8")
     assert html.unescape(re.search("(?s)<pre[^>]*>\n([^<]*)</pre>", page)[1]) == TEXT

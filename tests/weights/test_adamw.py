@@ -313,10 +313,10 @@ def test_an_update_sees_what_was_written_since_the_step(kind):
     ema = EMA(model, 0.0, optimizer=optimizer)
     backward(model, 0)
     optimizer.step()
-    model[0].weight.data.fill_(0.25)
+    model[0].weight.data.fill_(4)  # No master is near that, whatever was drawn.
     ema.update()
     average = ema.model_state_dict()
-    assert (average["0.weight"] == 0.25).all()
+    assert (average["0.weight"] == 4).all()
     assert not torch.equal(average["0.bias"], model[0].bias.float())  # Still the master's bits.
 
 

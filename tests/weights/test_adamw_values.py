@@ -161,18 +161,20 @@ def test_weights_that_were_changed_take_effect_and_others_keep_their_low_bits(dt
 @pytest.mark.parametrize("max_norm", [None, 1])
 def test_one_huge_gradient_leaves_the_weights_as_torch_does(kind, huge, max_norm):
     parameter = parameter_of((11, 0), kind)
-    twin = nn.Parameter(parameter.detach().float().clone())
+    # On a card, torch's own addcmul multiplies in another order, and overflows.
+    twin = nn.Parameter(parameter.detach().to("cpu", FP32, copy=True))
     ours = FusedAdamW([parameter], max_grad_norm=max_norm)
     theirs = torch.optim.AdamW([twin], foreach=False)
     for value in (1.0, huge, 1.0, 1.0):
         parameter.grad = torch.full_like(parameter, value)
-        twin.grad = parameter.grad.float().clone()
+        twin.grad = parameter.grad.to("cpu", FP32, copy=True)
         ours.step()
-        if max_norm:
-            nn.utils.clip_grad_norm_([twin], max_norm)
-        theirs.step()
+        with torch.device("cpu"):
+            if max_norm:
+                nn.utils.clip_grad_norm_([twin], max_norm)
+            theirs.step()
     assert twin.isfinite().all()
-    torch.testing.assert_close(weight_of(ours, parameter), twin.detach())
+    torch.testing.assert_close(weight_of(ours, parameter).cpu(), twin.detach())
 
 
 def test_a_mask_keeps_its_infinities():
