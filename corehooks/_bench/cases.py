@@ -19,7 +19,7 @@ Row = dict[str, Any]
 Maker = Callable[[nn.Module], Recipe]
 OURS, COMPILED = "corehooks", "torch.compile"
 _BANDWIDTH = "one flat add_"
-_LARGEST_FLAT = 1 << 26  # Far more than any cache holds.
+_FLAT_LENGTHS = 1 << 24, 1 << 26  # The least and the most. Either is more than a cache holds.
 
 # Relative. torch's own fp32 norm of a large tensor on a CPU, and so its clip, is off by up to 1%.
 _TOLERANCES = {"weights": 1e-5, "exp_avg": 2e-2, "exp_avg_sq": 4e-2, "averages": 1e-6}
@@ -93,13 +93,13 @@ def bytes_needed(layout: Layout, with_compile: bool) -> int:
     """The most memory that a standard case takes. That is the step, for each contender."""
     steps = _bytes(layout, lambda size: 6 * max(size, 4)) * (2 + with_compile)
     buffers = sum(each.nbytes for each in tensors_of(layout) if not isinstance(each, nn.Parameter))
-    return steps + 12 * buffers + min(steps, 8 * _LARGEST_FLAT)
+    return steps + 12 * buffers + 8 * _FLAT_LENGTHS[1]
 
 
 @torch.no_grad()
 def measure(case: Case, device: torch.device, rounds: int) -> list[Row]:
     """A row for each contender. `relative` is its time over ours."""
-    length = max(1, min(case.moved // 12, _LARGEST_FLAT))
+    length = sorted([*_FLAT_LENGTHS, case.moved // 12])[1]
     # Not zeros, which some hardware moves faster.
     target, other = (filled(torch.empty(length, device=device), seed) for seed in range(2))
     started, kept = {}, {}

@@ -19,7 +19,7 @@ from corehooks.callbacks import (
     WandBCallback,
 )
 from corehooks.testing import Recorder, exercise
-from tests.callbacks.test_wandb import history
+from tests.callbacks.wandb_files import history
 from tests.helpers import assert_same, batches, cloned, mse, sgd, small_model
 
 TEXT = "# *not* <b>bold</b> &amp; `code`\n```\n  naïve __init__ [a](b)"
