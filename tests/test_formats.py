@@ -16,7 +16,7 @@ from corehooks.callbacks import (
     EMASnapshotCallback,
 )
 from corehooks.testing import Recorder
-from tests import pickled, pickled_2
+from tests import pickled, pickled_2, pickled_3
 from tests.helpers import assert_same, batches, mse, small_model
 
 STORED = Path(__file__).parent / "formats/1"
@@ -128,19 +128,28 @@ def test_format_2_of_fused_adamws_state():
     assert_same(dict(model.state_dict()), stored["model_after_a_step"])
 
 
-@pytest.mark.parametrize("name", pickled_2.CASES)
+@pytest.mark.parametrize(
+    ("release", "name"), [*((2, n) for n in pickled_2.CASES), *((3, n) for n in pickled_3.CASES)]
+)
 @pytest.mark.parametrize("pickled_again", [False, True])
-def test_objects_that_the_second_release_pickled_train_on(
-    tmp_path, monkeypatch, name, pickled_again
+def test_objects_that_later_releases_pickled_train_on(
+    tmp_path, monkeypatch, release, name, pickled_again
 ):
     monkeypatch.chdir(tmp_path)
-    folder = STORED.with_name("2-pickles")
+    folder = STORED.with_name(f"{release}-pickles")
     objects = torch.load(folder / f"{name}.pt", weights_only=False)
     if pickled_again:
         torch.save(objects, "again.pt")
         objects = torch.load("again.pt", weights_only=False)
     expected = torch.load(folder / f"{name}.expected.pt", weights_only=True)
-    assert_close(pickled_2.CASES[name][1](*objects), expected)
+    assert_close(pickled_3.CASES[name][1](*objects), expected)
+
+
+@pytest.mark.parametrize("name", pickled_3.OPTIMIZERS)
+def test_format_3_with_each_optimizer_trains_on(tmp_path, name):
+    folder = shutil.copytree(STORED.with_name("3-optimizers") / name, tmp_path / "run")
+    torch.manual_seed(99)
+    assert_close(pickled_3.train(name, folder, 5), torch.load(folder / "expected.pt"))
 
 
 def assert_close(actual, expected):
