@@ -9,8 +9,8 @@ import torch
 from bench import chart
 from bench.report import Options
 from corehooks import ops
-from corehooks._bench.measure import describe
-from corehooks._files import replacing
+from corehooks._storage._local import LocalPath
+from corehooks.cli._bench.measure import describe
 
 SUITES = ("step", "formats", "kernels", "averages", "optimizers", "trainers", "checkpoints")
 SUITES += ("dispatch", "loop", "ranks")
@@ -46,7 +46,7 @@ def main() -> None:
         for row in import_module(f"bench.{suite}").run(options):
             rows.append(row)
             if arguments.json:  # Now, as the run may be cut short.
-                with replacing(arguments.json) as partial:
+                with LocalPath(arguments.json).replacing() as partial:
                     partial.write_text(json.dumps({"machine": machine, "results": rows}, indent=1))
     if not rows:
         parser.error(f"no case of these suites has {arguments.only!r} in its title")

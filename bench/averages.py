@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from bench.report import Options, compare
 from bench.shapes import LARGE, SMALL, SMALL_WITH_BUFFERS, layouts
 from corehooks import EMA, FusedAdamW
-from corehooks._bench import cases, recipes
-from corehooks._bench.cases import OURS, Case, Maker, Row
-from corehooks._bench.models import give_gradients
-from corehooks._bench.recipes import DECAY, PlainAverage, Recipe, double_weights, foreach_copy
+from corehooks.cli._bench import cases, recipes
+from corehooks.cli._bench.cases import OURS, Case, Maker, Row
+from corehooks.cli._bench.models import give_gradients
+from corehooks.cli._bench.recipes import DECAY, PlainAverage, Recipe, double_weights, foreach_copy
 
 
 def weights_of(model: nn.Module) -> list[Tensor]:

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from corehooks._bench.cases import COMPILED, Row
+from corehooks.cli._bench.cases import COMPILED, Row
 
 _CASES = {
     "Step, GPT-2, bf16": "Optimizer step, bf16, GPT-2",

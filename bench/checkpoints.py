@@ -22,10 +22,10 @@ import torch.distributed.checkpoint as dcp
 from bench.report import Options, report
 from bench.shapes import LAYOUTS, SMALL
 from corehooks import FunctionCallback, FusedAdamW, Trainer, read_weights
-from corehooks._bench.cases import OURS, Row
-from corehooks._bench.measure import race_timers
-from corehooks._bench.models import Layout, build, give_gradients
 from corehooks.callbacks import EMACallback
+from corehooks.cli._bench.cases import OURS, Row
+from corehooks.cli._bench.measure import race_timers
+from corehooks.cli._bench.models import Layout, build, give_gradients
 
 DCP, PLAIN = "torch.distributed.checkpoint", "torch.save and torch.load"
 

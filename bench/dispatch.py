@@ -7,8 +7,8 @@ from typing import Any
 
 from bench.report import Options
 from corehooks import CallbackGroup
-from corehooks._bench.cases import Row
-from corehooks._bench.measure import print_table, race
+from corehooks.cli._bench.cases import Row
+from corehooks.cli._bench.measure import print_table, race
 
 CALLBACKS = 10
 _CALLS = 200

@@ -10,10 +10,10 @@ from torch import nn
 
 from bench.report import Options, compare
 from bench.shapes import LARGE, layouts
-from corehooks._bench import cases, recipes
-from corehooks._bench.cases import Maker, Row
-from corehooks._bench.models import give_gradients
-from corehooks._bench.recipes import MAX_NORM, RATE, PlainAverage, Recipe
+from corehooks.cli._bench import cases, recipes
+from corehooks.cli._bench.cases import Maker, Row
+from corehooks.cli._bench.models import give_gradients
+from corehooks.cli._bench.recipes import MAX_NORM, RATE, PlainAverage, Recipe
 
 
 class Format(NamedTuple):

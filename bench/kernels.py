@@ -11,10 +11,10 @@ from bench import peers
 from bench.report import Options, compare
 from bench.shapes import DTYPES, LARGE, SMALL, layouts
 from corehooks import EMA, ops
-from corehooks._bench import cases, recipes
-from corehooks._bench.cases import OURS, Case, Row
-from corehooks._bench.models import trained
-from corehooks._bench.recipes import DECAY, PlainAverage, Recipe
+from corehooks.cli._bench import cases, recipes
+from corehooks.cli._bench.cases import OURS, Case, Row
+from corehooks.cli._bench.models import trained
+from corehooks.cli._bench.recipes import DECAY, PlainAverage, Recipe
 
 
 def bare_op(model: nn.Module) -> Recipe:

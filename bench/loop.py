@@ -14,9 +14,9 @@ import torch
 
 from bench.report import Options
 from corehooks import Trainer
-from corehooks._bench.cases import Row
-from corehooks._bench.measure import print_table, race
 from corehooks.callbacks import IterationLoggerCallback, JSONLLoggerCallback, ProgressBarCallback
+from corehooks.cli._bench.cases import Row
+from corehooks.cli._bench.measure import print_table, race
 
 STEPS = 1000
 

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from bench.report import Options, compare
 from bench.shapes import LARGE, SMALL, layouts
 from corehooks import EMA, CombinedOptimizer, FusedAdamW, MasterWeightOptimizer
-from corehooks._bench import cases, recipes
-from corehooks._bench.cases import OURS, Maker, Row
-from corehooks._bench.models import give_gradients
-from corehooks._bench.recipes import DECAY, MAX_NORM, RATE, Recipe, our_step, plain_step
+from corehooks.cli._bench import cases, recipes
+from corehooks.cli._bench.cases import OURS, Maker, Row
+from corehooks.cli._bench.models import give_gradients
+from corehooks.cli._bench.recipes import DECAY, MAX_NORM, RATE, Recipe, our_step, plain_step
 
 TORCHS = "fused AdamW"
 

@@ -7,10 +7,10 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor, nn
 
-from corehooks._bench import recipes
-from corehooks._bench.cases import Maker
-from corehooks._bench.models import give_gradients
-from corehooks._bench.recipes import DECAY, MAX_NORM, RATE, Recipe
+from corehooks.cli._bench import recipes
+from corehooks.cli._bench.cases import Maker
+from corehooks.cli._bench.models import give_gradients
+from corehooks.cli._bench.recipes import DECAY, MAX_NORM, RATE, Recipe
 
 Peer = tuple[Callable[[], object], list[Tensor]]
 """Its update, and its averages."""

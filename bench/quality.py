@@ -20,8 +20,8 @@ from torch.nn import functional
 from bench.formats import CONTROL, DEFAULT, FORMATS
 from bench.report import Options
 from corehooks import FusedAdamW
-from corehooks._bench.cases import Row
-from corehooks._bench.measure import print_table
+from corehooks.cli._bench.cases import Row
+from corehooks.cli._bench.measure import print_table
 from corehooks.cli._demo_model import ByteTransformer, read_text, split_windows
 
 MAX_NORM = 1.0

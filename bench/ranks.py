@@ -15,10 +15,10 @@ from torch import nn
 
 from bench.report import Options
 from corehooks import EMA, FunctionCallback, Trainer
-from corehooks._bench.cases import Row
-from corehooks._bench.measure import CPU, memory_of, print_table, race
 from corehooks._checkpoint.reader import open_checkpoint
 from corehooks.callbacks import EMACallback
+from corehooks.cli._bench.cases import Row
+from corehooks.cli._bench.measure import CPU, memory_of, print_table, race
 
 
 def make_model() -> nn.Module:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
-from corehooks._bench import cases
-from corehooks._bench.cases import Case, Row
-from corehooks._bench.measure import Timing, print_table
+from corehooks.cli._bench import cases
+from corehooks.cli._bench.cases import Case, Row
+from corehooks.cli._bench.measure import Timing, print_table
 
 
 class Options(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
-from corehooks._bench.models import Layout, cast, gpt2, parameter
+from corehooks.cli._bench.models import Layout, cast, gpt2, parameter
 
 
 def nested(shapes: list[tuple[int, ...]]) -> Layout:

@@ -7,8 +7,8 @@ from importlib.util import find_spec
 from bench import peers
 from bench.report import Options, compare
 from bench.shapes import LARGE, SMALL, layouts
-from corehooks._bench import cases, recipes
-from corehooks._bench.cases import Row
+from corehooks.cli._bench import cases, recipes
+from corehooks.cli._bench.cases import Row
 
 
 def run(options: Options) -> Iterator[Row]:

@@ -19,12 +19,12 @@ from torch import Tensor, nn
 from bench.report import Options, report
 from bench.shapes import LARGE, SMALL, layouts
 from corehooks import FusedAdamW, Trainer
-from corehooks._bench import recipes
-from corehooks._bench.cases import OURS, Row
-from corehooks._bench.measure import now, race_timers
-from corehooks._bench.models import Layout, build, give_gradients
-from corehooks._bench.recipes import DECAY, MAX_NORM, RATE, PlainAverage
 from corehooks.callbacks import EMACallback
+from corehooks.cli._bench import recipes
+from corehooks.cli._bench.cases import OURS, Row
+from corehooks.cli._bench.measure import now, race_timers
+from corehooks.cli._bench.models import Layout, build, give_gradients
+from corehooks.cli._bench.recipes import DECAY, MAX_NORM, RATE, PlainAverage
 
 our_adamw = partial(FusedAdamW, lr=RATE, weight_decay=0, max_grad_norm=MAX_NORM)
 torchs_adamw = partial(torch.optim.AdamW, lr=RATE, weight_decay=0, fused=True)

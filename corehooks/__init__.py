@@ -1,9 +1,9 @@
 """Typed callbacks for PyTorch training, with fused weight averaging."""
 
-from importlib import import_module
 from typing import TYPE_CHECKING
 
 from corehooks import _compat
+from corehooks.core._lazy import lazy_names
 
 __version__ = "0.1.0"
 
@@ -12,28 +12,23 @@ _compat.register_removed_modules()
 if TYPE_CHECKING:
     from corehooks import callbacks as callbacks
     from corehooks import ops as ops
+    from corehooks._checkpoint.export.weights import read_weights
     from corehooks._checkpoint.folders import CheckpointError
-    from corehooks._config import build_callbacks
-    from corehooks._export.weights import read_weights
     from corehooks.callbacks.function import FunctionCallback
+    from corehooks.core._config import build_callbacks
     from corehooks.core.check import CallbackError, callback, check_callback, missing_hooks
-    from corehooks.core.group import CallbackGroup
-    from corehooks.core.hooks import (
-        AnyCallback,
-        Callback,
+    from corehooks.core.protocols import (
         CosmosHooks,
         OnAfterBackward,
         OnAfterDataloading,
         OnAfterForward,
         OnAppEnd,
-        OnAttach,
         OnBeforeBackward,
         OnBeforeDataloading,
         OnBeforeForward,
         OnBeforeLogMetrics,
         OnBeforeOptimizerStep,
         OnBeforeZeroGrad,
-        OnCheckStep,
         OnEpochEnd,
         OnEpochStart,
         OnError,
@@ -59,12 +54,8 @@ if TYPE_CHECKING:
         OnValidationStepEnd,
         OnValidationStepStart,
     )
-    from corehooks.core.run import Requests, Run
-    from corehooks.core.step import StepCheck
-    from corehooks.train.trainer import Trainer
-    from corehooks.weights.adamw import FusedAdamW
-    from corehooks.weights.combined import CombinedOptimizer
-    from corehooks.weights.decay import (
+    from corehooks.ema.average import EMA
+    from corehooks.ema.decay import (
         CosineDecay,
         HalfLifeDecay,
         InverseDecay,
@@ -72,50 +63,15 @@ if TYPE_CHECKING:
         UniformDecay,
         WarmupDecay,
     )
-    from corehooks.weights.ema import EMA
-    from corehooks.weights.masters import MasterWeightOptimizer
-    from corehooks.weights.posthoc import reconstruct_ema
-else:
-    # Names load on first use, so that the mypy plugin imports no torch.
-    _HOMES = {
-        "CallbackError": "core.check",
-        "check_callback": "core.check",
-        "missing_hooks": "core.check",
-        "callback": "core.check",
-        "build_callbacks": "_config",
-        "FunctionCallback": "callbacks.function",
-        "CallbackGroup": "core.group",
-        "Requests": "core.run",
-        "Run": "core.run",
-        "StepCheck": "core.step",
-        "CombinedOptimizer": "weights.combined",
-        "CheckpointError": "_checkpoint.folders",
-        "Trainer": "train.trainer",
-        "PowerDecay": "weights.decay",
-        "read_weights": "_export.weights",
-        "CosineDecay": "weights.decay",
-        "HalfLifeDecay": "weights.decay",
-        "InverseDecay": "weights.decay",
-        "UniformDecay": "weights.decay",
-        "WarmupDecay": "weights.decay",
-        "EMA": "weights.ema",
-        "FusedAdamW": "weights.adamw",
-        "reconstruct_ema": "weights.posthoc",
-        "MasterWeightOptimizer": "weights.masters",
-    }
-
-    def __getattr__(name: str) -> object:
-        if name in ("callbacks", "ops"):
-            return import_module(f"corehooks.{name}")
-        if name not in __all__:
-            raise AttributeError(f"module 'corehooks' has no attribute {name!r}")
-        value = getattr(import_module(f"corehooks.{_HOMES.get(name, 'core.hooks')}"), name)
-        globals()[name] = value
-        return value
-
-    def __dir__() -> list[str]:
-        return [*__all__, "__version__", "callbacks", "ops"]
-
+    from corehooks.ema.posthoc import reconstruct_ema
+    from corehooks.optim.adamw import FusedAdamW
+    from corehooks.optim.combined import CombinedOptimizer
+    from corehooks.optim.masters import MasterWeightOptimizer
+    from corehooks.run.group import CallbackGroup
+    from corehooks.run.hooks import AnyCallback, Callback, OnAttach, OnCheckStep
+    from corehooks.run.run import Requests, Run
+    from corehooks.run.step import StepCheck
+    from corehooks.train.trainer import Trainer
 
 __all__ = [
     "EMA",
@@ -182,3 +138,31 @@ __all__ = [
     "read_weights",
     "reconstruct_ema",
 ]
+
+if not TYPE_CHECKING:  # Names load on first use, so that the mypy plugin imports no torch.
+    _NAMES = {
+        "_checkpoint.export.weights": "read_weights",
+        "_checkpoint.folders": "CheckpointError",
+        "callbacks": "callbacks",
+        "callbacks.function": "FunctionCallback",
+        "core._config": "build_callbacks",
+        "core.check": "CallbackError callback check_callback missing_hooks",
+        "ema.average": "EMA",
+        "ema.decay": " ".join(name for name in __all__ if name.endswith("Decay")),
+        "ema.posthoc": "reconstruct_ema",
+        "ops": "ops",
+        "optim.adamw": "FusedAdamW",
+        "optim.combined": "CombinedOptimizer",
+        "optim.masters": "MasterWeightOptimizer",
+        "run.group": "CallbackGroup",
+        "run.hooks": "AnyCallback Callback OnAttach OnCheckStep",
+        "run.run": "Requests Run",
+        "run.step": "StepCheck",
+        "train.trainer": "Trainer",
+    }
+    _HOMES = dict.fromkeys(__all__, "core.protocols")
+    _HOMES |= {name: home for home, names in _NAMES.items() for name in names.split()}
+    __getattr__ = lazy_names(globals(), _HOMES)
+
+    def __dir__() -> list[str]:
+        return [*_HOMES, "__version__"]

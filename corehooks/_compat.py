@@ -12,21 +12,42 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-_REMOVED = {
+_REMOVED: dict[str, list[str]] = {
+    "_metrics": [],
     "_metrics.ledger": ["Ledger"],
+    "_metrics.standard": ["StandardMetrics"],
     "callbacks._averaging": ["Averaging"],
     "callbacks._cadence": ["Cadence"],
     "core._roster": ["Roster"],
     "core._standard_metrics": ["StandardMetrics"],
     "ops._plan": ["Sweep"],
+    "weights": [],
     "weights._averager": ["Averager", "Counts"],
     "weights._inventory": ["Slot"],
     "weights._mirror": ["Mirror", "_Check"],
     "weights._mirrors": ["Mirrors"],
     "weights._shadow": ["Shadow"],
     "weights._verdict": ["Verdict"],
+    "weights.masters": ["_Group"],
 }
-_MOVED = {"core._metrics": "_metrics.store"}
+# Each old module, and those that its other names are in now.
+_MOVED = {
+    "_stand_ins": ["run._stand_ins"],
+    "_urls": ["_storage._urls"],
+    "core._metrics": ["run._store"],
+    "core._standard_metrics": ["run._batches"],
+    "core.group": ["run.group"],
+    "core.hooks": ["run.hooks", "core.protocols"],
+    "core.run": ["run.run", "run._batches"],
+    "core.step": ["run.step"],
+    "_metrics.standard": ["run._batches"],
+    "_metrics.store": ["run._store"],
+    "weights.adamw": ["optim.adamw"],
+    "weights.combined": ["optim.combined"],
+    "weights.decay": ["ema.decay"],
+    "weights.ema": ["ema.average"],
+    "weights.masters": ["optim.masters"],
+}
 
 
 class _StandIn:
@@ -52,21 +73,23 @@ def _hook_that_does_nothing() -> Any:
 def register_removed_modules() -> None:
     """Lets pickle find the removed classes under their old names."""
     # _Check is a forward pre-hook, which stays in its network.
-    special = {"_Check": _hook_that_does_nothing, "Roster": _Roster}
+    special = {"_Check": _hook_that_does_nothing, "Roster": _Roster, "_Group": dict}
     for name, classes in _REMOVED.items():
         vars(_new_module(name)).update({each: special.get(each, _StandIn) for each in classes})
-    for name, new_name in _MOVED.items():
-        vars(_new_module(name))["__getattr__"] = functools.partial(_moved_class, new_name)
+    for name, homes in _MOVED.items():
+        vars(_new_module(name))["__getattr__"] = functools.partial(_moved, homes)
 
 
 def _new_module(name: str) -> ModuleType:
     return sys.modules.setdefault(f"corehooks.{name}", ModuleType(f"corehooks.{name}"))
 
 
-def _moved_class(module: str, name: str) -> Any:
-    if name.startswith("__"):  # Tools that go through all modules ask for such names.
-        raise AttributeError(name)
-    return getattr(import_module(f"corehooks.{module}"), name)
+def _moved(homes: list[str], name: str) -> Any:
+    # Tools that go through all modules ask for names such as __path__.
+    for home in [] if name.startswith("__") else homes:
+        if hasattr(module := import_module(f"corehooks.{home}"), name):
+            return getattr(module, name)
+    raise AttributeError(name)
 
 
 def upgrade_ema(state: dict[str, Any]) -> dict[str, Any]:
@@ -87,7 +110,6 @@ def upgrade_ema(state: dict[str, Any]) -> dict[str, Any]:
         **{name: old[name] for name in options},
         "side_stream": old.get("side_stream", False),
         "counts": counts,
-        "copies_weights": old.get("_provisional") is not None,
         "entries": [
             {
                 "names": shadow.slot.names,
@@ -159,8 +181,6 @@ def upgrade_run(old: dict[str, Any]) -> dict[str, Any]:
         "stops": [],
         "blockers": old["_blockers"],
         "pinned": sorted(old.get("pinned", ())),
-        "pin_owners": {},
-        "shared_pins": [],
     }
 
 
@@ -183,13 +203,6 @@ def load_old_group(group: Any, old: dict[str, Any]) -> None:
         "metrics": {} if store is None else store.totals(),
     }
     group.__setstate__(state)
-
-
-def upgrade_inner_optimizer(inner: Any) -> None:
-    """aa3aa77 left a MasterWeightOptimizer's own kind of groups in its inner optimizer."""
-    for index, group in enumerate(inner.param_groups):
-        if type(group).__module__ == "corehooks.weights.masters":
-            inner.param_groups[index] = dict(group.items())
 
 
 def _unless_skipped(before: Any, unsure: tuple[_StandIn, Any] | None) -> Any:

@@ -24,13 +24,13 @@ from mypy.plugin import (
 from mypy.subtypes import is_subtype
 from mypy.types import CallableType, Instance, Type, flatten_nested_unions, get_proper_type
 
-from corehooks._static import syntax
-from corehooks._static.judge import ANY, CALLBACK, Judge
+from corehooks.typing import syntax
+from corehooks.typing.judge import ANY, CALLBACK, Judge
 
 __all__ = ["plugin"]
 
 _CODE = ErrorCode("callback", "Check corehooks callbacks", "corehooks")
-_GROUP, _TRAINER = "corehooks.core.group.CallbackGroup", "corehooks.train.trainer.Trainer"
+_GROUP, _TRAINER = "corehooks.run.group.CallbackGroup", "corehooks.train.trainer.Trainer"
 _TAKERS = (_GROUP, _TRAINER, "corehooks.bridges._base.Bridge")
 _COSMOS_BRIDGE = "corehooks.bridges.cosmos._bridge.CosmosBridge"
 _DECORATORS = ("corehooks.core.check.callback", "corehooks.core.check._Mark.__call__")

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from corehooks import _checks
+from corehooks.core import _checks
 from corehooks.core._contract import HOOKS
 from corehooks.core.check import CallbackError, check_callback
-from corehooks.core.hooks import Callback
-from corehooks.core.run import Run
+from corehooks.run.hooks import Callback
+from corehooks.run.run import Run
 from corehooks.train.trainer import Trainer
 
 __all__ = ["HookCall", "Recorder", "exercise"]
@@ -33,6 +33,8 @@ class HookCall(NamedTuple):
 
 class Recorder(Callback[Any]):
     """Records the calls of every hook, or of just the named ones."""
+
+    optional_hooks = ("on_check_step",)  # It never skips a step.
 
     def __init__(self, *hooks: str) -> None:
         self.calls: list[HookCall] = []
@@ -72,7 +74,7 @@ class _Media:
 
     def on_validation_end(self, model: Any, iteration: int = 0) -> None:
         images = torch.linspace(0, 1, 2 * 3 * 4 * 4).view(2, 3, 4, 4)
-        if self._run._logs_media():
+        if self._run.logs_media():
             self._run.record_media("samples", {"images": images, "text": f"Step {iteration}"})
 
 

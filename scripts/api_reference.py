@@ -22,6 +22,16 @@ each. [Other trainers](hosts/README.md) shows how to use the bridges. Each takes
 """
 
 
+# What our own loops, bridges and callbacks call. These are no part of the manual, and may change.
+NOT_FOR_USERS = {
+    *("listeners", "has_listeners", "stateful", "reset_callbacks", "metrics", "logs_metrics"),
+    *("send_metrics_to", "watch_skips", "register", "groups", "logs_media", "drop_requests"),
+    *("decide", "weights_loaded", "scoring", "finish", "swaps", "import_average", "settle"),
+    *("before_step", "ranked_iterations", "checkpoint_moved", "saved_ranking", "become_part"),
+    *("master_pairs", "algorithm", "model_parameters", "needs_norm", "state", "applies_at_end"),
+}
+
+
 class Text(str):
     __repr__ = str.__str__
 
@@ -81,7 +91,7 @@ def text_of(name: str, documented: Any) -> str:
         raise SystemExit(f"{name} has no docstring.")
     text = re.sub(r"\n {8}", " ", inspect.cleandoc(documented.__doc__))
     return re.sub(
-        r"(?m)^ {4}(\w+):", r"- `\1`:", re.sub(r"(?m)^(Args|Attributes):$", r"\1:\n", text)
+        r"(?m)^ {4}(\w+(?:, \w+)*):", r"- `\1`:", re.sub(r"(?m)^(Args|Attributes):$", r"\1:\n", text)
     )
 
 
@@ -101,7 +111,7 @@ def section_of(name: str, value: Any) -> Iterator[str]:
             function = getattr(member, "fget", member)
             is_ours = function.__module__.startswith("corehooks.bridges")
             is_method = is_ours and member.__doc__ and not key.startswith("on_")
-        if is_method and not key.startswith("_") and key not in HOOKS:
+        if is_method and not key.startswith("_") and key not in {*HOOKS, *NOT_FOR_USERS}:
             dotted = f"{name}.{key}"
             yield f"#### `{call_of(dotted, member)}`\n\n{text_of(dotted, member)}\n"
 

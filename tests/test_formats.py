@@ -1,5 +1,6 @@
 """What a release stored must open in every later one. Never regenerate tests/formats: add to it."""
 
+import copy
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +18,7 @@ from corehooks.callbacks import (
 )
 from corehooks.testing import Recorder
 from tests import pickled, pickled_2, pickled_3
-from tests.helpers import assert_same, batches, mse, small_model
+from tests.helpers import assert_same, batches, mse, python, small_model
 
 STORED = Path(__file__).parent / "formats/1"
 
@@ -79,6 +80,22 @@ def test_objects_that_the_first_release_pickled_train_on():
     assert_same(result, expected)
 
 
+def test_an_optimizer_that_the_first_release_pickled_with_its_scheduler_trains_on():
+    objects = torch.load(STORED.with_name("1-optimizer") / "scheduler.pt", weights_only=False)
+    assert (objects[2].num_updates, objects[3].get_last_lr()) == (4, [pickled_3.RATE / 2])
+    twins = pickled_3.make_with_a_scheduler()
+    for twin, stored in zip(twins, objects, strict=True):
+        twin.load_state_dict(copy.deepcopy(stored.state_dict()))
+    assert_same(*(pickled_3.go_on_with_a_scheduler(*each) for each in (objects, twins)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["1-optimizer/scheduler.pt", "2-pickles/group.pt"])
+def test_a_pickle_opens_in_a_process_that_has_not_imported_us(name):
+    program = "import sys, torch; print(*map(type, torch.load(sys.argv[1], weights_only=False)))"
+    assert "corehooks." in python("-c", program, STORED.parent / name).stdout
+
+
 def train_with_a_teacher(folder, max_iter):
     model, averaging = small_model(torch.bfloat16), EMACallback(0.9)
     model.insert(1, torch.nn.BatchNorm1d(8).bfloat16())
@@ -91,7 +108,7 @@ def train_with_a_teacher(folder, max_iter):
     trainer = Trainer([averaging, best], max_iter=max_iter, checkpoint_dir=folder)
     trainer.fit(model, optimizer, data, step=step, val_loader=data, val_step=mse)
     states = [model.state_dict(), optimizer.state_dict(), averaging.state_dict()]
-    return [*map(dict, states), best.best, sorted(trainer.run.pinned)]
+    return [*map(dict, states), best.best, sorted(trainer.run.kept)]
 
 
 @pytest.mark.parametrize("name", ["plain", "packed"])
@@ -181,6 +198,6 @@ def test_version_1_of_best_json(tmp_path, monkeypatch):
     bridge.on_load_checkpoint_end(model, 2, path)
     bridge.on_train_start(model, 2)
     best = bridge.callbacks["best"]
-    assert (best.best, best.iteration, bridge.callbacks.run.pinned) == (0.25, 2, {2})
+    assert (best.best, best.iteration, bridge.callbacks.run.kept) == (0.25, 2, {2})
     assert Path(best.path).samefile(path)
     bridge.on_app_end()

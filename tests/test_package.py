@@ -76,5 +76,5 @@ print(*sorted(set(sys.modules) - before))
         "tensorboard",
     ]
     slow = ["torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.tensor"]
-    assert "corehooks.weights.ema" in loaded
+    assert "corehooks.ema.average" in loaded
     assert not {*extras, *slow} & set(loaded)

@@ -26,9 +26,8 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 from torch.distributed.checkpoint.planner import WriteItemType
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 
-from corehooks import _files
 from corehooks._checkpoint.manifest import METADATA, WrongChecksum
-from corehooks._files import Location
+from corehooks._storage._files import Location
 
 # A larger item has a checksum for each block, so that a part of it can be read and checked.
 _BLOCK_BYTES = 1 << 16
@@ -136,7 +135,7 @@ class _Writer(StorageWriter):
 
     def write_data(self, plan: Any, planner: Any) -> Any:
         name, results = plan.storage_data, []
-        with _files.creating(self._folder / name) as raw:
+        with (self._folder / name).creating() as raw:
             file = _ItemFile(raw, name)
             # Other ranks read what is not sharded, so that lies together, for one request.
             for item in sorted(plan.items, key=lambda item: item.type == WriteItemType.SHARD):
@@ -152,7 +151,7 @@ class _Writer(StorageWriter):
         metadata.version = "1.0.0"
         metadata.storage_data = {each.index: each.storage_data for own in results for each in own}
         content = pickle.dumps(metadata)
-        _files.create_file(self._folder / METADATA, content)
+        (self._folder / METADATA).create(content)
         self.written[METADATA] = len(content), zlib.crc32(content)
 
     def reset(self, checkpoint_id: Any = None) -> None:
@@ -242,7 +241,7 @@ def read_items(folder: Location, places: dict[Any, Any]) -> Iterator[tuple[Any, 
             ranges = [
                 (span[0][1].offset, max(_end_of(place) for _, place in span)) for span in batch
             ]
-            contents = _files.read_ranges(folder / name, ranges)
+            contents = (folder / name).read_ranges(ranges)
             for span, (start, _), content in zip(batch, ranges, contents, strict=True):
                 for key, place in span:
                     item = content[place.offset - start : _end_of(place) - start]

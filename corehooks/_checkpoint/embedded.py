@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from corehooks._checkpoint.folders import CheckpointError
-from corehooks._tensors import has_memory, raw_bytes
+from corehooks._torch._tensors import has_memory, raw_bytes
 
 KEY = "corehooks"
 

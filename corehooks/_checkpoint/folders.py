@@ -18,7 +18,6 @@ from pathlib import Path
 
 import torch
 
-from corehooks import _files
 from corehooks._checkpoint.manifest import (
     FORMAT,
     MANIFEST,
@@ -27,8 +26,9 @@ from corehooks._checkpoint.manifest import (
     NewerFormat,
     parse,
 )
-from corehooks._files import Location
-from corehooks._urls import StoreError
+from corehooks._storage import _files
+from corehooks._storage._files import Location
+from corehooks._storage._urls import StoreError
 
 STEP = re.compile(r"step-(\d{8,})")
 _ATTEMPT = re.compile(r"data-[0-9a-f]{12}")
@@ -63,7 +63,7 @@ def checkpoints_in(directory: Location, names: Collection[str] | None = None) ->
 
     `names` is a listing of the directory, if the caller has one.
     """
-    names = _files.sizes_in(directory) if names is None else names
+    names = directory.sizes() if names is None else names
     marked = {found[1] for name in names if (found := _MARKER.fullmatch(name))}
     steps = sorted((int(found[1]), name) for name in names if (found := STEP.fullmatch(name)))
     return [directory / n for _, n in steps if n not in marked or _whole_manifest(directory / n)]
@@ -84,7 +84,7 @@ def is_checkpoint(folder: Location) -> bool:
 
 
 def _has_files(folder: Location) -> bool:
-    entries = _files.sizes_in(folder)
+    entries = folder.sizes()
     if any(size is not None for size in entries.values()):
         return True
     return any(_has_files(folder / name) for name in entries)
@@ -166,8 +166,8 @@ def new_attempt() -> str:
 
 def mark(folder: Location, attempt: str) -> None:
     """Says that the attempt's files are leftovers, unless the manifest names them."""
-    _files.touch(_marker_for(folder, attempt))
-    _files.sync_folder(folder.parent)
+    _marker_for(folder, attempt).create_empty()
+    folder.parent.sync()
 
 
 def unmark(folder: Location, attempt: str) -> None:
@@ -176,19 +176,19 @@ def unmark(folder: Location, attempt: str) -> None:
 
 def commit(folder: Location, manifest: Manifest) -> None:
     """Makes the attempt, which every rank has finished, the checkpoint."""
-    _files.sync_folder(data_of(folder, manifest.data))
+    data_of(folder, manifest.data).sync()
     try:
-        _files.create_file(folder / MANIFEST, manifest.encoded())
+        (folder / MANIFEST).create(manifest.encoded())
     except StoreError:
         if _whole_manifest(folder) != manifest:  # Or it was only the answer that got lost.
             raise
-    _files.sync_folder(folder)
-    _files.sync_folder(folder.parent)
+    folder.sync()
+    folder.parent.sync()
 
 
 def missing_from(folder: Location, manifest: Manifest) -> str | None:
     """Describes the first file that is absent or has the wrong size."""
-    sizes = _files.sizes_in(data_of(folder, manifest.data))
+    sizes = data_of(folder, manifest.data).sizes()
     for name, size in sorted(manifest.files.items()):
         if sizes.get(name) is None:
             return f"{name} is missing"
@@ -230,10 +230,10 @@ def clear(folder: Location, attempt: str) -> None:
 
 def _delete_our_files(data: Location) -> None:
     def listed() -> list[str]:
-        return [name for name in _files.sizes_in(data) if _OUR_FILE.fullmatch(name)]
+        return [name for name in data.sizes() if _OUR_FILE.fullmatch(name)]
 
     if names := listed():
-        _files.delete_files(data, names)
+        data.unlink_all(names)
         if names := listed():  # s3fs does not report the files that a bulk request was refused.
             raise StoreError(f"{data / names[0]} could not be deleted")
     with suppress(OSError):
@@ -245,16 +245,16 @@ def delete(folder: Location, attempts: Collection[str]) -> None:
     for attempt in attempts:
         mark(folder, attempt)
     (folder / MANIFEST).unlink(missing_ok=True)
-    _files.sync_folder(folder)
+    folder.sync()
     for attempt in attempts:
         clear(folder, attempt)
 
 
 def attempts_in(folder: Location) -> tuple[set[str], bool]:
     """The attempts that have files in the folder, and whether it holds nothing else."""
-    names = _files.sizes_in(folder).keys() - {MANIFEST}
+    names = folder.sizes().keys() - {MANIFEST}
     attempts = {name for name in names if _ATTEMPT.fullmatch(name)}
-    inside = [name for attempt in attempts for name in _files.sizes_in(folder / attempt)]
+    inside = [name for attempt in attempts for name in (folder / attempt).sizes()]
     is_all_ours = all(map(_OUR_FILE.fullmatch, [*inside, *names - attempts]))
     return attempts | ({""} if names - attempts else set()), is_all_ours
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from corehooks._checkpoint.folders import CheckpointError
-from corehooks._files import Location, local_copy
-from corehooks._urls import StoreError
+from corehooks._storage._files import Location
+from corehooks._storage._urls import StoreError
 
 
 class _Inert:
@@ -32,7 +32,7 @@ class _Inert:
 def load_file(path: Location) -> Any:
     """With `weights_only=True`. Objects such as a model's config come as empty shells."""
     try:
-        with local_copy(path) as file:
+        with path.local_copy() as file:
             names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
             shells = [(_shell_for(name), name) for name in names]
             with torch.serialization.safe_globals(shells):  # type: ignore[arg-type]

@@ -17,11 +17,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from corehooks import _files, _ranks
 from corehooks._checkpoint import folders
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.manifest import MANIFEST, Manifest
-from corehooks._files import Location
+from corehooks._storage import _files
+from corehooks._storage._files import Location
+from corehooks._storage._local import LocalPath
+from corehooks._torch import _ranks
 
 T = TypeVar("T")
 _LOCK = ".corehooks-lock"
@@ -44,7 +46,7 @@ class Claim:
 
     def listing(self) -> Collection[str]:
         """The names in the directory. None is a newer job's, or this raises."""
-        names = _files.sizes_in(self.directory)
+        names = self.directory.sizes()
         if self.job_file and max(filter(_JOB.fullmatch, names), default=None) != self.job_file:
             raise Superseded(
                 f"Another job has taken over {self.directory}, or that folder was deleted, so this "
@@ -93,13 +95,13 @@ def _take(directory: Location, held: ExitStack) -> str:
         _files.check_writable("checkpoint_dir", directory)
         if isinstance(directory, Path):
             _lock(directory / _LOCK, held)
-        names: Collection[str] = _files.sizes_in(directory)
+        names: Collection[str] = directory.sizes()
         if MANIFEST in names:
             raise CheckpointError(f"{directory} is one checkpoint. Pass the folder above it.")
         number = max((int(found[1]) for n in names if (found := _JOB.fullmatch(n))), default=0) + 1
         job_file = f".corehooks-job-{number:08d}-{secrets.token_hex(6)}"
         held.callback(_release, directory / job_file)
-        _files.create_file(directory / job_file, b"")  # As a manifest is, so that is tried too.
+        (directory / job_file).create(b"")  # As a manifest is, so that is tried too.
         names = Claim(directory, job_file).listing()
         for name in names:
             if _JOB.fullmatch(name) and name != job_file:
@@ -124,7 +126,7 @@ def _check_shared(claim: Claim, rank: int) -> None:
             _files.check_writable(f"On rank {rank}, checkpoint_dir", claim.directory)
 
 
-def _lock(path: Path, held: ExitStack) -> None:
+def _lock(path: LocalPath, held: ExitStack) -> None:
     """Holds a lock of the operating system's, which ends with its process however that ends."""
     from filelock import FileLock, Timeout  # Slow to import.
 

@@ -7,7 +7,7 @@ import zlib
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
-from corehooks._files import Location, read_ranges
+from corehooks._storage._files import Location
 
 _PIECE = 1 << 24
 FORMAT = 3
@@ -74,6 +74,6 @@ def _checksum(entries: dict[str, Any]) -> int:
 def checksum_of(path: Location, size: int) -> int:
     checksum = 0
     for start in range(0, size, _PIECE):
-        (piece,) = read_ranges(path, [(start, min(start + _PIECE, size))])
+        (piece,) = path.read_ranges([(start, min(start + _PIECE, size))])
         checksum = zlib.crc32(piece, checksum)
     return checksum

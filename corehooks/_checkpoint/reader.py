@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corehooks import _ranks
 from corehooks._checkpoint import folders, subclasses
+from corehooks._checkpoint._trees import map_leaves
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.lock import on_all_ranks
 from corehooks._checkpoint.manifest import METADATA, WrongChecksum, checksum_of
-from corehooks._files import Location
-from corehooks._tensors import is_dtensor, local, sharded_like
-from corehooks._trees import map_leaves
+from corehooks._storage._files import Location
+from corehooks._torch import _ranks
+from corehooks._torch._tensors import is_dtensor, local, sharded_like
 
 _CPU = torch.device("cpu")
 

@@ -21,13 +21,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from corehooks import _files, _ranks
 from corehooks._checkpoint import folders, subclasses
+from corehooks._checkpoint._trees import map_leaves
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.lock import Claim, Superseded
 from corehooks._checkpoint.manifest import FORMAT, MANIFEST, Manifest
-from corehooks._tensors import is_dtensor, is_finite, local, placement, raw_bytes, sharded_like
-from corehooks._trees import map_leaves
+from corehooks._storage import _files
+from corehooks._torch import _ranks
+from corehooks._torch._tensors import (
+    is_dtensor,
+    is_finite,
+    local,
+    placement,
+    raw_bytes,
+    sharded_like,
+)
 
 T = TypeVar("T")
 # torch spends 0.4 ms on each tensor, however small. So many small ones are packed.
@@ -217,7 +225,7 @@ class Save:
         def write_skeleton() -> None:
             content, flat = state.contents(self._world_size)
             tensors.update(flat)
-            _files.create_file(data / (name := folders.rank_file(self._rank)), content)
+            (data / (name := folders.rank_file(self._rank))).create(content)
             written[name] = len(content), zlib.crc32(content)
 
         def write_tensors() -> tuple[dict[str, tuple[int, int]], list[str], list[int]]:
@@ -294,7 +302,7 @@ class Save:
         except Superseded as error:
             outcome = None, str(error)
         except Exception as error:
-            outcome, failure = (None, _files.cause_of(error, self.folder.parent)), error
+            outcome, failure = (None, _files.cause_of(error)), error
         outcomes: list[Any] = [outcome] * self._world_size
         if self._group is not None:
             dist.all_gather_object(outcomes, outcome, group=self._group)

@@ -6,25 +6,24 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar, Generic, Literal
 
 import torch
 
-from corehooks import _checks, _modules
-from corehooks._loaders import length_of
-from corehooks._optimizers import is_ours, optimized_names
-from corehooks._stand_ins import ConstantSchedule, disabled_scaler
-from corehooks._step import check_can_skip
+from corehooks._torch import _modules
+from corehooks._torch._optimizers import is_ours, optimized_names
+from corehooks._torch._skipping import check_can_skip
 from corehooks.bridges._pins import Keeping, Pins
 from corehooks.bridges._protocols import OwnsWeights
 from corehooks.bridges._saves import SaveTracker
-from corehooks.callbacks.function import FunctionCallback
-from corehooks.core._contract import METRIC_HOOKS
-from corehooks.core.group import CallbackGroup, Callbacks
-from corehooks.core.hooks import M
-from corehooks.core.run import Requests, Run
-from corehooks.core.step import StepCheck
+from corehooks.core import _checks
+from corehooks.core.protocols import M
+from corehooks.run._batches import length_of
+from corehooks.run._stand_ins import ConstantSchedule, disabled_scaler
+from corehooks.run.group import METRIC_HOOKS, CallbackGroup, Callbacks
+from corehooks.run.run import Requests, Run
+from corehooks.run.step import StepCheck
 
 _STATE_VERSION = 1
 STEP_HOOKS = (
@@ -92,33 +91,28 @@ class Bridge(Generic[M]):
     def _saves(self) -> SaveTracker:
         return SaveTracker(Pins(self._group, self._KEEPING))
 
-    def _averagings(self, for_snapshots: bool = True) -> dict[str, OwnsWeights]:
-        return {
-            name: member
-            for name, member in self._group._members.items()
-            if isinstance(member, OwnsWeights) and (for_snapshots or member._goes_with_weights())
-        }
-
-    def _refuse_second_averager(self, theirs: str) -> None:
-        for name, averaging in self._averagings().items():
-            if averaging._validates_with_average():
-                raise ValueError(
-                    f"{theirs} and callback {name!r} would both put their average into the model "
-                    "to validate. Switch one off, or pass EMACallback(validate_with=None)."
-                )
+    def _averagings(self) -> dict[str, OwnsWeights]:
+        return {name: each for name, each in self._group.items() if isinstance(each, OwnsWeights)}
 
     def _load_averages(self, state: Mapping[str, Any] | None, where: object) -> None:
         """For weights that were loaded without the rest. An average must not outlive its own."""
         saved = state["callbacks"]["callbacks"] if state else {}
-        for name, averaging in self._averagings(for_snapshots=False).items():
-            if name in saved:
-                self._group[name].load_state_dict(saved[name])
-                averaging._bind_loaded_state(self._model)
-            elif averaging._drop_average():
-                warnings.warn(
-                    f"{where} has no average for {name!r}, so its raw weights are used.",
-                    stacklevel=2,
-                )
+        for name, averaging in self._averagings().items():
+            if not averaging.weights_loaded(self._model, saved.get(name)):
+                message = f"{where} has no average for {name!r}, so its raw weights are used."
+                warnings.warn(message, stacklevel=2)
+
+    @contextmanager
+    def _scoring(self, model: Any) -> Iterator[None]:
+        """In this block the model has the weights that validation scores."""
+        with ExitStack() as swaps:
+            for averaging in self._averagings().values():
+                swaps.enter_context(averaging.scoring(_modules.unwrap(model)))
+            yield
+
+    def _finish_averages(self, model: Any) -> None:
+        for averaging in self._averagings().values():
+            averaging.finish(model)
 
     def _configure(self, logging_iter: Any, config: Any, **settings: Any) -> None:
         run = self._group.run
@@ -131,20 +125,14 @@ class Bridge(Generic[M]):
 
     def _wants(self, *hooks: str) -> bool:
         """Whether a callback needs one of these hooks, itself or for the standard metrics."""
-        return self._group._has_listeners(*hooks, *METRIC_HOOKS)
+        return self._group.has_listeners(*hooks, *METRIC_HOOKS)
 
     def _warn_of(self, *missing: str) -> None:
-        """Names each hook of a user's callback that the host cannot fire."""
+        """Names each hook that a callback needs, and that the host cannot fire."""
         for hook in missing:
-            for listener in self._group._listeners(hook):
-                kind = type(self._group[listener.owner])
-                if kind is FunctionCallback or not kind.__module__.startswith(
-                    "corehooks.callbacks."
-                ):
-                    warnings.warn(
-                        f"{self._HOST} cannot fire {hook}, which callback {listener.owner!r} has.",
-                        stacklevel=3,
-                    )
+            for name in self._needing(hook):
+                message = f"{self._HOST} cannot fire {hook}, which callback {name!r} has."
+                warnings.warn(message, stacklevel=3)
 
     def _begin(self) -> ExitStack:
         """Opens a run. Whatever is wrapped through the result is undone at its end."""
@@ -152,7 +140,7 @@ class Bridge(Generic[M]):
         self._epoch = self._open_section = None
         self._losses = ()
         self._saves.reset()
-        session.callback(self._group.run._drop_requests)
+        session.callback(self._group.run.drop_requests)
         session.enter_context(self._group)
         return session
 
@@ -184,13 +172,13 @@ class Bridge(Generic[M]):
 
     def _before_backward(self, loss: Any, iteration: int) -> None:
         """`loss` is neither scaled nor divided."""
-        if self._group._has_listeners("on_check_step"):
+        if self._group.has_listeners("on_check_step"):
             self._losses = (*self._losses, loss.detach().float())
         self._group.on_before_backward(self._model, loss, iteration)
 
     def _checks_steps(self, optimizer: Any) -> bool:
         """Whether to fire `on_check_step`. Raises if it is needed, and steps cannot be skipped."""
-        if not self._group._has_listeners("on_check_step"):
+        if not self._group.has_listeners("on_check_step"):
             return False
         try:
             check_can_skip(optimizer)
@@ -201,9 +189,12 @@ class Bridge(Generic[M]):
         return True
 
     def _may_skip(self) -> bool:
-        """A `Recorder` has every hook, but only listens."""
-        kinds = (type(self._group[each.owner]) for each in self._group._listeners("on_check_step"))
-        return any(kind.__module__ != "corehooks.testing" for kind in kinds)
+        return bool(self._needing("on_check_step"))
+
+    def _needing(self, hook: str) -> list[str]:
+        """The callbacks that have this hook, but for those that list it in `optional_hooks`."""
+        owners = (listener.owner for listener in self._group.listeners(hook))
+        return [n for n in owners if hook not in getattr(self._group[n], "optional_hooks", ())]
 
     def _before_step(self, optimizer: Any, scheduler: Any, scaler: Any, iteration: int) -> None:
         losses, self._losses = self._losses, ()
@@ -230,7 +221,7 @@ class Bridge(Generic[M]):
         for name, value in metrics.items():
             single = isinstance(value, int | float) or getattr(value, "shape", None) == ()
             # Our train/loss may just have been logged, and the host's is that of one batch.
-            if single and name != "train/loss" and name not in self._group._metrics.store:
+            if single and name != "train/loss" and name not in self._group.metrics.store:
                 self._group.run.record(name, value, reduce="last")
 
     def _close_section(self, section: Section, iteration: int) -> bool:

@@ -10,10 +10,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from corehooks import _checks, _ranks
-from corehooks._files import replacing
+from corehooks._storage._local import LocalPath
+from corehooks._torch import _ranks
 from corehooks.bridges._protocols import RanksCheckpoints
-from corehooks.core.group import CallbackGroup
+from corehooks.core import _checks
+from corehooks.run.group import CallbackGroup
 
 _FOLDER, _RECORD, _VERSION = "pinned", "best.json", 1
 
@@ -62,7 +63,7 @@ class Pins:
             return  # It was written ahead of a save that may never have finished.
         for name, best in self._bests().items():
             # The job may have ended between a save and its record.
-            if any(at > known["iteration"] for at in best._ranked_iterations()):
+            if any(at > known["iteration"] for at in best.ranked_iterations()):
                 self._last = iteration, Path(str(path))
             elif name in known["callbacks"]:
                 best.load_state_dict(known["callbacks"][name])
@@ -77,45 +78,45 @@ class Pins:
             return self.keep() or path
         self._last = None
         for best in self._bests().values():
-            best._checkpoint_moved(iteration, path)
+            best.checkpoint_moved(iteration, path)
         return path
 
     def note(self) -> None:
         """After each step. Only what has been pinned in this run is ever deleted."""
-        self._seen, self._fresh = self._seen | self._run.pinned, None
+        self._seen, self._fresh = self._seen | self._run.kept, None
 
     def keep(self) -> str | None:
         """Also for a checkpoint that was saved just before it was pinned."""
-        self._seen |= self._run.pinned
-        if self._last is None or self._last[0] not in self._run.pinned:
+        self._seen |= self._run.kept
+        if self._last is None or self._last[0] not in self._run.kept:
             return None
         (iteration, path), self._last = self._last, None
         folder = _beside(path)
         in_place = self._keeping == "in place"
         kept = path if in_place else self.place_for(folder, iteration, path.suffix)
         for best in self._bests().values():
-            best._checkpoint_moved(iteration, str(kept))
-        states = {name: best._saved_ranking() for name, best in self._bests().items()}
+            best.checkpoint_moved(iteration, str(kept))
+        states = {name: best.saved_ranking() for name, best in self._bests().items()}
         if self._run.rank == 0:
             self._home(folder).mkdir(parents=True, exist_ok=True)
             if kept not in (path, self._fresh):
                 _replace(kept, path, _link if self._keeping == "link" else shutil.copy2)
             self._fresh = kept
-            with replacing(self._home(folder) / _RECORD) as partial:
+            with (self._home(folder) / _RECORD).replacing() as partial:
                 record = {"version": _VERSION, "iteration": iteration, "callbacks": states}
                 partial.write_text(json.dumps(record), encoding="utf-8")
             # Only now that a better one is safe.
-            for beaten in self._seen - self._run.pinned:
+            for beaten in self._seen - self._run.kept:
                 _remove(self.place_for(folder, beaten, path.suffix))
                 if beaten in self.spare:
                     _remove(self.spare.pop(beaten))
         return str(kept)
 
-    def _home(self, folder: Path) -> Path:
-        return folder / _FOLDER / str(self.token)
+    def _home(self, folder: Path) -> LocalPath:
+        return LocalPath(folder, _FOLDER, str(self.token))
 
     def _bests(self) -> dict[str, RanksCheckpoints]:
-        members = self._group._members.items()
+        members = self._group.items()
         return {name: each for name, each in members if isinstance(each, RanksCheckpoints)}
 
 

@@ -8,16 +8,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from corehooks import _modules, _ranks
 from corehooks._checkpoint import embedded, folders
+from corehooks._checkpoint._trees import map_leaves
 from corehooks._checkpoint.lock import Claim, on_all_ranks
 from corehooks._checkpoint.manifest import MANIFEST
 from corehooks._checkpoint.reader import open_checkpoint
 from corehooks._checkpoint.writer import Save, StagedState
-from corehooks._files import Location
-from corehooks._tensors import is_dtensor, raw_bytes, whole
-from corehooks._trees import map_leaves
-from corehooks.core.run import Run
+from corehooks._storage._files import Location
+from corehooks._torch import _modules, _ranks
+from corehooks._torch._tensors import is_dtensor, raw_bytes, whole
+from corehooks.run.run import Run
 
 
 def embeddable(state: dict[str, Any], run: Run) -> dict[str, Any]:

@@ -14,12 +14,13 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 from typing_extensions import Self
 
-from corehooks import _modules, _ranks
-from corehooks._optimizers import has_modes, is_ours, leaf_optimizers
+from corehooks._storage._local import LocalPath
+from corehooks._torch import _modules, _ranks
+from corehooks._torch._optimizers import has_modes, is_ours, leaf_optimizers
 from corehooks.bridges import _base, _storage
 from corehooks.bridges._base import Bridge, Loaders, wrap
-from corehooks.core.hooks import M
-from corehooks.core.run import Requests
+from corehooks.core.protocols import M
+from corehooks.run.run import Requests
 
 __all__ = ["HFBridge"]
 
@@ -85,7 +86,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         settings = {
             "max_iter": state.max_steps,
             "grad_accum_iter": args.gradient_accumulation_steps,
-            "_validates": args.eval_strategy != "no" or args.eval_on_start,
+            "validates": args.eval_strategy != "no" or args.eval_on_start,
         }
         self._configure(state.logging_steps, args.to_dict(), **settings)
         # Only now: a search makes a new accelerator for each trial, and DeepSpeed's engine is late.
@@ -94,7 +95,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         if self._trainer.is_deepspeed_enabled:
             wrap(self._session, self._trainer.deepspeed, "step", self._deepspeed_step)
         if self._resume_from is not None:
-            folder = Path(self._resume_from, _FOLDER)
+            folder = LocalPath(self._resume_from, _FOLDER)
             saved = _storage.read_folder(folder, self._model, self._group.run, iteration)
             self._restore(saved, iteration, self._resume_from)
         _, options = self._trainer.optimizer_cls_and_kwargs or (None, {})
@@ -139,7 +140,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._group.on_save_checkpoint_end(self._model, state.global_step)
-        if state.global_step in self._group.run.pinned:
+        if state.global_step in self._group.run.kept:
             _ranks.gather(self._group.run, None)  # Each rank has a file of its own to finish.
         self._saves.finished(state.global_step, self._saving_to)
         self._report_saves()
@@ -149,12 +150,12 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
-            self._load_best_averages(Path(state.best_model_checkpoint))
+            self._load_best_averages(LocalPath(state.best_model_checkpoint))
         self._group.on_train_end(self._model, state.global_step)
 
-    def _load_best_averages(self, checkpoint: Path) -> None:
+    def _load_best_averages(self, checkpoint: LocalPath) -> None:
         """The Trainer chose that checkpoint by the average, but has loaded only its raw weights."""
-        if self._averagings(for_snapshots=False):
+        if self._averagings():
             iteration = int(checkpoint.name.rpartition("-")[2])
             run = self._group.run
             saved = _storage.read_folder(checkpoint / _FOLDER, self._model, run, iteration)
@@ -176,7 +177,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
             get_last_checkpoint(trainer.args.output_dir) if resume is True else resume or None
         )
         if trainer.model_init is not None:  # Each call trains a new model, as in a search.
-            self._group._reset_callbacks()
+            self._group.reset_callbacks()
         wrappers = [
             (_base.OPTIMIZER_INIT_HOOKS, trainer, "create_optimizer", self._create_optimizer),
             (_base.OPTIMIZER_INIT_HOOKS, trainer, "create_scheduler", self._create_scheduler),
@@ -284,9 +285,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         if self._validating:
             return predict(*args, **kwargs)
         self._rest_optimizer()
-        with ExitStack() as swaps:
-            for averaging in self._averagings().values():
-                swaps.enter_context(averaging._scoring(_modules.unwrap(self._trainer.model)))
+        with self._scoring(self._trainer.model):
             return predict(*args, **kwargs)
 
     def _rest_optimizer(self) -> None:
@@ -306,7 +305,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
     def _save_model(
         self, save: Callable[..., None], output_dir: Any = None, *args: Any, **kwargs: Any
     ) -> None:
-        iteration, folder = self._iteration, Path(output_dir or "")
+        iteration, folder = self._iteration, LocalPath(output_dir or "")
         if kwargs.get("_internal_call") and folder.name == f"checkpoint-{iteration}":
             self._saving_to = folder
             self._start_save(iteration)

@@ -12,13 +12,14 @@ from typing import Any
 from olmo_core.train.callbacks import Callback, CheckpointerCallback, EvaluatorCallback
 from olmo_core.train.train_module import TransformerTrainModule
 
-from corehooks import _modules
-from corehooks._tensors import local
+from corehooks._torch import _modules
+from corehooks._torch._skipping import expect_requests
+from corehooks._torch._tensors import local
 from corehooks.bridges import _base, _storage
 from corehooks.bridges._base import Bridge, Loaders, wrap
 from corehooks.bridges._protocols import RanksCheckpoints
-from corehooks.core.hooks import M
-from corehooks.core.run import Requests
+from corehooks.core.protocols import M
+from corehooks.run.run import Requests
 
 __all__ = ["OlmoBridge"]
 
@@ -79,7 +80,7 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
     def pre_train(self) -> None:
         trainer, module, session = self.trainer, self.trainer.train_module, self._begin()
         self._configure(trainer.metrics_collect_interval, None, max_iter=trainer.max_steps)
-        self._group._send_metrics_to(self._record)
+        self._group.send_metrics_to(self._record)
         for name in ("save_checkpoint", "save_checkpoint_async"):
             wrap(session, trainer, name, self._save)
         if isinstance(module, TransformerTrainModule) and self._wants(*_MICRO_BATCH_HOOKS):
@@ -87,6 +88,8 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
         for callback in trainer.callbacks.values():
             if isinstance(callback, EvaluatorCallback):
                 wrap(session, callback, "perform_eval", partial(self._evaluate, callback))
+        if self._checks_steps(module.optim):
+            expect_requests(module.optim)
         self._start_training(self.step)
         self._follow_requests(self.step)
 
@@ -112,7 +115,7 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
 
     def post_train_batch(self) -> None:
         group, self._in_step = self._group, False
-        self._group._metrics.record_rates(self.trainer.train_module.optim)  # Set within the step.
+        self._group.metrics.record_rates(self.trainer.train_module.optim)  # Set within the step.
         self._after_step(self._iteration)
         group.on_training_step_batch_end(self._model, *self._micro_batch, self._iteration)
         group.on_training_step_end(self._model, *self._micro_batch, self.step)
@@ -134,12 +137,12 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
 
     def post_train(self) -> None:
         self._close_section("dataloading", self.step)
-        self._group._metrics.log(self.step)
+        self._group.metrics.log(self.step)
         if self.trainer.no_checkpoints or not any(saver.enabled for saver in self._savers()):
             self._save_if_due()
 
     def on_error(self, exc: BaseException) -> None:
-        self._group._send_metrics_to(None)
+        self._group.send_metrics_to(None)
         self._end(exc)
 
     def close(self) -> None:
@@ -147,7 +150,7 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
         if self._session is None:
             return
         try:
-            self._group._send_metrics_to(None)
+            self._group.send_metrics_to(None)
             self._report_saves()
             self._end_epoch(self.step)
             self._group.on_train_end(self._model, self.step)
@@ -239,7 +242,7 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
 
     def _serve_save(self, iteration: int, requests: Requests) -> None:
         """Pins this step's save, if there is one. One that is due waits for `pre_load_batch`."""
-        if (path := self._saves.path_of(iteration)) and iteration in self._group.run.pinned:
+        if (path := self._saves.path_of(iteration)) and iteration in self._group.run.kept:
             # It validates after it saves, and a resume from that save must find it pinned.
             for saver in self._savers():
                 saver._await_last_checkpoint()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from corehooks.core.run import Run
+from corehooks.run.run import Run
 
 
 class Attached:

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-from corehooks import _checks
+from corehooks.core import _checks
 from corehooks.core._contract import SignatureMismatch
 from corehooks.core.check import CallbackError, refuse_async_or_generator
 
@@ -49,6 +49,10 @@ class Binding:
     @property
     def wants_model(self) -> bool:
         return MODEL in (*self._positional, *self._keywords.values())
+
+    @property
+    def function(self) -> Callable[..., object]:
+        return self._function
 
     def __call__(self, values: Mapping[str, Any]) -> Any:
         positional = (values[k] if isinstance(k, str) else k.default for k in self._positional)

@@ -6,16 +6,16 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from corehooks import _checks
-from corehooks.weights import _ema_state
-from corehooks.weights._tracked import TrackedTensors
+from corehooks._torch import _stored_averages
+from corehooks.core import _checks
+from corehooks.ema._tracked import TrackedTensors
 
 START_AFRESH = "give the callback another name, as in {'ema_2': callback}, so that it starts afresh"
 
 
 def check_count(state: Mapping[str, Any], averages: int) -> None:
     """Averages share their count of steps, so one that starts later would have a wrong length."""
-    _checks.state_version("an EMA's state", state, _ema_state.VERSION)
+    _checks.state_version("an EMA's state", state, _stored_averages.VERSION)
     if (saved := len(state.get("averages", ()))) not in (0, averages):
         raise ValueError(
             f"The state holds {saved} averages, but this EMACallback keeps {averages}. To go on, "
@@ -25,7 +25,7 @@ def check_count(state: Mapping[str, Any], averages: int) -> None:
 
 def fit_to_exclude(state: Mapping[str, Any], tracked: TrackedTensors) -> Mapping[str, Any]:
     """The state without what is excluded now. What it had left out will start as a copy."""
-    saved = _ema_state.tensors_of(state, 0).keys()
+    saved = _stored_averages.tensors_of(state, 0).keys()
     included = {name for entry in tracked.included for name in entry.names}
     excluded = {name for entry in tracked.all for name in entry.names} - included
     if not saved <= included | excluded:

@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from corehooks import _checks, _ranks
-from corehooks._tensors import has_memory, is_dtensor, raw_bytes, whole
+from corehooks._torch import _ranks
+from corehooks._torch._tensors import has_memory, is_dtensor, raw_bytes, whole
+from corehooks.core import _checks
 
 
 def check_stages(run: _ranks.Ranks, state: Mapping[str, Any]) -> None:

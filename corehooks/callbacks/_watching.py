@@ -6,11 +6,11 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from corehooks.core.run import Run
+from corehooks.run.run import Run
 
 
 def warn_if_never_scored(callback: object, run: Run, metric: str) -> None:
-    if run._validates is False and metric.startswith("val") and run.rank == 0:
+    if run.validates is False and metric.startswith("val") and run.rank == 0:
         warnings.warn(
             f"{type(callback).__name__} watches {metric!r}, but this run never validates, so it "
             "has nothing to score. Give the trainer validation data and an interval that it "

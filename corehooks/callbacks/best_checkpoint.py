@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from corehooks import _checks
-from corehooks._files import address_of, location
-from corehooks._urls import without_secrets
+from corehooks._storage._files import location
+from corehooks._storage._local import LocalPath
+from corehooks._storage._urls import without_secrets
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._watching import warn_if_changed, warn_if_never_scored
+from corehooks.core import _checks
 
 _STATE_VERSION = 1
 _DEEPEST = 3  # A bridge keeps a pinned checkpoint at pinned/<run>/<name>, beside the others.
@@ -25,9 +26,8 @@ class BestCheckpointCallback(Attached):
     A resume with another `metric` or `mode` starts a new ranking, and says so.
     """
 
-    # From a load until training starts. Older pickles lack them.
-    _resumed_from: str | None = None
-    _also_pinned_by_user: Sequence[int] = ()
+    optional_hooks = ("on_save_checkpoint_success",)
+    _resumed_from: str | None = None  # From a load until training starts. Older pickles lack it.
 
     def __init__(
         self, metric: str = "val/loss", keep: int = 1, *, mode: Literal["min", "max"] = "min"
@@ -70,13 +70,10 @@ class BestCheckpointCallback(Attached):
         if iteration == 0:  # Also another fit, as for the next fold or seed.
             self.__corehooks_reset__()
         warn_if_never_scored(self, self._run, self._metric)
-        for kept in self._ranked_iterations():
-            self._run._pinned.take_back(self, kept)
-        self._run.pinned.update(self._also_pinned_by_user)
-        self._set_ranking(self._ranking[: self._keep])
+        self._ranking = self._ranking[: self._keep]
         if self._resumed_from and self._can_look_at(self._resumed_from):
             self._find_checkpoints(self._resumed_from)
-        self._resumed_from, self._also_pinned_by_user, self._training = None, (), True
+        self._resumed_from, self._training = None, True
 
     def on_validation_end(self, model: Any, iteration: int = 0) -> None:
         self._validated_at = min(self._validated_at, iteration)
@@ -89,7 +86,7 @@ class BestCheckpointCallback(Attached):
                 f"{_checks.nearest(self._metric, self._known)}"
             )
         value = float(metrics.get(self._metric, math.nan))
-        if not self._training or math.isnan(value) or iteration in self._ranked_iterations():
+        if not self._training or math.isnan(value) or iteration in self.ranked_iterations():
             return
         ranking = sorted([*self._ranking, (value, iteration)], key=lambda e: self._sign * e[0])
         if (value, iteration) not in ranking[: self._keep]:
@@ -101,12 +98,12 @@ class BestCheckpointCallback(Attached):
                 stacklevel=1,
             )
             return
-        self._set_ranking(ranking[: self._keep])
-        self._run._pin_checkpoint_for(self)
+        self._ranking = ranking[: self._keep]
+        self._run.request_checkpoint(only_while_kept=True)
 
     def on_save_checkpoint_success(self, iteration: int = 0, elapsed_time: float = 0) -> None:
         paths = {**self._paths, iteration: self._run.last_checkpoint}
-        self._paths = {i: path for i, path in paths.items() if i in self._run.pinned | {iteration}}
+        self._paths = {i: path for i, path in paths.items() if i in self._run.kept | {iteration}}
 
     def on_app_end(self) -> None:
         self._training = False
@@ -117,12 +114,11 @@ class BestCheckpointCallback(Attached):
             iteration: without_secrets(path) for iteration, path in self._paths.items() if path
         }
         entries = [[value, iteration, paths.get(iteration)] for value, iteration in self._ranking]
-        shared = self._run._pinned.shared.union(self._also_pinned_by_user)
         return {
             "version": _STATE_VERSION,
             **self._settings(),
             "best": entries,
-            "also_pinned_by_user": sorted(shared.intersection(self._ranked_iterations())),
+            "also_pinned_by_user": sorted(self._run.pinned.intersection(self.ranked_iterations())),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -134,26 +130,28 @@ class BestCheckpointCallback(Attached):
         consequence = "it starts a new ranking, and leaves the earlier best checkpoints alone"
         if entries and warn_if_changed(self, saved, self._settings(), consequence):
             entries = []
-        self._set_ranking([(value, iteration) for value, iteration, _ in entries])
+        self._ranking = [(value, iteration) for value, iteration, _ in entries]
         self._paths = {iteration: path for _, iteration, path in entries if path}
-        self._also_pinned_by_user = state.get("also_pinned_by_user", ()) if entries else ()
+        # A checkpoint lists all that were kept, and a resume takes those for the user's pins.
+        self._run.pinned -= set(self.ranked_iterations())
+        self._run.pinned |= set(state.get("also_pinned_by_user", ()))
 
     def __corehooks_reset__(self) -> None:
-        self._set_ranking([])
-        self._paths, self._known, self._also_pinned_by_user = {}, set(), ()
+        self._ranking, self._paths, self._known = [], {}, set()
         self._validated_at, self._training = math.inf, False
 
     # What a bridge may ask of a callback that ranks checkpoints.
 
-    def _ranked_iterations(self) -> list[int]:
+    def ranked_iterations(self) -> list[int]:
+        """The iterations whose checkpoints it keeps, best first."""
         return [iteration for _, iteration in self._ranking]
 
-    def _checkpoint_moved(self, iteration: int, path: str) -> None:
+    def checkpoint_moved(self, iteration: int, path: str) -> None:
         """Takes the lasting path of that iteration's checkpoint."""
-        if iteration in self._ranked_iterations():
+        if iteration in self.ranked_iterations():
             self._paths[iteration] = path
 
-    def _saved_ranking(self) -> dict[str, Any]:
+    def saved_ranking(self) -> dict[str, Any]:
         """`state_dict()` without the checkpoints that are still being saved."""
         state = self.state_dict()
         return {**state, "best": [entry for entry in state["best"] if entry[2]]}
@@ -161,29 +159,23 @@ class BestCheckpointCallback(Attached):
     def _settings(self) -> dict[str, str]:
         return {"metric": self._metric, "mode": "min" if self._sign == 1 else "max"}
 
-    def _set_ranking(self, ranking: list[tuple[float, int]]) -> None:
-        """Replaces the ranking, and unpins what is no longer in it."""
-        for beaten in set(self._ranked_iterations()) - {iteration for _, iteration in ranking}:
-            self._run._pinned.unpin_for(self, beaten)
-        self._ranking = ranking
-
     def _can_look_at(self, path: str) -> bool:
         """Another trainer may reach its store with credentials that we do not have."""
-        return "://" not in path or bool(self._run._saves)
+        return "://" not in path or bool(self._run.saves)
 
     def _find_checkpoints(self, resumed_from: str) -> None:
         """Points the paths into the folder that the run resumed from, which may have moved."""
         folder = location("checkpoint_path", resumed_from).parent
-        for iteration in self._ranked_iterations():
+        for iteration in self.ranked_iterations():
             if not (saved := self._paths.get(iteration)) or not self._can_look_at(saved):
                 continue
             is_url = "://" in saved
             parts = saved.partition("?")[0].split("/") if is_url else Path(saved).parts
             places = [folder / "/".join(parts[-depth:]) for depth in range(1, _DEEPEST + 1)]
             if not is_url:
-                places.append(Path(saved))
+                places.append(LocalPath(saved))
             found = next((place for place in places if place.exists()), None)
-            self._paths[iteration] = address_of(found or places[0])
+            self._paths[iteration] = (found or places[0]).address
             if found is None and self._run.rank == 0:
                 warnings.warn(
                     f"The checkpoint of iteration {iteration}, which was kept for its "

@@ -7,10 +7,10 @@ from datetime import timedelta
 from time import monotonic
 from typing import Any
 
-from corehooks import _checks
 from corehooks.callbacks import _priorities
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._console import say
+from corehooks.core import _checks
 
 _REASON = "the clock: the time limit"
 
@@ -26,6 +26,8 @@ class ClockCallback(Attached):
             run stops once the longest step and the longest save so far would no longer fit.
             Leave room for the job's start-up, and for a save if there has been none by then.
     """
+
+    optional_hooks = ("on_save_checkpoint_success",)
 
     def __init__(
         self,
@@ -49,7 +51,7 @@ class ClockCallback(Attached):
 
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
         self._saved_at, self._stepped_at = monotonic(), None
-        if self._run._saves is False and self._run.rank == 0:
+        if self._run.saves is False and self._run.rank == 0:
             warnings.warn(
                 "ClockCallback cannot save, as the Trainer has no checkpoint_dir.", stacklevel=1
             )
@@ -79,7 +81,7 @@ class ClockCallback(Attached):
         self._longest_save = max(self._longest_save, elapsed_time)
 
     def on_train_end(self, model: Any, iteration: int = 0) -> None:
-        reason, run = self._run._out_of_time or "", self._run
+        reason, run = self._run.out_of_time or "", self._run
         if reason.startswith(_REASON) and run.rank == 0 and iteration != run.max_iter:
             say(f"Iteration {iteration}: stopped by {reason}.")
 
@@ -96,14 +98,14 @@ class ClockCallback(Attached):
         needed = now - self._made_at + self._longest_step + self._longest_save
         if self._stop_after is not None and needed >= self._stop_after:
             self._request_save()
-            run._request_stop(f"{_REASON} of {self._stop_after:g} s is near", out_of_time=True)
+            run.request_stop(f"{_REASON} of {self._stop_after:g} s is near", out_of_time=True)
         # One clock decides, or each rank might ask for a save of its own, a step apart.
         elif self._save_every and run.rank == 0 and now - self._saved_at >= self._save_every:
             self._saved_at = now
             self._request_save()
 
     def _request_save(self) -> None:
-        if self._run._saves is not False:
+        if self._run.saves is not False:
             self._run.request_checkpoint()
 
 

@@ -6,10 +6,10 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from corehooks import _checks
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._console import say
 from corehooks.callbacks._watching import warn_if_changed, warn_if_never_scored
+from corehooks.core import _checks
 
 _STATE_VERSION = 1
 

@@ -2,44 +2,47 @@
 
 from __future__ import annotations
 
-import copy
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from corehooks import _checks, _compat, _modules
-from corehooks._step import StepWatch, any_of, watch_step
-from corehooks.callbacks import _ema_settings, _priorities
+from corehooks import _compat
+from corehooks._torch import _modules
+from corehooks._torch._optimizers import fusing_optimizer, has_modes, inner_optimizers
+from corehooks._torch._skipping import StepWatch, UnlessSkipped, any_of
+from corehooks._torch._stored_averages import is_of_ema_callback
+from corehooks.callbacks import _ema_settings, _fusing, _priorities, _steps
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._console import say
-from corehooks.callbacks._fusing import WriteDetector, could_write_weights
-from corehooks.callbacks._own_steps import OwnSteps
-from corehooks.callbacks._raw_weights import RawWeights
-from corehooks.callbacks._validation import ValidationSwap
-from corehooks.core.run import Run
-from corehooks.weights import _importers, _offload
-from corehooks.weights._entries import check_patterns
-from corehooks.weights._swap import SwapBlock
-from corehooks.weights._update import Update
-from corehooks.weights.decay import DEFAULT_DECAY, Decay, as_decays
-from corehooks.weights.ema import EMA
+from corehooks.core import _checks
+from corehooks.ema import _importers
+from corehooks.ema._entries import check_patterns
+from corehooks.ema._raw_weights import RawWeights
+from corehooks.ema.average import EMA
+from corehooks.ema.decay import DEFAULT_DECAY, Decay, as_decays
+from corehooks.run.run import Run
 
 _STATE_VERSION = 2  # Only state with "raw" needs that, so any other is written as 1.
 _PICKLE_VERSION = 3
 # The attributes that a pickle holds as they are, each under its name without the underscore.
 _PICKLED = (
     *("decays", "ema_options", "update_iter", "start_iter", "validate_with", "side_stream"),
-    *("apply_at_end", "fuse", "start_from", "keeps_start_from", "ema", "loaded"),
+    *("apply_at_end", "fuse", "start_from", "keeps_start_from", "ema", "loaded", "backup_device"),
     *("may_preview", "has_scored", "has_started", "idle_since"),
 )
 _NOT_PICKLED = (
-    *("raw", "loaded_pending_steps", "validation", "is_previewing", "own_steps"),
-    *("write_detector", "watches", "update", "offered_to"),
+    "raw",
+    "pending_steps",
+    "watches",
+    "fused_update",
+    "validation",
+    "turns",
+    "first_step",
+    "has_stepped",
+    "is_training",
 )
 
 
@@ -53,7 +56,7 @@ class EMACallback(Attached):
 
     Args:
         validate_with: The index of the average to validate with, or None for the raw weights.
-        backup_device: See `EMA.swapped`.
+        backup_device: Where the raw weights wait during validation. By default, on the CPU.
         side_stream: With `device="cpu"`, copy the parameters out while the next forward pass
             runs. This assumes that only the optimizer's step writes to them: no clamp, no forced
             normalisation, no load.
@@ -61,9 +64,12 @@ class EMACallback(Attached):
             saved after that has the raw weights too, and resumes from those.
         start_from: What `EMA.load_average` takes. A resume wins over it.
         start_steps: The steps that `start_from` has seen, if it does not say.
-        fuse: Whether to update inside the pass of one of our optimizers. By default, only where
-            nothing writes the weights between the step and the update, so that no result changes.
+        fuse: Update inside the pass of one of our optimizers, which is faster. The average then
+            misses whatever writes the weights after the step, such as a clamp. By default, only
+            under our `Trainer`, and only if no code of yours runs in between.
     """
+
+    optional_hooks = ("on_training_step_start", "on_error")
 
     def __init__(
         self,
@@ -109,13 +115,11 @@ class EMACallback(Attached):
         self._may_preview = True  # A validation before any training scores `start_from`.
         self._ema: EMA | None = None
         self._loaded: Mapping[str, Any] | None = None  # An EMA's state that came before the model.
-        self._loaded_pending_steps = 0
-        self._raw: RawWeights | None = (
-            None  # While `apply_at_end` has put the average in the model.
-        )
+        self._raw: RawWeights | None = None  # While `apply_at_end` has put the average in.
         self._has_started = self._has_scored = False
         self._idle_since: int | None = None
-        self._set_up_helpers(None if backup_device is None else torch.device(backup_device))
+        self._backup_device = None if backup_device is None else torch.device(backup_device)
+        self._set_up_step(pending_steps=0)
         self.priority: dict[str, float] = {
             "on_load_checkpoint_end": _priorities.EMA_UPDATE,
             "on_train_start": _priorities.EMA_UPDATE,
@@ -128,13 +132,14 @@ class EMACallback(Attached):
             "on_app_end": _priorities.EMA_SWAP_IN,
         }
 
-    def _set_up_helpers(self, backup_device: torch.device | None) -> None:
-        self._validation, self._is_previewing = ValidationSwap(backup_device), False
-        self._own_steps, self._write_detector = OwnSteps(), WriteDetector()
-        # Of the step that is under way.
-        self._watches: list[StepWatch] = []
-        self._update: Update | None = None
-        self._offered_to: Any = None
+    def _set_up_step(self, pending_steps: int) -> None:
+        self._pending_steps = UnlessSkipped(pending_steps)  # Those since the last update.
+        self._watches: list[StepWatch] = []  # One for each optimizer of the step that is under way.
+        self._fused_update: ExitStack | None = None
+        self._validation = ExitStack()
+        self._turns = _steps.Turns()
+        self._is_training = self._has_stepped = False
+        self._first_step: ExitStack | None = None  # While the average awaits its first step.
 
     @property
     def ema(self) -> EMA:
@@ -157,92 +162,85 @@ class EMACallback(Attached):
         self._idle_since = None
         self._bind_loaded_state(model)
         if self._ema is not None:
-            steps = self._ema.steps + self._pending_steps()
+            steps = self._ema.steps + self._pending_steps.value
             _ema_settings.warn_if_it_began_early(self._start_iter, iteration, steps)
 
     def on_train_start(self, model: nn.Module, iteration: int = 0) -> None:
-        self._has_started, self._idle_since = True, iteration
-        others = (each for each in self._run._callbacks() if isinstance(each, EMACallback))
-        if self._apply_at_end and sum(each._apply_at_end for each in others) > 1:
-            raise ValueError("Only one average can end up in the model. Set apply_at_end on one.")
-        if self._ema is not None and self._ema._tracked.model is not _modules.unwrap(model):
+        self._has_started, self._is_training, self._idle_since = True, True, iteration
+        self._check_neighbours()
+        if self._ema is not None and self._ema.tracked.model is not _modules.unwrap(model):
             raise RuntimeError("This EMACallback averages another model. Make a new one for each.")
         self._bind_loaded_state(model)
         self._has_scored = self._may_preview = False
-        self._own_steps = OwnSteps()
         if self._ema is None and iteration >= self._start_iter:
-            self._start(model, iteration=iteration)
+            self._start(model, iteration)
         elif self._ema is None:  # Now, rather than hours later.
             check_patterns(model, self._ema_options["exclude"])
             if self._start_from is not None:
                 _importers.check_source(model, self._start_from[0], self._ema_options["exclude"])
         if self._raw and self._ema and not (self._raw.is_back or self._raw.put_back(self._ema)):
             self._raw = None
+        self._await_first_step()
+
+    def on_training_step_start(self, model: nn.Module, data: Any, iteration: int = 0) -> None:
+        if self._ema is not None and self._first_step is not None:
+            self._copy_weights(self._ema)  # A teacher may run in the forward pass.
 
     def on_before_optimizer_step(
         self, model: nn.Module, optimizer: Any, scheduler: Any, grad_scaler: Any, iteration: int = 0
     ) -> None:
-        ema = self._ema
-        if ema is None:
-            self._own_steps.add(optimizer)
+        self._watches.append(StepWatch(optimizer, grad_scaler))
+        if (ema := self._ema) is None:
             return
         if self._raw:  # Only now is the optimizer known.
             self._raw.put_back_masters(ema, optimizer)
-        _offload.fence()
-        if ema._copies_weights:
-            ema._prepare_to_read()
-            ema._stop_copying_weights()
-        elif ema._tracked.has_new_tensors():
-            # Averages of newly unfrozen parameters start now, so a save cannot change when they do.
-            ema._sync()
-        self._own_steps.announce()
-        if not self._own_steps.trains(optimizer, ema._tracked):
+        if self._fused_update is not None or not self._trains_the_average(optimizer):
             return
-        self._own_steps.add(optimizer)
-        self._watches.append(watch_step(optimizer, grad_scaler))
-        if len(self._watches) == 1 and not self._own_steps.has_seen_several:
-            ema._optimizer = optimizer
-            self._offer_update(ema)
+        known = ema.optimizer if isinstance(ema.optimizer, list) else []
+        ema.optimizer = known if any(each is optimizer for each in known) else [*known, optimizer]
+        self._before_any_step(optimizer)
+        ema.before_step()
+        steps = self._pending_steps.value + 1
+        if steps >= self._update_iter and self._fuses(optimizer, scheduler, grad_scaler):
+            self._fused_update = ExitStack()
+            self._fused_update.enter_context(ema.fused_update(steps))
 
     # Not in on_training_step_end: Cosmos saves before that, and would save a stale average.
     def on_before_zero_grad(
         self, model: nn.Module, optimizer: Any, scheduler: Any, iteration: int = 0
     ) -> None:
-        self._idle_since, self._raw = None, None
+        self._raw = None
         self._bind_loaded_state(model)
-        ema, watches, offered = self._ema, self._watches, self._update
-        self._end_step()
-        stepped = self._own_steps.take(optimizer, None if ema is None else ema._tracked)
-        if ema is None:
-            if iteration + 1 >= self._start_iter:
-                self._start(model, stepped, iteration + 1)
-            return
-        if stepped is None:
-            return
-        ema._optimizer = stepped
-        ema._stop_copying_weights()
-        if offered is not None and offered.was_stepped:  # The optimizer has told it of any skip.
-            self._write_detector.before_update(is_made_already=offered.is_finished)
-            offered.finish()
-        else:
-            self._count_or_update(ema, watches or [watch_step(stepped)])
+        watches = self._watches or [StepWatch(optimizer)]  # A loop may fire this hook alone.
+        try:
+            if watches := [each for each in watches if self._trains_the_average(each.optimizer)]:
+                self._idle_since = None
+                self._count_step(watches)
+        finally:
+            self._end_step()
+        if self._ema is None and iteration + 1 >= self._start_iter:
+            self._start(model, iteration + 1, [watch.optimizer for watch in watches])
+            self._await_first_step()
 
     def on_validation_start(
         self, model: nn.Module, dataloader_val: Any, iteration: int = 0
     ) -> None:
+        self._check_neighbours()
         self._swap_in(model)
 
     def on_validation_end(self, model: nn.Module, iteration: int = 0) -> None:
-        self._swap_out()
+        self._validation.close()
 
     def on_train_end(self, model: nn.Module, iteration: int = 0) -> None:
-        if self._idle_since is not None and iteration > self._idle_since:
-            warnings.warn(
-                "EMACallback never updated, because the loop does not fire on_before_zero_grad.",
-                stacklevel=2,
+        self._is_training = False
+        is_idle = self._idle_since is not None and iteration > self._idle_since
+        if is_idle and not (self._ema and self._ema.tracked.weights_equal(0)):
+            raise RuntimeError(
+                "EMACallback never updated: the loop does not fire on_before_zero_grad, or no "
+                "optimizer that stepped holds any of the weights that it averages. If yours steps "
+                "copies of them, use MasterWeightOptimizer, or call EMA.update() yourself."
             )
-        self._own_steps.warn_if_none()
-        self._apply_if_asked(model)
+        self.finish(model)
         if self._has_scored and not self._apply_at_end and self._run.rank == 0:
             say(
                 "Validation scored the averaged weights, but the model now has its raw ones. For "
@@ -253,17 +251,14 @@ class EMACallback(Attached):
         self.on_app_end()
 
     def on_app_end(self) -> None:
-        self._end_step()
-        self._own_steps.forget_step()
-        self._swap_out()
-        if self._ema is not None:
-            self._ema._finish_half_made_update()
-            self._ema._wait()
+        self._is_training = False
+        self._close()
 
     def state_dict(self) -> dict[str, Any]:
         """The EMA's state as "ema", and the steps since its last update."""
+        self._follow_the_model()
         ema = self._loaded if self._ema is None else self._ema.state_dict()
-        state = {"version": 1, "pending_steps": self._pending_steps(), "ema": ema}
+        state = {"version": 1, "pending_steps": self._pending_steps.value, "ema": ema}
         if ema is None and len(self._decays) > 1:  # So that an export can number later ones.
             state["unstarted"] = len(self._decays)
         return state | ({"version": 2, "raw": self._raw.tensors} if self._raw else {})
@@ -271,7 +266,7 @@ class EMACallback(Attached):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Loads the state of `state_dict`, which may come before the model does."""
         _checks.state_version("an EMACallback's state", state, _STATE_VERSION)
-        if "pending_steps" not in state:
+        if not is_of_ema_callback(state):
             raise ValueError("This is not an EMACallback's state. Load an EMA's through .ema.")
         saved = state.get("ema")
         if saved is None:
@@ -281,11 +276,10 @@ class EMACallback(Attached):
             if self._ema is None:
                 self._loaded = saved
             else:
-                self._ema.load_state_dict(_ema_settings.fit_to_exclude(saved, self._ema._tracked))
+                self._ema.load_state_dict(_ema_settings.fit_to_exclude(saved, self._ema.tracked))
         self._raw = RawWeights(dict(state["raw"])) if "raw" in state else None
         self._end_step()
-        self._loaded_pending_steps = int(state["pending_steps"])
-        self._hand_over_pending_steps()
+        self._pending_steps.set(int(state["pending_steps"]))
 
     def __corehooks_reset__(self) -> None:
         self._drop_average()
@@ -296,8 +290,7 @@ class EMACallback(Attached):
         return {
             "pickle_version": _PICKLE_VERSION,
             **{name: getattr(self, f"_{name}") for name in _PICKLED},
-            "backup_device": self._validation.backup_device,
-            "pending_steps": self._pending_steps(),
+            "pending_steps": self._pending_steps.value,
             "raw": None if self._raw is None else (self._raw.tensors, self._raw.is_back),
             "attributes": {name: value for name, value in vars(self).items() if name not in own},
         }
@@ -310,159 +303,175 @@ class EMACallback(Attached):
         vars(self).update({"_run": Run(), **state["attributes"]})
         vars(self).update({f"_{name}": state[name] for name in _PICKLED})
         self._raw = None if state["raw"] is None else RawWeights(*state["raw"])
-        self._set_up_helpers(state["backup_device"])
-        self._loaded_pending_steps = state["pending_steps"]
-        # An EMA whose model holds this callback is not whole yet, and brings its own count.
-        if hasattr(self._ema, "_counter"):
-            self._hand_over_pending_steps()
+        self._set_up_step(state["pending_steps"])
 
-    # The step.
+    # What a bridge may ask, and SamplingCallback.
 
-    def _start(self, model: nn.Module, optimizer: object = None, iteration: int = 0) -> None:
-        ema = EMA(model, self._decays, optimizer=optimizer, **self._ema_options)
-        ema._side_stream = self._side_stream
-        if self._loaded is not None:
-            ema.load_state_dict(_ema_settings.fit_to_exclude(self._loaded, ema._tracked))
-        elif self._start_from is not None:
-            source, steps = self._start_from
-            ema._load_average(source, None, steps, steps_if_unknown=iteration)
-        elif optimizer is None:  # Other callbacks may be yet to load or initialise the weights.
-            ema._copy_weights_until_first_step()
-        self._ema, self._loaded = ema, None
-        self._hand_over_pending_steps()
-        if not (self._keeps_start_from or self._is_previewing):
-            self._start_from = None
+    def weights_loaded(self, model: nn.Module, state: Mapping[str, Any] | None) -> bool:
+        """Takes the average of weights that were loaded without the rest of their run.
 
-    def _offer_update(self, ema: EMA) -> None:
-        """Hands a due update to one of our optimizers, which fuses as much as it may of it."""
-        optimizer = ema._optimizer_to_fuse_with()
-        if optimizer is None or self._fuse is False:
-            return
-        counts = ema._counts()
-        if (steps := counts.pending_steps + 1) < self._update_iter:
-            return
-        if self._fuse:
-            self._update = Update(ema, steps, clears_pending_steps=True)
+        `state` is this callback's, another library's to start from, or None. Returns False if an
+        average is now missing that would have been used.
+        """
+        if state is None:
+            is_missed = self._apply_at_end or self._ema is not None
+            self._drop_average()
+            return not is_missed
+        if is_of_ema_callback(state):
+            self.load_state_dict(state)
+            self._bind_loaded_state(model)
         else:
-            detector = self._write_detector
-            if detector.has_found_writes() or could_write_weights(optimizer, self, self._run):
-                return
-            detector.before_step(counts.updates + 1)
-            self._update = Update(
-                ema,
-                steps,
-                clears_pending_steps=True,
-                may_fuse=not detector.is_trial,
-                after_step=partial(detector.after_step, ema._tracked.parameters),
-            )
-        self._offered_to = optimizer
-        optimizer._add_update(self._update)
-
-    def _count_or_update(self, ema: EMA, watches: list[StepWatch]) -> None:
-        """Ends a step in which no optimizer took an update."""
-        skip, counts = any_of(watch.skipped() for watch in watches), ema._counts()
-        if (steps := counts.pending_steps + 1) >= self._update_iter:
-            Update(ema, steps, clears_pending_steps=True).finish(skip)
-        else:
-            ema._counter.set(counts._replace(pending_steps=steps), unless=skip)
-
-    def _end_step(self) -> None:
-        if self._update is not None:
-            self._offered_to._remove_update(self._update)
-        self._watches, self._update, self._offered_to = [], None, None
-
-    def _pending_steps(self) -> int:
-        return (
-            self._loaded_pending_steps if self._ema is None else self._ema._counts().pending_steps
-        )
-
-    def _hand_over_pending_steps(self) -> None:
-        """Gives a loaded count to the EMA, which does the counting from then on."""
-        if self._ema is not None:
-            counter = self._ema._counter
-            counter.set(counter.counts._replace(pending_steps=self._loaded_pending_steps))
-            self._loaded_pending_steps = 0
-
-    # Validation.
-
-    def _swap_in(self, model: nn.Module) -> None:
-        self._bind_loaded_state(model)
-        self._swap_out()
-        if self._may_preview and self._ema is None and self._start_from is not None:
-            self._is_previewing = True
-            self._start(model)
-        # Until its first update, the average is an old copy that the live weights have overtaken.
-        if self._ema is not None and self._ema.num_updates and self._validate_with is not None:
-            self._validation.enter(self._ema, self._validate_with)
-            self._has_scored = True
-
-    def _swap_out(self) -> None:
-        if self._is_previewing:  # A resume may yet come, and win.
-            self._ema, self._is_previewing = None, False
-        self._validation.exit()
-
-    def _averages_to_sample(
-        self, model: nn.Module
-    ) -> Iterator[Callable[[], AbstractContextManager[None]]]:
-        """For each average, once it has been updated, a maker of blocks that swap it in."""
-        self._bind_loaded_state(model)
-        if self._ema is not None and self._ema.num_updates:
-            for index in range(len(self._decays)):
-                # Always with a backup, as a sampler may write the weights at any time.
-                backup_device = self._validation.backup_device
-                make_swap = partial(self._ema._make_swap, index, backup_device, may_trade=False)
-                yield partial(SwapBlock, make_swap)
-
-    # What a bridge may ask of a callback that has weights of its own.
-
-    def _validates_with_average(self) -> bool:
-        """Whether validation swaps an average into the model."""
-        return self._validate_with is not None
-
-    def _goes_with_weights(self) -> bool:
-        """Whether a load of the model's weights alone should load this average too."""
+            self._start_from = state, None
         return True
 
     @contextmanager
-    def _scoring(self, model: nn.Module) -> Iterator[None]:
-        """Swaps in what validation would, for a prediction that fires no validation hooks."""
+    def scoring(self, model: nn.Module) -> Iterator[None]:
+        """Swaps in what validation would, for a use that fires no validation hooks."""
         try:
             self._swap_in(model)
             yield
         finally:
-            self._swap_out()
+            self._validation.close()
+
+    def finish(self, model: nn.Module) -> None:
+        """Does what `apply_at_end` asks, unless that has been done."""
+        self._bind_loaded_state(model)
+        is_done = self._raw is not None and not self._raw.is_back
+        if self._apply_at_end and not is_done and self._ema and self._ema.num_updates:
+            self._raw = self._raw or RawWeights.of(self._ema)
+            self._raw.is_back = False
+            self._ema.copy_to(index=self._validate_with or 0)
+
+    def swaps(self, model: nn.Module) -> list[AbstractContextManager[None] | None]:
+        """For each average, a block that swaps it in, or None until it has been updated."""
+        self._bind_loaded_state(model)
+        if self._ema is None or not self._ema.num_updates:
+            return [None] * len(self._decays)
+        return [self._swapped(self._ema, index) for index in range(len(self._decays))]
+
+    @property
+    def applies_at_end(self) -> bool:
+        """Whether the model ends with this callback's average."""
+        return self._apply_at_end
+
+    # Starting.
+
+    def _check_neighbours(self) -> None:
+        if self._validate_with is not None and (theirs := self._run.trainers_average):
+            raise ValueError(
+                f"{theirs} and EMACallback would both put their average into the model to "
+                "validate. Switch one off, or pass EMACallback(validate_with=None)."
+            )
+        others = (each for each in self._run.callbacks if isinstance(each, EMACallback))
+        if self._apply_at_end and sum(each.applies_at_end for each in others) > 1:
+            raise ValueError("Only one average can end up in the model. Set apply_at_end on one.")
+
+    def _start(self, model: nn.Module, iteration: int = 0, optimizer: object = None) -> None:
+        self._ema, self._loaded = self._build(model, optimizer, iteration), None
+        if not self._keeps_start_from:
+            self._start_from = None
+
+    def _build(self, model: nn.Module, optimizer: object = None, iteration: int = 0) -> EMA:
+        ema = EMA(model, self._decays, optimizer=optimizer, **self._ema_options)
+        ema.side_stream = self._side_stream
+        if self._loaded is not None:
+            ema.load_state_dict(_ema_settings.fit_to_exclude(self._loaded, ema.tracked))
+        elif self._start_from is not None:
+            source, steps = self._start_from
+            ema.import_average(source, None, steps, steps_if_unknown=iteration)
+        return ema
 
     def _bind_loaded_state(self, model: nn.Module) -> None:
         """Builds the average from state that was loaded before the model was known."""
         if self._loaded is not None:
             self._start(model)
 
-    def _drop_average(self) -> bool:
-        """Forgets the average, for weights that came without one. True if it will be missed."""
-        is_missed = self._apply_at_end or self._ema is not None
-        self._swap_out()
+    def _await_first_step(self) -> None:
+        """Others may load or initialise the weights until then, so they are copied again."""
+        self._stop_awaiting()
+        if self._ema is not None and not (self._ema.num_updates or self._pending_steps.value):
+            self._first_step = ExitStack()
+            self._first_step.enter_context(_steps.before_each_step(self._before_any_step))
+
+    def _before_any_step(self, optimizer: Any) -> None:
+        if self._ema and self._first_step and self._trains_the_average(optimizer):
+            self._copy_weights(self._ema)
+            self._has_stepped = True
+
+    def _copy_weights(self, ema: EMA) -> None:
+        if not (self._has_stepped or ema.num_updates):  # Someone may have loaded an average.
+            ema.restart()
+
+    def _stop_awaiting(self) -> None:
+        first_step, self._first_step, self._has_stepped = self._first_step, None, False
+        if first_step is not None:
+            first_step.close()
+
+    def _close(self) -> None:
         self._end_step()
+        self._stop_awaiting()
+        self._validation.close()
+
+    def _drop_average(self) -> None:
+        self._close()
         self._ema = self._loaded = self._raw = None
-        self._may_preview, self._loaded_pending_steps = False, 0
-        self._set_up_helpers(self._validation.backup_device)
-        return is_missed
+        self._may_preview = False
+        self._pending_steps.set(0)
 
-    def _start_from_foreign(self, source: Any) -> None:
-        """Starts from the average that the trainer's own averaging left in a checkpoint."""
-        self._start_from = source, None
+    # Stepping.
 
-    def _apply_if_asked(self, model: nn.Module, *, again: bool = True) -> None:
-        """Does what `apply_at_end` asks. Without `again`, not if the raw weights are still kept."""
-        if not self._apply_at_end or (self._raw is not None and not again):
+    def _trains_the_average(self, optimizer: Any) -> bool:
+        return self._ema is None or _steps.trains(optimizer, self._ema.tracked.parameter_ids)
+
+    def _fuses(self, optimizer: Any, scheduler: Any, scaler: Any) -> bool:
+        if self._fuse is False or fusing_optimizer(self.ema.optimizer) is None:
+            return False
+        return self._fuse or _fusing.nothing_runs_in_between(
+            self, self._run, optimizer, scheduler, scaler
+        )
+
+    def _count_step(self, watches: list[StepWatch]) -> None:
+        if (ema := self._ema) is None:
             return
-        self._bind_loaded_state(model)
-        if self._ema is not None and self._ema.num_updates:
-            self._raw = self._raw or RawWeights.of(self._ema)
-            self._raw.is_back = False
-            self._ema.copy_to(index=self._validate_with or 0)
+        self._stop_awaiting()
+        ema.optimizer = stepped = [watch.optimizer for watch in watches]
+        self._turns.check(stepped, ema.tracked.parameter_ids)
+        skip, steps = any_of(watch.skipped() for watch in watches), self._pending_steps.value + 1
+        is_due = steps >= self._update_iter
+        if is_due and self._fused_update is None:
+            ema.update(steps, skip=skip)
+        if self._update_iter > 1 or steps > 1:
+            self._pending_steps.set(0 if is_due else steps, unless=skip)
 
-    def _unshare(self) -> None:
-        """Makes each spawned rank build an average of its own, outside of shared memory."""
-        if self._ema is not None:
-            self._loaded_pending_steps = self._pending_steps()
-            self._loaded, self._ema = copy.deepcopy(self._ema.state_dict()), None
+    def _follow_the_model(self) -> None:
+        """During training, a save or a validation takes a changed model as an update does."""
+        if self._ema is not None and self._is_training:
+            self._ema.settle()
+
+    def _end_step(self) -> None:
+        fused_update, self._fused_update, self._watches = self._fused_update, None, []
+        if fused_update is not None:
+            fused_update.close()
+
+    # Validating.
+
+    def _swap_in(self, model: nn.Module) -> None:
+        self._bind_loaded_state(model)
+        self._validation.close()
+        ema = self._ema
+        if ema is None and self._may_preview and self._start_from is not None:
+            ema = self._build(model)  # Only for now, as a resume may yet come, and win.
+        # Until its first update, the average is an old copy that the live weights have overtaken.
+        if ema is None or not ema.num_updates or self._validate_with is None:
+            return
+        # A schedule-free optimizer rewrites the weights in eval(), so that must come first.
+        for optimizer in filter(has_modes, inner_optimizers(ema.optimizer)):
+            if optimizer.param_groups[0].get("train_mode"):
+                optimizer.eval()
+                self._validation.callback(optimizer.train)
+        self._validation.enter_context(self._swapped(ema, self._validate_with))
+        self._has_scored = True
+
+    def _swapped(self, ema: EMA, index: int) -> AbstractContextManager[None]:
+        self._follow_the_model()
+        return ema.swapped(index, backup_device=self._backup_device or "cpu")

@@ -6,12 +6,12 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from corehooks import _checks
 from corehooks.callbacks._binding import MODEL, RUN, Binding
 from corehooks.callbacks._compiling import Compiler
+from corehooks.core import _checks
 from corehooks.core._contract import CONTRACT_NAMES, HOOKS
 from corehooks.core.check import CallbackError
-from corehooks.core.hooks import Callback
+from corehooks.run.hooks import Callback
 
 _PICKLE_VERSION = 1
 _BEFORE_THE_MODEL = ("on_attach", "on_optimizer_init_start", "on_optimizer_init_end")
@@ -42,7 +42,7 @@ class FunctionCallback(Callback[Any]):
         return {
             "version": _PICKLE_VERSION,
             "attributes": {name: value for name, value in vars(self).items() if name not in own},
-            "functions": {hook: binding._function for hook, binding in self._bindings.items()},
+            "functions": {hook: binding.function for hook, binding in self._bindings.items()},
             **self._known,
         }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from typing import Any
 
-from corehooks import _checks
+from corehooks.core import _checks
 
 
 class GarbageCollectorCallback:

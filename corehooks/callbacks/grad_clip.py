@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corehooks import _checks
-from corehooks._optimizers import is_deepspeeds, is_unscaled, leaf_optimizers, scale_of
-from corehooks._step import requested_skip
-from corehooks._tensors import placed_like
+from corehooks._torch._optimizers import is_deepspeeds, is_unscaled, leaf_optimizers, scale_of
+from corehooks._torch._skipping import requested_skip
+from corehooks._torch._tensors import placed_like
 from corehooks.callbacks import _priorities
 from corehooks.callbacks._attached import Attached
-from corehooks.weights._norm import clip_factor, refuse_fsdp1, scale_gradients, total_norm
+from corehooks.core import _checks
+from corehooks.optim._norm import clip_factor, refuse_fsdp1, scale_gradients, total_norm
 
 
 class GradClipCallback(Attached):

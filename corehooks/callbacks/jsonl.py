@@ -10,7 +10,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from corehooks._files import check_writable, local_path, replacing
+from corehooks._storage._files import check_writable, local_path
+from corehooks._storage._local import LocalPath
 from corehooks.callbacks._attached import Attached
 
 
@@ -30,7 +31,7 @@ class JSONLLoggerCallback(Attached):
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
         if self._run.rank != 0:
             return
-        check_writable("JSONLLoggerCallback's path", self._path.parent)
+        check_writable("JSONLLoggerCallback's path", LocalPath(self._path.parent))
         self._append(self._path, b"")
 
         def stays(line: bytes) -> bool:
@@ -41,7 +42,7 @@ class JSONLLoggerCallback(Attached):
             if all(line.endswith(b"\n") and stays(line) for line in file):
                 return
         abandoned = self._path.with_name(f"{self._path.name}.abandoned")
-        with replacing(self._path.resolve()) as partial, ExitStack() as files:
+        with LocalPath(self._path.resolve()).replacing() as partial, ExitStack() as files:
             kept, moved = files.enter_context(partial.open("wb")), None
             for line in filter(bytes.strip, files.enter_context(self._path.open("rb"))):
                 if not (keep := stays(line)) and moved is None:

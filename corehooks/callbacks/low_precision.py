@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from corehooks import _checks
-from corehooks._modules import unwrap
-from corehooks._optimizers import foreign_pairs, leaf_optimizers
-from corehooks._tensors import local
+from corehooks._torch._modules import unwrap
+from corehooks._torch._optimizers import foreign_pairs, leaf_optimizers
+from corehooks._torch._tensors import local
 from corehooks.callbacks import _priorities
+from corehooks.core import _checks
 from corehooks.ops import master_copy_
 
 

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from corehooks import _checks, _modules
-from corehooks._optimizers import is_deepspeeds, is_unscaled, leaf_optimizers, scale_of
-from corehooks._tensors import placed_like
+from corehooks._torch import _modules
+from corehooks._torch._optimizers import is_deepspeeds, is_unscaled, leaf_optimizers, scale_of
+from corehooks._torch._tensors import placed_like
 from corehooks.callbacks import _priorities
 from corehooks.callbacks._attached import Attached
-from corehooks.weights._norm import norms_of, refuse_fsdp1
+from corehooks.core import _checks
+from corehooks.optim._norm import norms_of, refuse_fsdp1
 
 
 class NormMonitorCallback(Attached):

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from corehooks import _checks
 from corehooks.callbacks import _priorities
+from corehooks.core import _checks
 
 
 @functools.cache
@@ -30,6 +30,11 @@ class NVTXCallback:
     With `synchronize`, a range waits for the GPU at both ends, and so spans its work there. A CPU
     build of torch needs the `nvtx` package to emit anything.
     """
+
+    optional_hooks = (
+        *("on_before_dataloading", "on_before_forward", "on_before_backward", "on_error"),
+        *("on_after_dataloading", "on_after_forward", "on_after_backward"),
+    )
 
     def __init__(self, synchronize: bool = False) -> None:
         self._synchronize = _checks.flag("synchronize", synchronize)

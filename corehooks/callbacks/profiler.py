@@ -19,6 +19,8 @@ class ProfilerStepCallback:
     Start and stop the profiler yourself, as in `with profiler: trainer.fit(...)`.
     """
 
+    optional_hooks = ("on_error",)
+
     def __init__(self, profiler: profile) -> None:
         if not callable(getattr(profiler, "step", None)):
             raise TypeError(f"profiler must be a torch.profiler.profile, not {profiler!r}.")

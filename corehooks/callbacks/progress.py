@@ -7,8 +7,8 @@ from typing import Any, TextIO
 
 from tqdm.auto import tqdm
 
-from corehooks._loaders import length_of
 from corehooks.callbacks._attached import Attached
+from corehooks.run._batches import length_of
 
 _SECONDS_BETWEEN_LINES = 30
 

@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
 
-from corehooks import _checks, _modules, _ranks
-from corehooks._evaluation import evaluating
+from corehooks._torch import _modules, _ranks
+from corehooks._torch._evaluation import evaluating
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks.ema import EMACallback
-from corehooks.core import _media
-
-Weights = Callable[[], AbstractContextManager[object]]
-"""Makes a block in which the model has certain weights."""
+from corehooks.core import _checks
+from corehooks.run import _media
+from corehooks.run.run import NO_MEDIA_LISTENER
 
 
 class SamplingCallback(Attached):
@@ -55,9 +54,9 @@ class SamplingCallback(Attached):
         _ranks.agree(run, "how often they sample", self._every, _ranks.SAME_CALLBACKS)
         if run.rank != 0:
             return
-        if not run._logs_media():
+        if not run.logs_media():
             warnings.warn(
-                f"SamplingCallback's samples will be lost. {_media.NO_LISTENER}", stacklevel=1
+                f"SamplingCallback's samples will be lost. {NO_MEDIA_LISTENER}", stacklevel=1
             )
         if run.max_iter and self._every > run.max_iter:
             warnings.warn(
@@ -71,24 +70,24 @@ class SamplingCallback(Attached):
     ) -> None:
         if iteration % self._every:
             return
-        media: dict[str, Tensor | str] = {}
-        for label, weights in self._weights_to_sample(model):
-            with evaluating(model, self._seed), weights():
+        samples: dict[str, Tensor | str] = {}
+        for label, weights in self._weights_to_sample(model).items():
+            with evaluating(model, self._seed), weights:
                 try:
                     result = self._sample(model)
                 finally:
                     _modules.reshard(model)  # Or FSDP2 would keep these weights gathered.
                 if result is not None or self._run.rank == 0:
-                    media |= _media.flatten(f"{self._name}/{label}", result)
-        if self._run.rank == 0:
-            self._run._log_media(media)
+                    # Now, as a sample may be a view of the weights that are swapped in.
+                    flat = _media.flatten(f"{self._name}/{label}", result)
+                    samples |= {n.removeprefix(f"{self._name}/"): v for n, v in flat.items()}
+        if self._run.rank == 0 and self._run.logs_media():
+            self._run.record_media(self._name, samples)
 
-    def _weights_to_sample(self, model: nn.Module) -> Iterator[tuple[str, Weights]]:
-        """Yields the raw weights, and each average that has been updated, with their labels."""
-        yield "raw", nullcontext
-        first = 0  # An average keeps its number, whether or not earlier ones have started.
-        for callback in self._run._callbacks():
-            if isinstance(callback, EMACallback) and callback._goes_with_weights():
-                for number, weights in enumerate(callback._averages_to_sample(model), first):
-                    yield f"ema_{number}" if number else "ema", weights
-                first += len(callback._decays)
+    def _weights_to_sample(self, model: nn.Module) -> dict[str, AbstractContextManager[None]]:
+        """By label, a block for the raw weights and for each average that has been updated."""
+        averagings = (each for each in self._run.callbacks if isinstance(each, EMACallback))
+        # An average keeps its number, whether or not earlier ones have started.
+        swaps = enumerate(swap for each in averagings for swap in each.swaps(model))
+        averages = {f"ema_{n}" if n else "ema": swap for n, swap in swaps if swap is not None}
+        return {"raw": nullcontext(), **averages}

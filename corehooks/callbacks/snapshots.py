@@ -8,19 +8,21 @@ import os
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from corehooks import _checks, _modules, _ranks
 from corehooks._checkpoint.lock import on_all_ranks
-from corehooks._files import Location, check_writable, location, move_file, sizes_in
-from corehooks._tensors import local, raw_bytes
+from corehooks._storage._files import Location, check_writable, location
+from corehooks._torch import _modules, _ranks
+from corehooks._torch._tensors import local, raw_bytes
 from corehooks.callbacks._stages import check_stages, whole_model
 from corehooks.callbacks.ema import EMACallback
-from corehooks.weights import _snapshots
-from corehooks.weights.decay import PowerDecay
+from corehooks.core import _checks
+from corehooks.ema import _snapshots
+from corehooks.ema.decay import PowerDecay
 
 
 class EMASnapshotCallback(EMACallback):
@@ -68,7 +70,7 @@ class EMASnapshotCallback(EMACallback):
     def _prepare_directory(self, iteration: int) -> None:
         directory = self._directory
         check_writable("EMASnapshotCallback's directory", directory)
-        names = sizes_in(directory)
+        names = directory.sizes()
         if self._previous and _snapshots.path_for(directory, self._previous).name not in names:
             warnings.warn(
                 f"{directory} lacks this run's snapshot of iteration {self._previous}. New ones go "
@@ -78,9 +80,9 @@ class EMASnapshotCallback(EMACallback):
             )
         later = [name for name in names if _snapshots.iteration_of(directory / name) > iteration]
         free = (f"abandoned-{n}" for n in itertools.count(1) if f"abandoned-{n}" not in names)
-        abandoned = directory / next(free)
+        abandoned = next(free)
         for name in sorted(later, reverse=True):
-            move_file(directory / name, abandoned / name)
+            (directory / name).move_to(abandoned)
 
     def on_training_step_end(
         self, model: nn.Module, data_batch: Any, output_batch: Any, loss: Any, iteration: int = 0
@@ -110,8 +112,16 @@ class EMASnapshotCallback(EMACallback):
         self._previous, self._previous_steps = own["previous"], own["steps"]
         self._frozen = own["frozen"][0], own["frozen"][1]
 
-    def _goes_with_weights(self) -> bool:
-        return False
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._directory = location("directory", self._directory)
+
+    def weights_loaded(self, model: nn.Module, state: Mapping[str, Any] | None) -> bool:
+        # The snapshots are of the whole run, whichever weights the model ends with.
+        return True
+
+    def swaps(self, model: nn.Module) -> list[AbstractContextManager[None] | None]:
+        return []
 
     def __corehooks_reset__(self) -> None:
         super().__corehooks_reset__()
@@ -136,7 +146,7 @@ class EMASnapshotCallback(EMACallback):
 
     def _write_frozen(self, averaged: set[str], iteration: int) -> None:
         """They may be most of the model, so they are stored again only if they have changed."""
-        model = self.ema._tracked.model
+        model = self.ema.tracked.model
         named = model.named_parameters(remove_duplicate=False)
         plain = {_modules.plain_name(model, name): tensor.detach() for name, tensor in named}
         frozen = {name: tensor for name, tensor in plain.items() if name not in averaged}

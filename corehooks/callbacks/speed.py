@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from corehooks import _checks
 from corehooks.callbacks import _priorities
 from corehooks.callbacks._attached import Attached
+from corehooks.core import _checks
 
 
 class SpeedMonitorCallback(Attached):

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corehooks._files import check_writable, local_path
+from corehooks._storage._files import check_writable, local_path
 from corehooks.callbacks._attached import Attached
 
 _SUFFIX = ".corehooks"  # Tells our event files from those of the user's own writer.

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corehooks import _checks
-from corehooks._config import plain
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._console import say
+from corehooks.core import _checks
+from corehooks.core._config import plain
 
 _STATE_VERSION = 1
 
@@ -27,6 +27,8 @@ class WandBCallback(Attached):
     A run that is already open is used and left open. Otherwise the keyword arguments go to
     `wandb.init`, with `run.config` as the config.
     """
+
+    optional_hooks = ("on_error",)
 
     def __init__(self, *, log_train_loss_to_console: bool = False, **init_arguments: Any) -> None:
         super().__init__()

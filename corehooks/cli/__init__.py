@@ -22,8 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    words = list(sys.argv[1:] if arguments is None else arguments)
-    parsed = parser.parse_args(export.normalised(words) if words[:1] == ["export"] else words)
+    parsed = parser.parse_args(arguments)
     try:
         return int(parsed.run(parsed))
     except UsageError as error:

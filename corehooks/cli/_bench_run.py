@@ -11,12 +11,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from corehooks import _checks, ops
-from corehooks._bench import cases, measure, models
-from corehooks._bench.cases import COMPILED, Row
-from corehooks._bench.models import Layout
+from corehooks import ops
+from corehooks.cli._bench import cases, measure, models
+from corehooks.cli._bench.cases import COMPILED, Row
+from corehooks.cli._bench.models import Layout
 from corehooks.cli._errors import UsageError, reporting
 from corehooks.cli._loading import load
+from corehooks.core import _checks
 
 _ROUNDS = 7
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from corehooks._checks import nearest
-from corehooks._config import import_dotted
 from corehooks.cli._errors import UsageError
+from corehooks.core._checks import nearest
+from corehooks.core._config import import_dotted
 
 
 def load(target: str) -> Any:

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import os
 import re
-import signal
-import sys
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from corehooks._files import Location, cause_of, check_writable, local_path, location, replacing
-from corehooks._urls import without_secrets
+from corehooks._storage._files import (
+    Location,
+    cause_of,
+    check_writable,
+    local_path,
+    location,
+)
+from corehooks._storage._urls import without_secrets
 from corehooks.cli._errors import UsageError, reporting
 
 
@@ -68,7 +70,7 @@ def write_state_dict(state: Mapping[str, Any], path: Location) -> None:
     if others and path.suffix == ".safetensors":
         raise UsageError(f"safetensors holds only tensors, and {others[0]} is none. Write a .pt.")
     try:
-        with _exit_on_sigterm(), replacing(path) as partial:
+        with path.replacing() as partial:
             if path.suffix == ".safetensors":
                 import_module("safetensors.torch").save_file(
                     _untied(state), partial, {"format": "pt"}
@@ -76,21 +78,8 @@ def write_state_dict(state: Mapping[str, Any], path: Location) -> None:
             else:
                 torch.save(dict(state), partial)
     except Exception as error:  # safetensors has a class of its own.
-        raise UsageError(f"cannot write {path}: {cause_of(error, path.parent)}") from error
+        raise UsageError(f"cannot write {path}: {cause_of(error)}") from error
     print(f"Wrote {len(state)} entries to {path}")
-
-
-@contextmanager
-def _exit_on_sigterm() -> Iterator[None]:
-    """By default it ends the process at once, and the half-written file stays."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    earlier = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, earlier)
 
 
 def _untied(state: Mapping[str, Any]) -> dict[str, Any]:

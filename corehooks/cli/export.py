@@ -20,15 +20,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", help="cast to float32, bfloat16, float16 or float64")
 
 
-def normalised(words: list[str]) -> list[str]:
-    """argparse would take the path after a bare --ema for its index."""
-    result = list(words)
-    for place, word in enumerate(words[:-1]):
-        if word == "--ema" and not words[place + 1].lstrip("-").isdecimal():
-            result[place] = "--ema=0"
-    return result
-
-
 def run(arguments: argparse.Namespace) -> int:
     from corehooks import CheckpointError, read_weights
 

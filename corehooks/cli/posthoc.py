@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from corehooks.weights.posthoc import reconstruct_ema
+    from corehooks.ema.posthoc import reconstruct_ema
 
     out = check_output(arguments.out, arguments.directory)
     with reporting(ValueError, OSError):

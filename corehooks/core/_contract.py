@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
 
-from corehooks import _checks
-from corehooks.core.hooks import Callback
+from corehooks.core import _checks
+from corehooks.core.protocols import AllHooks
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 STATE_METHODS = ("state_dict", "load_state_dict")
@@ -69,11 +69,9 @@ def hooks_of(protocol: type) -> Mapping[str, Hook]:
     return hooks
 
 
-HOOKS = hooks_of(Callback)
-METRIC_HOOKS = ("on_before_log_metrics", "on_log_metrics")
-# In the wrong place, these suggest a mix-up. Not so "step" and "media", which callbacks were free
-# to use for `iteration` or a batch before any hook had them.
-CONTRACT_NAMES = {name for hook in HOOKS.values() for name in hook.parameters} - {"step", "media"}
+HOOKS = hooks_of(AllHooks)
+# In the wrong place, these suggest a mix-up. Not so "step", which is a common name for `iteration`.
+CONTRACT_NAMES = {name for hook in HOOKS.values() for name in hook.parameters} - {"step"}
 _SYNONYMS = {"data", "data_batch"}
 _BY_LETTERS = {name.replace("_", ""): name for name in HOOKS}
 

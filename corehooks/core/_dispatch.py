@@ -10,12 +10,11 @@ from typing import Any
 
 from corehooks.core._contract import HOOKS, Hook
 from corehooks.core.check import Listener
-from corehooks.core.run import Run
 
 _FIRST_CALL_LINE = 4
 
 
-def compile_hook(hook: Hook, listeners: Sequence[Listener], run: Run) -> Callable[..., None]:
+def compile_hook(hook: Hook, listeners: Sequence[Listener], run: Any) -> Callable[..., None]:
     """Returns a function that updates the Run, and then calls each listener in order."""
 
     def name_the_callback(error: BaseException) -> None:
@@ -47,7 +46,7 @@ def compile_hook(hook: Hook, listeners: Sequence[Listener], run: Run) -> Callabl
     return function
 
 
-def compile_for_all(hook: Hook, listeners: Sequence[Listener], run: Run) -> Callable[..., None]:
+def compile_for_all(hook: Hook, listeners: Sequence[Listener], run: Any) -> Callable[..., None]:
     """Like `compile_hook`, but a listener that raises does not keep the others from their turn."""
     check_arguments = compile_hook(hook, [], run)
     calls = [compile_hook(hook, [listener], run) for listener in listeners]

@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
 
-from corehooks import _checks
+from corehooks.core import _checks
 from corehooks.core._contract import (
     HOOKS,
     STATE_METHODS,
@@ -21,7 +21,7 @@ from corehooks.core._contract import (
     match_signature,
     misspelling,
 )
-from corehooks.core.hooks import CosmosHooks
+from corehooks.core.protocols import CosmosHooks
 
 C = TypeVar("C", bound=type)
 MARK = "__corehooks_hooks__"

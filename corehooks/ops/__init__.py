@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from corehooks import _checks
-from corehooks._tensors import is_tracing
+from corehooks._torch._tensors import is_tracing
+from corehooks.core import _checks
 from corehooks.ops import _native
 from corehooks.ops._native import FallbackWarning
 from corehooks.ops._pass import Pass
@@ -20,8 +20,9 @@ __all__ = ["FallbackWarning", "backend", "ema_update_", "master_copy_"]
 def ema_update_(averages: Iterable[Tensor], sources: Iterable[Tensor], decay: float) -> None:
     """`average += (1 - decay) * (source - average)` for each pair, in one pass.
 
-    A decay of 0 copies and a decay of 1 changes nothing, whatever the tensors hold. An infinite
-    average takes its source's value. Bad arguments raise before anything is written.
+    A source that is NaN leaves its average as it is. Otherwise a decay of 0 copies, one of 1
+    changes nothing, and an infinite average takes its source's value. Bad arguments raise before
+    anything is written.
     """
     decay = _checks.fraction("decay", decay)
     averages, sources = _as_list("averages", averages), _as_list("sources", sources)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from corehooks._tensors import any_dtensor, is_dtensor, local_shards, shard_for
+from corehooks._torch._optimizers import Pairs
+from corehooks._torch._tensors import any_dtensor, is_dtensor, local_shards, shard_for
 from corehooks.ops._pass import Pass
-from corehooks.ops._reference import COPY
+from corehooks.ops._reference import COPY, REFRESH
 
 _dtype = operator.attrgetter("dtype")
 
@@ -36,6 +37,12 @@ def copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
             _copy_one_kind(list(compress(targets, chosen)), list(compress(sources, chosen)))
     # Autocast keeps its casts of the weights, whatever their version counters say.
     torch.clear_autocast_cache()
+
+
+def refresh_masters(pairs: Pairs) -> None:
+    """Has masters take over what was written to their parameters since they were rounded."""
+    if pairs:
+        Pass(REFRESH, [local_shards(list(column)) for column in zip(*pairs, strict=True)]).run()
 
 
 def _copy_one_kind(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from corehooks import _checks, _ranks
-from corehooks._tensors import is_tracing
+from corehooks._torch import _ranks
+from corehooks._torch._tensors import is_tracing
+from corehooks.core import _checks
 from corehooks.ops import _self_check
 
 _FOLDER = Path(__file__).parent

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from corehooks._tensors import any_dtensor, is_dtensor, local_shards
+from corehooks._torch._tensors import any_dtensor, is_dtensor, local_shards
 from corehooks.ops import _native, _plain, _scratch, _validate
 from corehooks.ops._reference import AVERAGE, COPY, Op
 

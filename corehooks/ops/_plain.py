@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corehooks._tensors import has_memory
+from corehooks._torch._tensors import has_memory
 from corehooks.ops import _scratch
 from corehooks.ops._reference import Cells, Op
 

@@ -39,18 +39,20 @@ def _average(cells: Cells, weights: Sequence[float] = ()) -> None:
     source, *averages = (torch.view_as_real(c) if c.is_complex() else c for c in cells)
     double = any(cell.dtype == torch.float64 for cell in (source, *averages))
     source = _scratch.widened("source", source, torch.float64 if double else torch.float32)
+    is_number = torch.eq(source, source, out=_scratch.like("is_number", source, torch.bool))
     for average, weight in zip(averages, weights, strict=True):
         weight = weight if double else array.array("f", [weight])[0]
-        if weight == 1:
-            average.copy_(source)
-        elif weight != 0:
-            wide = _scratch.widened("average", average, source.dtype)
-            mixed, infinite = _scratch.like("mixed", wide), _scratch.like("mask", wide, torch.bool)
-            torch.eq(torch.abs(wide, out=mixed), _scratch.scalar(wide, math.inf), out=infinite)
-            torch.sub(wide, source, out=mixed).mul_(_scratch.scalar(wide, weight))
-            torch.where(infinite, source, torch.sub(wide, mixed, out=mixed), out=wide)
-            if wide is not average:
-                average.copy_(wide)
+        if weight == 0:
+            continue
+        wide, moved = _scratch.widened("average", average, source.dtype), source
+        if weight != 1:
+            moved, infinite = _scratch.like("mixed", wide), _scratch.like("mask", wide, torch.bool)
+            torch.eq(torch.abs(wide, out=moved), _scratch.scalar(wide, math.inf), out=infinite)
+            torch.sub(wide, source, out=moved).mul_(_scratch.scalar(wide, weight))
+            torch.where(infinite, source, torch.sub(wide, moved, out=moved), out=moved)
+        torch.where(is_number, moved, wide, out=wide)
+        if wide is not average:
+            average.copy_(wide)
 
 
 def _copy(cells: Cells, weights: Sequence[float] = ()) -> None:
@@ -64,12 +66,6 @@ def _refresh(cells: Cells) -> None:
     current = _scratch.like("mask", master, torch.bool)
     torch.eq(_scratch.like("rounded", parameter).copy_(master), parameter, out=current)
     torch.where(current, master, _scratch.widened("source", parameter, master.dtype), out=master)
-
-
-def _exchange(cells: Cells) -> None:
-    first = _scratch.like("source", cells[0]).copy_(cells[0])
-    cells[0].copy_(cells[1])
-    cells[1].copy_(first)
 
 
 def _squares(cells: Cells, factor: Tensor | float) -> Tensor:
@@ -134,7 +130,6 @@ _ONE: dict[str, Any] = {"weights": [0.3]}
 AVERAGE = Op("average", ("sources",), 1, _average, ([_BF16, _FP32], _ONE), averaged=0)
 COPY = Op("copy", ("masters", "params"), 1, _copy, ([_FP32, _BF16, _FP32], _ONE), averaged=0)
 REFRESH = Op("refresh", ("params", "masters"), 1, _refresh, ([_BF16, _FP32], {}))
-EXCHANGE = Op("exchange", ("params", "averages"), 0, _exchange, ([_FP32, _FP32], {}))
 SQUARES = Op("squares", ("gradients",), 1, _squares, ([_BF16], {"factor": 0.5}), exact=False)
 COUNT = Op("count", ("steps",), 0, _count, ([_FP32], {}))
 _STEP = _ONE | {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.1}
@@ -175,5 +170,5 @@ STOCHASTIC_ADAMW_WITH_MASTERS = STOCHASTIC_ADAMW._replace(
     sample=([_BF16, _FP32, _FP32, _FP32, _BF16, _BF16, _BF16, _FP32], _STEP),
     most_averages=1,
 )
-OPS = [AVERAGE, COPY, REFRESH, EXCHANGE, SQUARES, COUNT, ADAMW, ADAMW_WITH_MASTERS]
+OPS = [AVERAGE, COPY, REFRESH, SQUARES, COUNT, ADAMW, ADAMW_WITH_MASTERS]
 OPS += [STOCHASTIC_ADAMW, STOCHASTIC_ADAMW_WITH_MASTERS]

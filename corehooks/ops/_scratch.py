@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corehooks._tensors import is_tracing
+from corehooks._torch._tensors import is_tracing
 
 _MOST_CUTS = 256
 _kept = threading.local()

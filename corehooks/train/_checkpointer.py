@@ -11,14 +11,15 @@ from typing import Any
 
 from typing_extensions import Self
 
-from corehooks import _checks, _random, _ranks
 from corehooks._checkpoint import folders
 from corehooks._checkpoint.lock import Claim, on_all_ranks
 from corehooks._checkpoint.reader import open_checkpoint
 from corehooks._checkpoint.writer import Save
-from corehooks._files import Location, address_of, location
+from corehooks._storage._files import Location, location
+from corehooks._torch import _random, _ranks
+from corehooks.core import _checks
 from corehooks.core._dispatch import note_failure
-from corehooks.core.run import Requests
+from corehooks.run.run import Requests
 from corehooks.train import _state
 from corehooks.train._loop import Loop
 from corehooks.train._settings import ScriptSettings
@@ -78,7 +79,7 @@ class Checkpointer:
         if self._claim is None:
             return
         loop, run, claim = self._loop, self._run, self._claim
-        stateful = sorted(self._group._stateful())
+        stateful = sorted(self._group.stateful())
         _ranks.agree(run, "their stateful callbacks", stateful, _ranks.SAME_CALLBACKS)
         name = on_all_ranks(run, lambda: None if run.rank else _newest_name(claim))[0]
         if name is None:
@@ -90,7 +91,7 @@ class Checkpointer:
         extras, self._random_state = _state.restore(loop, self._settings, checkpoint)
         self._saved_iteration = loop.iteration
         self._group.on_load_checkpoint(loop.model, extras)
-        self._group.on_load_checkpoint_end(loop.model, loop.iteration, address_of(folder))
+        self._group.on_load_checkpoint_end(loop.model, loop.iteration, folder.address)
         if not checkpoint.manifest.finite:
             self._warn_of_nonfinite(f"The checkpoint {folder}, from which this run resumes, holds")
 
@@ -137,7 +138,7 @@ class Checkpointer:
         if self._saved_iteration == loop.iteration:
             return
         self._finish()
-        save = Save(self._run, self._claim, loop.iteration, ephemeral, self._run.pinned)
+        save = Save(self._run, self._claim, loop.iteration, ephemeral, self._run.kept)
         self._group.on_save_checkpoint_start(loop.model, loop.iteration)
         extras: dict[str, Any] = {}
         self._group.on_save_checkpoint(loop.model, extras)
@@ -170,7 +171,7 @@ class Checkpointer:
             self._warn_of_nonfinite(
                 f"At iteration {save.iteration}, {_checks.some_of(save.nonfinite, 3)} hold"
             )
-        self._run.last_checkpoint = address_of(save.folder)
+        self._run.last_checkpoint = save.folder.address
         self._group.on_save_checkpoint_success(save.iteration, save.elapsed)
 
     def _warn_of_nonfinite(self, subject: str) -> None:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from corehooks import _random
-from corehooks._loaders import length_of
+from corehooks._torch import _random
+from corehooks.run._batches import length_of
 from corehooks.train._workers import forget_workers, iterate
 
 END = object()

@@ -15,11 +15,12 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from corehooks import _modules, _random
-from corehooks._evaluation import evaluating
-from corehooks._optimizers import has_modes, leaf_optimizers
-from corehooks.core.group import CallbackGroup
-from corehooks.core.step import StepCheck
+from corehooks._torch import _modules, _random
+from corehooks._torch._evaluation import evaluating
+from corehooks._torch._optimizers import has_modes, leaf_optimizers
+from corehooks._torch._skipping import expect_requests
+from corehooks.run.group import CallbackGroup
+from corehooks.run.step import StepCheck
 from corehooks.train._data import END, Stream, to_device
 from corehooks.train._workers import forget_workers, iterate
 
@@ -42,6 +43,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self.model = _modules.unwrap(self.wrapped)
+        expect_requests(self.optimizer)
         self._ddp = _modules.ddp_wrapper(self.wrapped)
         self._fsdp = _modules.fsdp_modules(self.model)
 
@@ -59,7 +61,7 @@ class Loop:
     def train_step(self, step: Step) -> None:
         group, model, iteration = self.group, self.model, self.iteration
         window = group.run.grad_accum_iter
-        is_checked, mean_loss = group._has_listeners("on_check_step"), None
+        is_checked, mean_loss = group.has_listeners("on_check_step"), None
         for remaining in reversed(range(window)):
             batch = self._next_batch()
             group.on_training_step_start(model, batch, iteration)

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.optim import lr_scheduler
 
 from corehooks._checkpoint.folders import CheckpointError
-from corehooks._stand_ins import ConstantSchedule
+from corehooks.run._stand_ins import ConstantSchedule
 from corehooks.train._loop import Loop
 
 Values = dict[str, Any]

@@ -12,8 +12,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from corehooks._stand_ins import ConstantSchedule
-from corehooks._tensors import is_dtensor
+from corehooks._torch._tensors import is_dtensor
+from corehooks.run._stand_ins import ConstantSchedule
 
 
 def build_optimizer(given: Optimizer | Callable[..., Optimizer], model: nn.Module) -> Optimizer:

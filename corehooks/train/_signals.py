@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from corehooks._torch._signals import set_python_handler
+
 # For each open block, the handlers that it has replaced.
 _replaced: list[dict[int, Any]] = []
 _fork = threading.local()
@@ -46,7 +48,8 @@ def on_signals(numbers: Iterable[signal.Signals], action: Callable[[str], None])
     _replaced.append(replaced)
     try:
         for number in numbers:
-            replaced[number] = signal.signal(number, handle)
+            replaced[number] = signal.getsignal(number)
+            _install(number, handle)
         yield
     finally:
         _restore(replaced)
@@ -55,7 +58,12 @@ def on_signals(numbers: Iterable[signal.Signals], action: Callable[[str], None])
 
 def _restore(replaced: dict[int, Any]) -> None:
     for number, handler in list(replaced.items()):
-        signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        _install(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _install(number: int, handler: Any) -> None:
+    both_in_python = callable(handler) and callable(signal.getsignal(number))
+    (set_python_handler if both_in_python else signal.signal)(number, handler)
 
 
 def _hold_back() -> None:

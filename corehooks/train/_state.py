@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from corehooks import _checks, _modules, _random, _ranks
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.lock import on_all_ranks
 from corehooks._checkpoint.reader import Checkpoint
 from corehooks._checkpoint.writer import StagedState
-from corehooks._files import Location
-from corehooks._optimizers import (
+from corehooks._storage._files import Location
+from corehooks._torch import _modules, _random, _ranks
+from corehooks._torch._optimizers import (
     WITH_MASTERS,
     inner_optimizers,
     is_ours,
@@ -23,7 +23,9 @@ from corehooks._optimizers import (
     optimized_names,
     parameters_of,
 )
-from corehooks._tensors import is_finite, local, shard_for, sharded_like
+from corehooks._torch._stored_averages import is_of_ema_callback
+from corehooks._torch._tensors import is_finite, local, shard_for, sharded_like
+from corehooks.core import _checks
 from corehooks.train._loop import Loop
 from corehooks.train._settings import ScriptSettings
 
@@ -68,7 +70,7 @@ def _averages_in(group: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     return {
         f"callbacks/callbacks/{owner}/ema/averages/{index}": average
         for owner, state in group["callbacks"].items()
-        if isinstance(state, dict) and "pending_steps" in state and state.get("ema")
+        if is_of_ema_callback(state) and state.get("ema")
         for index, average in state["ema"]["averages"].items()
     }
 

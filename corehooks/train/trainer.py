@@ -17,12 +17,13 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from corehooks import _checks, _modules, _random, _ranks
 from corehooks._checkpoint.lock import claimed
-from corehooks._metrics.standard import first_dimension
-from corehooks.core.group import CallbackGroup, Callbacks
-from corehooks.core.hooks import M
-from corehooks.core.run import Requests, Run
+from corehooks._torch import _modules, _random, _ranks
+from corehooks.core import _checks
+from corehooks.core.protocols import M
+from corehooks.run._batches import first_dimension
+from corehooks.run.group import CallbackGroup, Callbacks
+from corehooks.run.run import Requests, Run
 from corehooks.train import _setup
 from corehooks.train._checkpointer import Checkpointer, SavePolicy
 from corehooks.train._data import Stream
@@ -128,8 +129,8 @@ class Trainer(Generic[M]):
         _modules.check_model(model)
         if not callable(step):
             raise TypeError(f"step must be a function of the model and a batch, not {step!r}.")
-        self.run._validates = self._check_validation(val_loader)
-        self.run._saves = self._policy.directory is not None
+        self.run.validates = self._check_validation(val_loader)
+        self.run.saves = self._policy.directory is not None
         _setup.warn_of_lossy_accumulation(model, self.run.grad_accum_iter)
         device = _random.device_of(model)
         stream = Stream(train_loader, device)
@@ -139,7 +140,9 @@ class Trainer(Generic[M]):
         signalled: list[str] = []
         with ExitStack() as cleanup:
             cleanup.push(self._note_error)
-            cleanup.callback(self.run._drop_requests)
+            cleanup.callback(self.run.drop_requests)
+            self.run.only_steps = True
+            cleanup.callback(setattr, self.run, "only_steps", False)
             claim = None
             if (directory := self._policy.folder()) is not None:
                 claim = cleanup.enter_context(claimed(directory, self.run))
@@ -147,7 +150,7 @@ class Trainer(Generic[M]):
                     on_signals(self._signals, partial(self._terminate, signalled))
                 )
             group = cleanup.enter_context(self.callbacks)
-            group._watch_skips()
+            group.watch_skips()
             group.on_optimizer_init_start()
             optimizer = _setup.build_optimizer(optimizer, _modules.unwrap(model))
             scheduler = _setup.build_scheduler(scheduler, optimizer)
@@ -201,7 +204,7 @@ class Trainer(Generic[M]):
             requests = self.run.poll()
             done = requests.stop or loop.iteration >= self._max_iter
             # A run that is out of time and will be resumed is not at its last step.
-            is_last = done and (loop.iteration >= self._max_iter or not self.run._out_of_time)
+            is_last = done and (loop.iteration >= self._max_iter or not self.run.out_of_time)
             if val_loader is not None and self._validate_last and is_last and not is_due:
                 loop.validate(val_step, val_loader)
                 self.run.poll()  # For the pins. The last step is saved in any case.
@@ -235,7 +238,7 @@ class Trainer(Generic[M]):
 
     def _terminate(self, signalled: list[str], name: str) -> None:
         signalled.append(name)
-        self.run._request_stop(name, out_of_time=True)
+        self.run.request_stop(name, out_of_time=True)
 
     def _report_signal(self, loop: Loop) -> None:
         names = [name for each in _ranks.gather(self.run, loop.signalled) for name in each]

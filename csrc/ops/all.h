@@ -5,14 +5,13 @@
 #include "average.h"
 #include "copy.h"
 #include "count.h"
-#include "exchange.h"
 #include "refresh.h"
 #include "squares.h"
 
 namespace corehooks {
 namespace {
 
-using Kernels = Join<AverageKernels, CopyKernels, RefreshKernels, ExchangeKernels, SquaresKernels,
+using Kernels = Join<AverageKernels, CopyKernels, RefreshKernels, SquaresKernels,
                      CountKernels, AdamWKernels, StochasticAdamWKernels>;
 
 }  // namespace

@@ -26,7 +26,10 @@ struct Averages {
       // An infinite average would turn into NaN, so it takes the source, as a mask needs.
       const Floats result = where(is_infinite(average), source, mixed);
       // Decays of 0 and 1 are exact, whatever the side that they leave out holds.
-      averages[k] = either(weights[k] == 1.0f, source, either(weights[k] == 0.0f, average, result));
+      const Floats moved =
+          either(weights[k] == 1.0f, source, either(weights[k] == 0.0f, average, result));
+      // A NaN would stay for good, also once the weights have got over it.
+      averages[k] = where(source == source, moved, average);
     }
   }
 };

@@ -41,10 +41,11 @@ def train(folder, *members, model=None, max_iter=STEPS, optimizer=FusedAdamW, **
 
 
 def check_a_resume_and_an_export(folder, **model):
-    unbroken, resumed = EMACallback(0.9), EMACallback(0.9)
+    averaging = partial(EMACallback, 0.9, exclude="pipe.dit_ema" if model.get("ema") else ())
+    unbroken, resumed = averaging(), averaging()
     settings = {"model": model, "run_validation": not model.get("ema")}
     expected = train(folder / "a", unbroken, **settings).state_dict()
-    train(folder / "b", EMACallback(0.9), max_iter=3, **settings)
+    train(folder / "b", averaging(), max_iter=3, **settings)
     trained = train(folder / "b", resumed, **settings)
     assert_same(trained.state_dict(), expected)
     assert resumed.ema.num_updates == STEPS

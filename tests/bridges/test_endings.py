@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer
 
 from corehooks import FunctionCallback, FusedAdamW, read_weights
-from corehooks._optimizers import master_pairs
+from corehooks._torch._optimizers import master_pairs
 from corehooks.bridges.hf import HFBridge
 from corehooks.bridges.lightning import LightningBridge
 from corehooks.callbacks import BestCheckpointCallback, EMACallback

@@ -59,7 +59,7 @@ def test_only_what_is_needed_is_wrapped_and_it_is_undone(tmp_path):
     look = FunctionCallback(on_train_start=lambda: during.append(wrapped(trainer) - before))
     bridge = HFBridge([EMACallback(), look]).attach(trainer)
     trainer.train()
-    assert during == [{"train", "evaluate", "predict", "save_model"}]
+    assert during == [{"train", "evaluate", "predict", "save_model", "training_step"}]
     assert wrapped(trainer) - before == {"train", "evaluate", "predict"}
     bridge.detach()
     assert wrapped(trainer) == before
@@ -175,7 +175,7 @@ def test_the_best_checkpoint_gives_its_score_in_a_fresh_process(tmp_path, apply_
     if apply_at_end:
         trainer.save_model(out.parent)
     else:
-        python("-m", "corehooks", "export", "--ema", trainer.state.best_model_checkpoint, out)
+        python("-m", "corehooks", "export", trainer.state.best_model_checkpoint, out, "--ema")
     assert score_in_a_fresh_process(out, 5) == pytest.approx(trainer.state.best_metric, rel=1e-6)
 
 
@@ -238,7 +238,7 @@ def test_fused_adamw_resumes_exactly_and_its_masters_export(tmp_path, launches):
         return [dict(trainer.model.state_dict()), trainer.optimizer.state_dict(), ema.state_dict()]
 
     unbroken = run(None)
-    assert [op for op, _ in launches].count("average") == 3  # Updates 1, 2 and 4 are not fused.
+    assert [op for op, _ in launches].count("average") == STEPS  # Under a bridge, none is fused.
     assert_same(run(str(tmp_path / "checkpoint-3")), unbroken)
     masters = read_weights(tmp_path, masters=True)
     assert_same(masters["net.0.weight"], unbroken[1]["state"][0]["master_weight"])

@@ -218,7 +218,7 @@ def test_a_checkpoint_without_an_average_is_scored_with_its_own_weights(tmp_path
 
 
 def test_a_second_averager_is_named(tmp_path):
-    with pytest.raises(ValueError, match=r"WeightAveraging and callback 'EMACallback'"):
+    with pytest.raises(ValueError, match=r"WeightAveraging and EMACallback"):
         fit(tmp_path, WeightAveraging(), LightningBridge([EMACallback()]))
 
 

@@ -80,10 +80,11 @@ def quick_collections():
 
 
 def fit(folder, bridge, *others, saver=None, scheduler=None, optim=None, dp=None, **settings):
+    options = {"scheduler": scheduler, "dp_config": dp, "max_grad_norm": settings.pop("clip", None)}
     config = TransformerConfig.llama_like(d_model=16, vocab_size=32, n_layers=1, n_heads=2)
     # Three sequences in micro-batches of two: OLMo-core ends each window with its batch.
     module = TransformerTrainModuleConfig(
-        2 * LENGTH, LENGTH, optim or AdamWConfig(lr=0.01), scheduler=scheduler, dp_config=dp
+        2 * LENGTH, LENGTH, optim or AdamWConfig(lr=0.01), **options
     ).build(config.build(), device=torch.device("cpu"))
     ranks = get_world_size()
     evaluator = Silent(name="held out", batches=[{"input_ids": TOKENS[0]}])
@@ -241,6 +242,18 @@ def test_a_run_that_overwrites_another_leaves_its_best_alone(tmp_path):
 
     before = files_in(pinned := train(0.01))
     assert files_in(train(0.001)) != before == files_in(pinned)
+
+
+@pytest.mark.parametrize("skipped", [0, 2])
+def test_a_step_that_we_skip_leaves_its_real_norm_in_the_trainers_window(tmp_path, skipped):
+    skipping = FunctionCallback(
+        on_check_step=lambda step, iteration: step.skip(iteration == skipped)
+    )
+    optim = SkipStepAdamWConfig(rolling_interval_length=8)
+    trainer = fit(tmp_path, OlmoBridge([skipping]), optim=optim, clip=1.0)
+    norms = trainer.train_module.optim._grad_norms
+    assert len(norms) == STEPS
+    assert min(norms) > 0
 
 
 def test_a_step_that_its_own_optimizer_skips_is_not_averaged(tmp_path):

@@ -88,10 +88,12 @@ def test_half_a_run_of_lightnings_goes_on_in_ours(tmp_path):
 
 def test_a_unet_under_accelerate_on_two_ranks(tmp_path):
     page, ends = (ROOT / "docs/hosts/accelerate.md").read_text(), []
-    for script in re.findall(r"(?s)```python\n(.*?)```", page):
-        (tmp_path / "unet.py").write_text(script)
+    unet, *scripts = re.findall(r"(?s)```python\n(.*?)```", page)
+    (tmp_path / "unet.py").write_text(unet)
+    for script in scripts:
+        (tmp_path / "train.py").write_text(script)
         for _ in ("unbroken", "from step 3"):
-            torchrun(2, "unet.py", cwd=tmp_path, ACCELERATE_USE_CPU="1")
+            torchrun(2, "train.py", cwd=tmp_path, ACCELERATE_USE_CPU="1")
             ends.append(cloned(UNet2DModel.from_pretrained(tmp_path / "averaged").state_dict()))
     assert_same(ends, [ends[0]] * 4)
     assert len(list((tmp_path / "state").glob("random_states_*"))) == 2

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from corehooks import FunctionCallback, Run, Trainer
+from corehooks import FunctionCallback, Trainer
 from corehooks.callbacks import BestCheckpointCallback, EarlyStoppingCallback
 from tests.helpers import batches, mse, sgd, small_model
 
@@ -40,7 +40,7 @@ def test_two_callbacks_keep_each_others_best_also_through_a_resume(tmp_path):
     for steps, kept in ((2, [2]), (4, [2, 4]), (6, [5, 6])):
         both = BestCheckpointCallback(), BestCheckpointCallback("val/accuracy", mode="max")
         trainer = fit(tmp_path, steps, *both)
-        assert saved(tmp_path) == sorted(trainer.run.pinned) == kept
+        assert saved(tmp_path) == sorted(trainer.run.kept) == kept
         assert {each.path for each in both} == {str(each) for each in tmp_path.glob("step-*")}
 
 
@@ -53,7 +53,7 @@ def test_the_users_pin_outlasts_the_callbacks(tmp_path, ends, at):
 
     for steps in ends:
         trainer = fit(tmp_path, steps, BestCheckpointCallback(), FunctionCallback(**{at: pin}))
-    assert (saved(tmp_path), trainer.run.pinned) == ([2, 5, 6], {2, 5})
+    assert (saved(tmp_path), trainer.run.pinned, trainer.run.kept) == ([2, 5, 6], {2}, {2, 5})
 
 
 def test_the_callbacks_pin_outlasts_the_users(tmp_path):
@@ -65,16 +65,11 @@ def test_the_callbacks_pin_outlasts_the_users(tmp_path):
     assert saved(tmp_path) == [2, 4]
 
 
-def test_pinned_is_still_a_set(tmp_path):
-    run = fit(tmp_path, 3, BestCheckpointCallback()).run
-    run.pinned |= {7, 8, 9}
-    run.pinned -= {7}
-    run.pinned.remove(8)
-    assert (run.pinned, run.pinned - {9}, isinstance(run.pinned, set)) == ({2, 9}, {2}, True)
-    run.pinned.discard(2)  # Not the user's own, so it is meant for whoever holds it.
-    assert run.pinned == {9}
-    run.pinned = {1}
-    assert (repr(run.pinned), Run().pinned) == ("{1}", set())
+def test_pinned_is_the_users_own_set(tmp_path):
+    trainer = fit(tmp_path, 3, BestCheckpointCallback())
+    trainer.run.pinned = {1, 2}
+    trainer.run.pinned.discard(2)
+    assert (trainer.run.pinned, trainer.run.kept) == ({1}, {1, 2})
 
 
 @pytest.mark.parametrize("move", [shutil.move, shutil.copytree])
@@ -122,7 +117,7 @@ def test_the_mode_of_an_older_state_is_read_off_its_ranking():
 def test_another_keep_takes_effect(tmp_path, before, after, kept):
     fit(tmp_path, 3, BestCheckpointCallback(keep=before))
     trainer = fit(tmp_path, 4, best := BestCheckpointCallback(keep=after))
-    assert (saved(tmp_path), len(trainer.run.pinned)) == (kept, after)
+    assert (saved(tmp_path), len(trainer.run.kept)) == (kept, after)
     assert Path(best.path).name == "step-00000002"
 
 

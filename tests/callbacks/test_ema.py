@@ -18,8 +18,8 @@ from corehooks import (
     Trainer,
     read_weights,
 )
-from corehooks._optimizers import leaf_optimizers
-from corehooks._step import AsyncFlag
+from corehooks._torch._optimizers import leaf_optimizers
+from corehooks._torch._skipping import AsyncFlag
 from corehooks.callbacks import EMACallback
 from corehooks.testing import Recorder
 from tests.helpers import (
@@ -177,7 +177,8 @@ def test_mistakes_are_reported_early():
         EMACallback(validate_with=1)
     group, model = CallbackGroup([EMACallback()]), small_model()
     group.on_train_start(model)
-    with pytest.warns(UserWarning, match="does not fire on_before_zero_grad"):
+    model[0].weight.data.add_(1)
+    with pytest.raises(RuntimeError, match="does not fire on_before_zero_grad"):
         group.on_train_end(model, iteration=5)
     with pytest.raises(RuntimeError, match="another model"):
         group.on_train_start(small_model())

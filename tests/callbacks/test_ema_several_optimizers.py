@@ -48,8 +48,8 @@ def test_each_network_of_a_gan_has_the_average_of_its_own_steps(kind, hook_for_e
 
 
 @pytest.mark.parametrize("hook_for_each", [False, True])
-def test_one_average_over_both_networks_gets_a_warning(hook_for_each):
-    with pytest.warns(RuntimeWarning, match="do not step together"):
+def test_one_average_over_both_networks_is_refused(hook_for_each):
+    with pytest.raises(RuntimeError, match=r"take turns.*exclude="):
         train_a_gan(torch.optim.SGD, [EMACallback(0.9)], hook_for_each)
 
 
@@ -93,3 +93,15 @@ def test_with_one_scaler_only_the_network_that_overflowed_skips(kind, hook_befor
         if not hook_before_update:
             group.on_before_zero_grad(model, optimizer, None, step)
     assert [each.ema.num_updates for each in averages.values()] == [4, 3]
+
+
+def test_a_critic_outside_of_the_model_does_not_count_even_if_it_steps_first():
+    generator, critic, averaging = nn.Linear(2, 2), nn.Linear(2, 1), EMACallback()
+    optimizers = [torch.optim.SGD(each.parameters()) for each in (critic, generator)]
+    with CallbackGroup([averaging]) as group:
+        group.on_train_start(generator)
+        for optimizer in ([optimizers[0]] * 5 + [optimizers[1]]) * 4:
+            critic(generator(torch.ones(2))).sum().backward()
+            optimizer.step()
+            group.on_before_zero_grad(generator, optimizer, None)
+    assert averaging.ema.num_updates == 4

@@ -39,14 +39,9 @@ def averages_after_validations(write, from_iteration):
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("write", [lambda w: w.clamp_(-0.1, 0.1), lambda w: w.data.zero_()])
-def test_a_model_that_writes_its_weights_in_validation_leaves_the_average_alone(write):
-    assert_same(averages_after_validations(write, 0), averages_after_validations(write, 99))
-
-
-def test_a_write_that_starts_in_a_later_validation_is_reported_and_does_no_more_harm():
-    with pytest.warns(RuntimeWarning, match="wrote to the weights during validation"):
-        seen = averages_after_validations(lambda weight: weight.clamp_(-0.1, 0.1), 2)
-    assert_same(seen[3], seen[2])
+@pytest.mark.parametrize("start", [0, 2])
+def test_a_model_that_writes_its_weights_in_validation_leaves_the_average_alone(write, start):
+    assert_same(averages_after_validations(write, start), averages_after_validations(write, 99))
 
 
 @pytest.mark.parametrize("options", [{}, {"apply_at_end": True}, {"validate_with": None}])

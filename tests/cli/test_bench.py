@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import save_file
 
 from corehooks import EMA, FusedAdamW, ops
-from corehooks._bench import cases, measure, models, recipes
 from corehooks.cli import main
+from corehooks.cli._bench import cases, measure, models, recipes
 from tests.cli.models import NET, TRAINED
 
 

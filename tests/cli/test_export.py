@@ -99,7 +99,6 @@ def test_a_package_that_safetensors_files_need_is_named(monkeypatch, capsys, pac
     "words",
     [
         "run out.pt --ema",
-        "--ema run out.pt",
         "run --ema 0 out.pt",
         "--ema=0 run --dtype fp32 out.pt",
     ],

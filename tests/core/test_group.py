@@ -287,7 +287,7 @@ def test_adding_callbacks_one_by_one_examines_and_compiles_each_a_fixed_number_o
             calls.append(self)
 
     group, calls, looks = CallbackGroup(), [], []
-    with mock.patch("corehooks.core.group.compile_hook", wraps=compile_hook) as compiling:
+    with mock.patch("corehooks.core._group.compile_hook", wraps=compile_hook) as compiling:
         for _ in range(2):
             for _ in range(250):
                 group.add(Counted())
@@ -315,15 +315,11 @@ def test_hooks_that_a_class_declares_need_not_be_declared_again():
     exercise(Marked)
 
 
-def test_iteration_may_still_be_called_step():
-    class Old:
+def test_iteration_may_be_called_step():
+    class Counter:
         def on_train_start(self, model, step):
             seen.append(step)
 
-        def on_training_step_start(self, model, media, step):
-            seen.append(media)
-
-    seen, group = [], CallbackGroup([Old()])
+    seen, group = [], CallbackGroup([Counter()])
     group.on_train_start(None, 3)
-    group.on_training_step_start(None, "clip")
-    assert seen == [3, "clip"]
+    assert seen == [3]

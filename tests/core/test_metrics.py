@@ -17,12 +17,12 @@ from corehooks import (
     Run,
     Trainer,
 )
-from corehooks._metrics import standard as _standard_metrics
 from corehooks.callbacks import (
     IterationLoggerCallback,
     JSONLLoggerCallback,
     ProgressBarCallback,
 )
+from corehooks.run import _metrics as _standard_metrics
 from corehooks.testing import Recorder
 from tests.helpers import (
     batches,

@@ -52,7 +52,7 @@ def test_a_pickle_names_only_public_classes_and_opens_from_any_end(tmp_path, roo
     twin.callbacks.on_train_end(None, 2)
     assert SEEN == [("x", 7), {"iteration": 2, "unlogged": 3}]
     assert twin.run.find(callbacks.BestCheckpointCallback).trainer is twin
-    assert (twin.run.pinned, twin.run.batch_size(torch.ones(5))) == ({2}, 5)
+    assert (twin.run.kept, twin.run.batch_size(torch.ones(5))) == ({2}, 5)
     twin.fit(small_model(), sgd, batches(), step=mse, val_loader=batches(1))
     assert twin.run.last_checkpoint == trainer.run.last_checkpoint
 

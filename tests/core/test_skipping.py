@@ -15,7 +15,7 @@ from corehooks import (
     Trainer,
 )
 from corehooks.callbacks import EMACallback
-from corehooks.core.step import StepCheck
+from corehooks.run.step import StepCheck
 from corehooks.testing import Recorder, exercise
 from tests.helpers import assert_same, batches, mse, no_waiting, sgd, small_model
 

@@ -35,7 +35,6 @@ def widths(name):
         "Average": (bits, []),
         "Copy": (bits[:1], bits[1:]),
         "Refresh": ([64, 128], [128]),
-        "Exchange": ([128, 128], [128, 128]),
         "Count": ([128], [128]),
         "Squares": ([128], []),
         "AdamW": ([bits[0], *[128] * 3, *parameter], [*[128] * 3, *parameter]),

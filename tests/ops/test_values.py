@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from corehooks import ops
 from corehooks.ops._pass import Pass
-from corehooks.ops._reference import AVERAGE, COPY, COUNT, EXCHANGE, REFRESH, SQUARES
+from corehooks.ops._reference import AVERAGE, COPY, COUNT, REFRESH, SQUARES
 from tests.helpers import assert_same, bits, falls_back
 
 pytestmark = pytest.mark.usefixtures("any_backend")
@@ -78,8 +78,9 @@ def test_every_16_bit_value_is_widened_exactly(dtype):
     copy, average = torch.zeros(2**16), torch.zeros(2**16)
     ops.master_copy_([copy], [source])
     ops.ema_update_([average], [source], 0)
+    assert torch.equal(copy.isnan(), source.isnan())
+    assert not average[source.isnan()].any()
     for result in (copy, average):
-        assert torch.equal(result.isnan(), source.isnan())
         assert_same(result[~source.isnan()], source[~source.isnan()].float())
 
 
@@ -153,7 +154,8 @@ def test_exact_cases(length):
     assert_same(update(math.inf, 3.0, 0.9), full(3.0))
     assert_same(update(3.0, -math.inf, 0.9), full(-math.inf))
     assert update(math.nan, 1.0, 0.9).isnan().all()
-    assert update(1.0, math.nan, 0.9).isnan().all()
+    for decay in (0, 0.3, 0.9):
+        assert_same(update(1.0, math.nan, decay), full(1.0))
 
 
 def test_the_weight_is_formed_in_double():
@@ -211,18 +213,6 @@ def test_a_later_call_follows_new_addresses_shapes_and_dtypes():
     ops.ema_update_([average], [halves], 0)
     ops.ema_update_([average], [halves.view(torch.bfloat16)], 0)
     assert torch.equal(bits(average), bits(halves.view(torch.bfloat16).float()))
-
-
-@given(rows)
-def test_an_exchange_moves_every_bit_and_spares_neighbours(rows):
-    sides = [[fenced(row[0], row[side], torch.float32) for row in rows] for side in (1, 2)]
-    columns = [[view for view, _ in side] for side in sides]
-    for view in columns[0]:  # Any pattern, signalling NaNs too.
-        view.view(torch.int32).random_(-(2**31), 2**31)
-    expected = [[view.clone() for view in column] for column in reversed(columns)]
-    Pass(EXCHANGE, columns).run()
-    assert_same(columns, expected)
-    assert all(untouched() for side in sides for _, untouched in side)
 
 
 @given(rows)

@@ -53,6 +53,7 @@ INTEGER_COMPARISONS = {**ORDERINGS, "ne": "{0} != {1}"}
 # A name that ends in "u" is true if an operand is NaN.
 FLOAT_COMPARISONS = {**ORDERINGS, "neu": "{0} != {1}", "geu": "!({0} < {1})"}
 FLOAT_COMPARISONS |= {"gtu": "!({0} <= {1})", "leu": "!({0} > {1})", "ltu": "!({0} >= {1})"}
+FLOAT_COMPARISONS["nan"] = "({0} != {0} || {1} != {1})"
 # The type of the result, the helper that gives it, and the type of the operand.
 CONVERSIONS = {
     "cvt.f32.bf16": ("f32", "from_bf16", "b16"),

@@ -14,7 +14,7 @@ from corehooks import EMA, FusedAdamW, Trainer, ops
 from corehooks.callbacks import EMACallback
 from corehooks.cli import main
 from corehooks.ops import _native
-from corehooks.weights import adamw
+from corehooks.optim import adamw
 from tests.callbacks import test_ema
 from tests.cli.models import NET
 from tests.helpers import ROOT, batches, mse, sgd, small_model

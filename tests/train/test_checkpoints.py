@@ -19,9 +19,10 @@ from torch.utils.data import (
 )
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from corehooks import CheckpointError, FunctionCallback, Trainer, _files
+from corehooks import CheckpointError, FunctionCallback, Trainer
 from corehooks._checkpoint import folders
 from corehooks._checkpoint.reader import open_checkpoint
+from corehooks._storage._local import LocalPath
 from corehooks.callbacks import EMACallback
 from corehooks.testing import Recorder
 from tests.helpers import assert_same, batches, cloned, mse, sgd, small_model
@@ -318,7 +319,7 @@ def test_a_rank_of_a_larger_job_reads_and_checks_only_its_rows(
     table, model = torch.randn(1001, 1001).to(dtype), small_model()
     model.register_buffer("table", table := table.T if transposed else table)
     fit(tmp_path, model=model, max_iter=1)
-    sizes, read = [], _files.read_ranges
+    sizes, read = [], LocalPath.read_ranges
 
     def counting(path, ranges):
         sizes.extend(end - start for start, end in ranges)
@@ -329,12 +330,12 @@ def test_a_rank_of_a_larger_job_reads_and_checks_only_its_rows(
         try:
             layout = {"device_mesh": init_device_mesh("cpu", (3,)), "placements": [Shard(dim)]}
             sharded = empty(table.shape, dtype=dtype, **layout)
-            open_checkpoint(tmp_path / "step-00000001").fill({"model/table": sharded})
+            open_checkpoint(LocalPath(tmp_path, "step-00000001")).fill({"model/table": sharded})
             return sharded.to_local()
         finally:
             torch.distributed.destroy_process_group()
 
-    monkeypatch.setattr(_files, "read_ranges", counting)
+    monkeypatch.setattr(LocalPath, "read_ranges", counting)
     for dim in (1, 0):
         for rank in range(3):
             assert_same(part_of(rank, dim), table.chunk(3, dim)[rank])

@@ -79,3 +79,28 @@ def test_state_from_the_cpu_leaves_a_rate_on_the_card():
         optimizer.step()
     assert optimizer.param_groups[0]["lr"].tolist() == 0.5
     assert optimizer.param_groups[0]["lr"].is_cuda
+
+
+def test_a_flag_from_the_card_has_arrived_when_a_fused_adam_on_the_cpu_reads_it():
+    model = nn.Linear(4, 1, bias=False)
+    before = model.weight.detach().clone()
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1, fused=True)
+    skipping = FunctionCallback(on_check_step=lambda step: step.skip(step.loss > -1))
+    Trainer([skipping], max_iter=1).fit(
+        model, optimizer, [torch.ones(4)], step=lambda m, x: (m.weight.cuda() @ x.cuda()).square()
+    )
+    assert torch.equal(model.weight, before)
+
+
+def test_validation_keeps_the_raw_weights_off_the_card(monkeypatch):
+    backups, empty_like = [], torch.empty_like
+
+    def spy(*arguments, **options):
+        backups.append(empty_like(*arguments, **options))
+        return backups[-1]
+
+    model, averaging = small_model().cuda(), callbacks.EMACallback(0.5)
+    Trainer([averaging], max_iter=1).fit(model, FusedAdamW, batches(), step=mse)
+    monkeypatch.setattr(torch, "empty_like", spy)
+    with averaging.scoring(model):
+        assert [each.device.type for each in backups] == ["cpu"] * 4

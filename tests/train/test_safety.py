@@ -226,11 +226,12 @@ def test_after_a_resume_an_overflow_does_not_pass_for_a_mask(tmp_path):
         assert saved(tmp_path) == ["2", str(max_iter)]
 
 
-def test_a_nan_that_stays_only_in_the_average_counts(tmp_path):
-    def heal(model):
-        model[0].weight.data.nan_to_num_()
+def test_a_nan_that_is_only_in_the_average_counts(tmp_path):
+    def poison(iteration):
+        if iteration == 3:
+            averaging.ema.state_dict()["averages"]["0"]["0.weight"].fill_(torch.nan)
 
-    stack = poison_at(2), EMACallback(0.5), FunctionCallback(on_training_step_end=heal)
+    stack = (averaging := EMACallback(0.5)), FunctionCallback(on_training_step_end=poison)
     with pytest.warns(RuntimeWarning, match=r"averages/0/0\.weight.*step-00000002"):
         trainer = Trainer(stack, max_iter=4, checkpoint_dir=tmp_path, save_iter=1, keep_last=1)
         trainer.fit(small_model(), sgd, batches(), step=mse)

@@ -75,7 +75,7 @@ def test_the_last_step_of_a_stopped_run_is_scored_and_pinned(tmp_path):
     best, stop = BestCheckpointCallback(), at(3, lambda run: run.request_stop())
     settings = {"validation_iter": 4, "validate_last": True, "checkpoint_dir": tmp_path}
     trainer = fit(best, stop, val_loader=batches(1), **settings)
-    assert (trainer.validated, trainer.saved, trainer.run.pinned) == ([3], [3], {3})
+    assert (trainer.validated, trainer.saved, trainer.run.kept) == ([3], [3], {3})
     assert best.path == trainer.run.last_checkpoint
 
 

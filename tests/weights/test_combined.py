@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+from collections import defaultdict
 from functools import partial
 
 import pytest
@@ -206,3 +207,51 @@ def test_on_a_card_it_skips_without_waiting():
         optimizer.step()
     assert_same([model.state_dict(), optimizer.state_dict()], before)
     assert optimizer.skipped_steps.item() == 1
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda p: CombinedOptimizer([AdamW(p)]), lambda p: MasterWeightOptimizer(p, AdamW)],
+    ids=["combined", "masters"],
+)
+def test_assigning_a_state_takes_effect(wrap):
+    def trained(make):
+        torch.manual_seed(0)
+        optimizer = make((model := small_model()).parameters())
+        train(model, optimizer, 3)
+        optimizer.state = {}
+        train(model, optimizer, 1)
+        return dict(model.state_dict())
+
+    class Plain(AdamW):
+        def step(self):
+            self.state = defaultdict(dict, self.state)
+            super().step()
+
+    assert_same(trained(wrap), trained(Plain))
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda optimizer: optimizer.param_groups.pop(),
+        lambda optimizer: optimizer.param_groups.append({"params": []}),
+        lambda optimizer: optimizer.param_groups.__setitem__(0, {"params": []}),
+        lambda optimizer: setattr(optimizer, "param_groups", optimizer.param_groups[:1]),
+    ],
+)
+def test_an_edit_of_the_list_of_groups_is_refused(edit):
+    optimizer = CombinedOptimizer([SGD(layer.parameters()) for layer in small_model()[::2]])
+    with pytest.raises(TypeError, match=r"change those in \.optimizers"):
+        edit(optimizer)
+    assert len(optimizer.param_groups) == 2
+
+
+def test_an_overlap_that_comes_later_is_refused_before_any_part_steps():
+    model = small_model()
+    optimizer = CombinedOptimizer([SGD(model[0].parameters()), FusedAdamW(model[2].parameters())])
+    optimizer.optimizers[0].add_param_group({"params": [model[2].bias]})
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(ValueError, match="stepped twice"):
+        train(model, optimizer, 1)
+    assert_same(model.state_dict(), before)

@@ -3,7 +3,7 @@
 import copy
 import math
 import pickle
-import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -15,8 +15,8 @@ from corehooks import (
     EMA,
     PowerDecay,
 )
+from corehooks.ema._update import UpdatePlan as AveragePlan
 from corehooks.ops import _validate
-from corehooks.weights._average_plan import AveragePlan
 from tests.helpers import (
     allocations,
     assert_same,
@@ -388,9 +388,22 @@ def test_capture_is_refused(monkeypatch):
     assert ema.num_updates == 1
 
 
-@pytest.mark.parametrize(
-    "use", [EMA.model_state_dict, EMA.copy_to, lambda e: e.swapped().__enter__()]
-)
+@pytest.mark.parametrize("into_another", [False, True])
+def test_copying_an_average_that_was_never_updated_is_refused(into_another):
+    ema = EMA(model := small_model(), 0.5)
+    ema.copy_to()  # Nothing has moved, so nothing is lost.
+    perturb(model)
+    target = small_model() if into_another else model
+    before = cloned(target.state_dict())
+    with pytest.raises(RuntimeError, match=r"never updated.*Call update\(\)"):
+        ema.copy_to(target)
+    assert_same(target.state_dict(), before)
+    ema.load_average(other := small_model())
+    ema.copy_to(target)
+    assert_same(target.state_dict(), other.state_dict())
+
+
+@pytest.mark.parametrize("use", [EMA.model_state_dict, lambda e: e.swapped().__enter__()])
 def test_an_average_that_was_never_updated_warns_once_the_weights_have_moved(use):
     ema = EMA(model := small_model())
     perturb(model)
@@ -416,8 +429,8 @@ def test_weights_that_require_gradients_only_in_their_backward_pass(update_befor
     model = small_model().requires_grad_(False)
     optimizer, ema = sgd(model), EMA(model, 0.9)
     expected = None
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    refusal = pytest.raises(RuntimeError, match=r"are frozen, yet keep changing.*exclude=")
+    with nullcontext() if update_before_zero_grad else refusal:
         for step in range(6):
             backward(model.requires_grad_(True), step)
             model.requires_grad_(False)
@@ -430,6 +443,3 @@ def test_weights_that_require_gradients_only_in_their_backward_pass(update_befor
             expected = weight if expected is None else expected.lerp(weight, 0.1)
     if update_before_zero_grad:
         torch.testing.assert_close(ema.model_state_dict()["0.weight"], expected)
-    assert ["are frozen, yet keep" in str(each.message) for each in caught] == (
-        [] if update_before_zero_grad else [True]
-    )

@@ -45,9 +45,11 @@ def test_every_mismatch_is_listed_and_nothing_is_loaded():
     assert_same(dict(ema.model_state_dict()), before)
 
 
-def test_a_schedule_that_would_forget_the_loaded_average_gets_a_warning():
-    with pytest.warns(UserWarning, match="no step count.*forget"):
-        EMA(small_model(), PowerDecay(0.1)).load_average(small_model())
+def test_a_schedule_that_would_forget_the_loaded_average_is_refused():
+    ema = EMA(model := small_model(), PowerDecay(0.1))
+    with pytest.raises(ValueError, match=r"no step count.*forget.*steps="):
+        ema.load_average(small_model())
+    assert_same(ema.model_state_dict(), model.state_dict())
 
 
 def test_start_from_is_the_start_and_a_resume_wins_over_it(tmp_path):

@@ -1,6 +1,7 @@
 """A swap gives the weights back, and a step stays whole, whenever Ctrl-C comes."""
 
 import copy
+import faulthandler
 import inspect
 import itertools
 import os
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 
 from corehooks import EMA, CombinedOptimizer, FusedAdamW
-from corehooks._signals import deferred_signals
+from corehooks._torch._signals import deferred_signals
 from tests.helpers import assert_same, cloned, perturb
 
 
@@ -158,3 +159,18 @@ def test_every_handler_is_put_back_whichever_raises_and_whenever(number):
     finally:
         signal.signal(signal.SIGUSR1, earlier)
     assert moment > 0
+
+
+def test_an_update_leaves_faulthandler_in_front_of_a_python_handler(tmp_path):
+    received = []
+    before = signal.signal(signal.SIGUSR1, lambda number, frame: received.append(number))
+    with open(tmp_path / "dump", "w") as dump:
+        faulthandler.register(signal.SIGUSR1, dump, chain=True)
+        try:
+            EMA(mixed_model()).update()
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+            signal.signal(signal.SIGUSR1, before)
+    assert received == [signal.SIGUSR1]
+    assert "test_an_update_leaves_faulthandler" in (tmp_path / "dump").read_text()

@@ -237,10 +237,10 @@ def test_a_gradient_that_is_replaced_through_the_groups(gradient, expected):
     assert parameter.item() == expected
 
 
-def test_freezing_a_master_gets_a_warning():
+def test_freezing_a_master_is_refused():
     model, optimizer = pair()
     masters(optimizer)[0].requires_grad_(False)
-    with pytest.warns(UserWarning, match="the model's own parameters"):
+    with pytest.raises(RuntimeError, match="the model's own parameters"):
         train(model, optimizer, 1)
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from corehooks import EMA, FusedAdamW
-from corehooks.weights import _offload
+from corehooks.ema import _offload
 from tests.helpers import assert_same, cloned, perturb
 
 
@@ -81,7 +81,7 @@ def test_an_error_on_the_worker_is_raised(emas, monkeypatch):
 def test_another_ema_waits_for_a_side_stream_before_it_writes(emas, monkeypatch, write):
     model, _, near, far = emas
     perturb(model)
-    far._side_stream = True
+    far.side_stream = True
     near.update(), far.update()
     fenced, before = [], cloned(model.state_dict())
     monkeypatch.setattr(

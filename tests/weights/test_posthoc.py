@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from corehooks import FunctionCallback, PowerDecay, Trainer, reconstruct_ema
+from corehooks._storage._local import LocalPath
 from corehooks.callbacks import EMACallback, EMASnapshotCallback
 from corehooks.cli import main
-from corehooks.weights import _profiles, _snapshots
+from corehooks.ema import _profiles, _snapshots
 from tests.helpers import assert_same, batches, mse, sgd, small_model
 from tests.train.programs import job
 
@@ -81,7 +82,20 @@ def test_snapshots_carry_the_averages_own_step(tmp_path):
         step=step,
         max_iter=33,
     )
-    assert _snapshots.iterations_in(tmp_path) == [2, 4, 6, 8, 10, 22, 24, 26, 28, 30, 32, 33]
+    assert _snapshots.iterations_in(LocalPath(tmp_path)) == [
+        2,
+        4,
+        6,
+        8,
+        10,
+        22,
+        24,
+        26,
+        28,
+        30,
+        32,
+        33,
+    ]
     with _snapshots.reading(_snapshots.path_for(tmp_path, 30)) as reader:
         assert reader.manifest["steps"] == 19
     torch.testing.assert_close(reconstruct_ema(tmp_path, 0.075, 30), at_thirty, rtol=0, atol=2e-3)
@@ -99,7 +113,14 @@ def test_a_resume_from_an_earlier_checkpoint_sets_the_abandoned_steps_aside(tmp_
     for later in (10, 15, 16):
         (tmp_path / f"b/step-{later:08d}").rename(tmp_path / f"b/was-{later}")
     assert_same(run("b", max_iter=12), unbroken)
-    assert _snapshots.iterations_in(tmp_path / "b/s/abandoned-1") == [6, 8, 10, 12, 14, 16]
+    assert _snapshots.iterations_in(LocalPath(tmp_path / "b/s/abandoned-1")) == [
+        6,
+        8,
+        10,
+        12,
+        14,
+        16,
+    ]
     job.Net().load_state_dict(unbroken, strict=True)
     with pytest.raises(ValueError, match=r"other sigma_rels: \[0.05, 0.1\], not"):
         job.train(tmp_path / "a", EMASnapshotCallback(tmp_path / "a/s", 2, (0.05, 0.2)))
@@ -258,7 +279,7 @@ def test_a_frozen_tensor_that_changes_but_keeps_its_sum(tmp_path):
 def test_past_a_limit_snapshots_are_thinned_and_the_result_stays_close(tmp_path, monkeypatch):
     tracked, solved, solve = EMACallback(PowerDecay(0.075)), [], _profiles.solve
     fit(tracked, EMASnapshotCallback(tmp_path, 1), max_iter=200)
-    monkeypatch.setattr("corehooks.weights.posthoc._MOST_PROFILES", 80)
+    monkeypatch.setattr("corehooks.ema.posthoc._MOST_PROFILES", 80)
     monkeypatch.setattr(_profiles, "solve", lambda *given: solved.append(given[0]) or solve(*given))
     rebuilt = reconstruct_ema(tmp_path, 0.075)
     assert list(map(len, solved)) == [80]

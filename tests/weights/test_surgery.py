@@ -26,7 +26,26 @@ def test_averages_go_with_layers_that_shift(buffers):
     assert_same(ema.model_state_dict(), model.state_dict())
     del model[0]
     with pytest.warns(RuntimeWarning, match=r"lost.* 0\.weight"):
-        assert_same(ema.model_state_dict(), model.state_dict())
+        ema.update()
+    assert_same(ema.model_state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize(
+    "read",
+    [EMA.model_state_dict, EMA.state_dict, EMA.copy_to, EMA.module, lambda e: e.swapped()(str)()],
+)
+@pytest.mark.parametrize("change", ["remove", "reparametrize"])
+def test_an_average_is_not_read_once_its_layer_is_gone(read, change):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    ema = EMA(model, 0.5)
+    ema.update()
+    if change == "remove":
+        del model[1]
+    else:
+        nn.utils.parametrizations.weight_norm(model[1])
+    for _ in range(2):  # A refusal forgets nothing.
+        with pytest.raises(RuntimeError, match=r"1\.weight, so the average no longer fits"):
+            read(ema)
 
 
 def test_a_layer_that_is_inserted_between_tied_ones_starts_as_a_copy():

@@ -85,15 +85,16 @@ def test_a_swap_between_forward_and_backward_is_noticed():
         loss.backward()
 
 
-@pytest.mark.parametrize(("dtype", "copies"), [(torch.float32, 0), (torch.bfloat16, 1)])
-def test_the_memory_of_a_swap(backend, dtype, copies):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_swap_takes_the_memory_of_one_backup(backend, dtype):
     model = nn.Linear(1000, 1000).to(dtype)
     ema = EMA(model)
+    ema.update()
     with ema.swapped():  # Without a kernel, this sets scratch memory of a fixed size aside.
         pass
     with allocations() as sizes, ema.swapped(backup_device="cpu"):
         pass
-    assert sum(sizes) == copies * sum(parameter.nbytes for parameter in model.parameters())
+    assert sum(sizes) == sum(parameter.nbytes for parameter in model.parameters())
 
 
 def test_fp32_state_beside_a_bf16_model_is_kept_whole():
@@ -135,7 +136,7 @@ def test_state_that_does_not_fit_is_listed_and_none_of_it_loads():
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_two_emas_may_end_their_swaps_in_either_order(dtype):
+def test_a_swap_ends_the_later_swaps_of_its_weights(dtype):
     model, first = trained(dtype)
     second = EMA(model)
     perturb(model)
@@ -143,14 +144,13 @@ def test_two_emas_may_end_their_swaps_in_either_order(dtype):
         cloned(model.state_dict()),
         copy.deepcopy([first.state_dict(), second.state_dict()]),
     )
-    expected = rounded(second.model_state_dict(), raw)
     outer, inner = first.swapped(), second.swapped()
     outer.__enter__()
     with pytest.raises(RuntimeError, match="refused inside"):
         second.update()
     inner.__enter__()
     outer.__exit__(None, None, None)
-    assert_same(model.state_dict(), expected)
+    assert_same(model.state_dict(), raw)
     inner.__exit__(None, None, None)
     assert_same([model.state_dict(), first.state_dict(), second.state_dict()], [raw, *states])
 

@@ -16,15 +16,15 @@ from typing import Any
 
 from typing_extensions import Self
 
-from corehooks import _modules
 from corehooks._checkpoint import embedded
-from corehooks._config import build_callbacks, locate
-from corehooks._files import Location
+from corehooks._storage._files import Location
+from corehooks._torch import _modules
 from corehooks.bridges import _storage
 from corehooks.bridges._base import Bridge, wrap
 from corehooks.bridges.cosmos._layout import Layout
-from corehooks.core.hooks import M
-from corehooks.core.run import Requests, Run
+from corehooks.core._config import build_callbacks, locate
+from corehooks.core.protocols import M
+from corehooks.run.run import Requests, Run
 
 _KEY = embedded.KEY
 _DEPRECATED = ("config", "trainer")
@@ -122,7 +122,7 @@ class CosmosBridge(Bridge[M]):
         if (settings := getattr(self.config, "trainer", None)) is not None:
             names = ("max_iter", "max_val_iter", "grad_accum_iter")
             found = {name: getattr(settings, name) for name in names if hasattr(settings, name)}
-            found["_validates"] = getattr(settings, "run_validation", None)
+            found["validates"] = getattr(settings, "run_validation", None)
             self._configure(getattr(settings, "logging_iter", None), self.config, **found)
         self._successes.clear()
         return self._begin()
@@ -138,8 +138,8 @@ class CosmosBridge(Bridge[M]):
         self._open()
         self._model = _modules.unwrap(model)
         validates = getattr(getattr(self.config, "trainer", None), "run_validation", True)
-        if validates and (setting := _own_ema_setting(self._model)):
-            self._refuse_second_averager(f"Cosmos's own EMA (model.{setting})")
+        setting = _own_ema_setting(self._model) if validates else None
+        self._group.run.trainers_average = setting and f"Cosmos's own EMA (model.{setting})"
         if not self._layout.embeds_state:
             self._state_folder = self._layout.writable_state_folder(self._group.run)
         self._start_training(iteration)

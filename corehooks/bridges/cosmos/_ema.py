@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from corehooks import _checks, _modules, ops
-from corehooks._tensors import local
+from corehooks import ops
+from corehooks._torch import _modules
+from corehooks._torch._tensors import local
+from corehooks.core import _checks
 
 
 class EMAModelCallback:

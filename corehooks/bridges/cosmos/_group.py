@@ -7,12 +7,12 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from corehooks._config import build_callbacks
 from corehooks.bridges.cosmos._bridge import CosmosBridge, is_ours, loaded_hosts, without_deprecated
+from corehooks.core._config import build_callbacks
 from corehooks.core._contract import HOOKS
 from corehooks.core.check import examine, missing_hooks
-from corehooks.core.group import CallbackGroup
-from corehooks.core.hooks import Callback
+from corehooks.run.group import CallbackGroup
+from corehooks.run.hooks import Callback
 
 # The built-ins cast, clip and swap in before Cosmos's callbacks look, and swap out after.
 _BRIDGE_PRIORITY = {

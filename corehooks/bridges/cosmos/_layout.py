@@ -7,10 +7,11 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from corehooks import _ranks
 from corehooks._checkpoint.embedded import KEY
-from corehooks._files import Location, check_writable, local_path, location
-from corehooks.core.run import Run
+from corehooks._storage._files import Location, check_writable, local_path, location
+from corehooks._storage._local import LocalPath
+from corehooks._torch import _ranks
+from corehooks.run.run import Run
 
 _PREDICT2_PARTS = ("model", "optim", "scheduler", "trainer")
 
@@ -68,7 +69,7 @@ class Layout:
     def state_folders_of(self, checkpoint: str | None) -> list[Location]:
         """Where the state of a checkpoint may be, which may be another job's. Likeliest first."""
         if checkpoint and Path(checkpoint).exists():
-            parent = Path(checkpoint).parent
+            parent = LocalPath(checkpoint).parent
             return [(parent.parent if self._has_parts else parent) / KEY]
         if not (checkpoint and checkpoint.startswith("s3://")):
             return [self._local_folder()]
@@ -86,7 +87,7 @@ class Layout:
             )
             return [self._local_folder()]
 
-    def _local_folder(self) -> Path:
+    def _local_folder(self) -> LocalPath:
         return local_path("job.path_local", self._job.path_local) / "checkpoints" / KEY
 
     def _url(self) -> str | None:

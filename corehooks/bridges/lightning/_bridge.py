@@ -16,14 +16,14 @@ from lightning.pytorch.callbacks import WeightAveraging
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from torch import Tensor
 
-from corehooks import _modules
 from corehooks._checkpoint import embedded
+from corehooks._torch import _modules
+from corehooks._torch._swaps import holds_an_average
 from corehooks.bridges import _storage
 from corehooks.bridges._base import LOADING_HOOKS, LOSS_HOOKS, STEP_HOOKS, Bridge, Loaders, wrap
 from corehooks.bridges.lightning import _handover
-from corehooks.core.hooks import M
-from corehooks.core.run import Requests
-from corehooks.weights._swap import holds_an_average
+from corehooks.core.protocols import M
+from corehooks.run.run import Requests
 
 
 class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
@@ -48,10 +48,8 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         )
         if stage not in ("fit", "validate"):
             return
-        if any(isinstance(each, WeightAveraging) for each in trainer.callbacks):
-            self._refuse_second_averager("Lightning's WeightAveraging")
-        if _handover.has_own_processes(trainer):
-            self._unshare_averages()
+        has_own = any(isinstance(each, WeightAveraging) for each in trainer.callbacks)
+        self._group.run.trainers_average = "Lightning's WeightAveraging" if has_own else None
         self._configure(trainer.log_every_n_steps, dict(pl_module.hparams))
         self._writes_later = isinstance(trainer.strategy.checkpoint_io, AsyncCheckpointIO)
         self._warn_of(*LOADING_HOOKS)
@@ -73,7 +71,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         steps = trainer.estimated_stepping_batches
         self._group.run.max_iter = int(steps) if 0 <= steps < math.inf else None
         self._group.run.grad_accum_iter = trainer.accumulate_grad_batches
-        self._group.run._validates = trainer.enable_validation
+        self._group.run.validates = trainer.enable_validation
         for optimizer in trainer.optimizers:
             self._checks_steps(optimizer)
         self._start_training(trainer.global_step)
@@ -173,8 +171,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         """A resume with nothing left to train has no on_train_end."""
         self._apply_loaded(trainer)
-        for averaging in self._averagings().values():
-            averaging._apply_if_asked(self._model, again=False)
+        self._finish_averages(self._model)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._end(exception)
@@ -187,8 +184,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
 
     def __corehooks_receive__(self, state: dict[str, Any], model: Any) -> None:
         self._group.load_state_dict(state)
-        for averaging in self._averagings().values():
-            averaging._bind_loaded_state(model)
+        self._finish_averages(model)
 
     def _end(self, error: BaseException | None = None) -> None:
         guard, self._guard = self._guard, None
@@ -220,26 +216,20 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
             checkpoint = {**checkpoint, "state_dict": checkpoint["current_model_state"]}
         load(checkpoint, *args, **kwargs)
         if state is None and theirs is not None:
-            for averaging in self._averagings(for_snapshots=False).values():
-                averaging._start_from_foreign(theirs)
+            for averaging in self._averagings().values():
+                averaging.weights_loaded(self._model, theirs)
         if self._session is not None:
             self._loaded = state, checkpoint.get("global_step", 0)
         else:
             self._load_averages(state, trainer.ckpt_path)
         if not fitting:  # A fit waits for the optimizer, and for the model to reach its device.
             self._apply_loaded(trainer)
-            for averaging in self._averagings().values():
-                averaging._apply_if_asked(self._model)
+            self._finish_averages(self._model)
 
     def _apply_loaded(self, trainer: Any) -> None:
         loaded, self._loaded = self._loaded, None
         if loaded is not None:
             self._restore(*loaded, trainer.ckpt_path)
-
-    def _unshare_averages(self) -> None:
-        """Spawned ranks get the parent's tensors in shared memory, and each would update them."""
-        for averaging in self._averagings().values():
-            averaging._unshare()
 
     def _place(self, trainer: Any) -> str:
         bridges = [each for each in trainer.callbacks if isinstance(each, LightningBridge)]

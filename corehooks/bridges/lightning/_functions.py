@@ -9,9 +9,9 @@ from typing import Any
 
 import lightning.pytorch as pl
 
-from corehooks import _checks
 from corehooks.callbacks._binding import MODEL, RUN, Binding
 from corehooks.callbacks._compiling import Compiler
+from corehooks.core import _checks
 from corehooks.core.check import CallbackError
 
 

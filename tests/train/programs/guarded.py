@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from corehooks import FunctionCallback, FusedAdamW, Trainer, callbacks
-from corehooks._tensors import local
+from corehooks._torch._tensors import local
 from corehooks.callbacks import clock
 from corehooks.testing import Recorder
 from tests.helpers import assert_same, batches, mse, small_model

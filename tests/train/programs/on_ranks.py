@@ -26,7 +26,7 @@ from corehooks import (
     read_weights,
     reconstruct_ema,
 )
-from corehooks._tensors import local
+from corehooks._torch._tensors import local
 from corehooks.testing import Recorder
 from tests.helpers import assert_same, batches, mse, sgd, small_model
 from tests.train.programs import job, on_shards
@@ -145,7 +145,7 @@ def differences_that_would_hang_are_errors():
         pytest.raises(CheckpointError, match="ZeroDivision"),
     ):
         if RANK:
-            patch.setattr("corehooks._files.create_file", lambda *_: 1 / 0)
+            patch.setattr("corehooks._storage._local.LocalPath.create", lambda *_: 1 / 0)
         Trainer(max_iter=1, checkpoint_dir=FOLDER / "failing").fit(
             small_model(), sgd, batches(), step=mse
         )

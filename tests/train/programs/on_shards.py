@@ -29,8 +29,8 @@ from corehooks import (
     ops,
     reconstruct_ema,
 )
-from corehooks._modules import reshard
-from corehooks._tensors import local
+from corehooks._torch._modules import reshard
+from corehooks._torch._tensors import local
 from corehooks.bridges import _storage
 from corehooks.ops import _plain
 from corehooks.testing import Recorder
@@ -49,6 +49,16 @@ class Ops(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         self.names.append(str(function))
         return function(*args, **(kwargs or {}))
+
+
+def _refuses_the_shards_of_rank_0(ema):
+    if RANK == 0:
+        torch.save(ema.state_dict(), FOLDER / "rank-0.pt")
+    dist.barrier()
+    if RANK == 1:
+        with pytest.raises(ValueError, match="another rank's shard"):
+            ema.load_state_dict(torch.load(FOLDER / "rank-0.pt", weights_only=False))
+    dist.barrier()
 
 
 def ema_on_shards():
@@ -76,6 +86,7 @@ def ema_on_shards():
         early.update()
     for each in (ema, early):
         assert_same(job.whole(each.state_dict()), expected.state_dict())
+    _refuses_the_shards_of_rank_0(ema)
     exported = ema.model_state_dict()
     assert local(exported["head.weight"]).shape == local(model.head.weight).shape
     assert_same(job.whole(dict(exported)), dict(expected.model_state_dict()))

@@ -9,7 +9,7 @@ from corehooks import AnyCallback, Callback, CallbackGroup, CosmosHooks, Run, Tr
 from corehooks.bridges.cosmos import CosmosBridge
 from corehooks.bridges.hf import HFBridge
 from corehooks.callbacks import EMACallback
-from corehooks.core.step import StepCheck
+from corehooks.run.step import StepCheck
 
 
 class Net(nn.Module): ...

@@ -1,0 +1,288 @@
+"""Finds the weights, the callbacks' state and the optimizers' in each trainer's layout."""
+
+from __future__ import annotations
+
+import json
+import re
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from corehooks._checkpoint import embedded, folders, foreign
+from corehooks._checkpoint.export import names
+from corehooks._checkpoint.folders import CheckpointError
+from corehooks._checkpoint.reader import Checkpoint, RankState, open_checkpoint
+from corehooks._storage._files import Location
+from corehooks._storage._urls import Url
+from corehooks._torch import _modules
+
+_NUMBERED = re.compile(r"(?:step-?|checkpoint-|iter_)(\d+)(?:\.pt)?")
+_ADAPTER_CONFIG = "adapter_config.json"
+
+
+@dataclass
+class Source:
+    """What one rank saved. Its tensors may be stand-ins until `fetch` has read them."""
+
+    weights: dict[str, Any]
+    groups: list[dict[str, Any]]
+    """The state of each bridge, or of the Trainer."""
+    optimizers: Callable[[], list[Any]] = list
+    stored: RankState | None = None
+    other_averages: list[Callable[[], dict[str, Any]]] = field(default_factory=list)
+    """Each reads an average that the trainer itself kept, as a whole state dict."""
+    stored_name: names.StoredName = str
+
+    def __post_init__(self) -> None:
+        self.weights = _without_wrappers(self.weights)
+
+    @property
+    def model_names(self) -> dict[str, str]:
+        """The model's own, each with the first that it is tied to. Empty if they were not saved."""
+        return next((group["names"] for group in self.groups if "names" in group), {})
+
+    def fetch(self, part: Any) -> Any:
+        return part if self.stored is None else self.stored.read(part, model={})
+
+
+def _without_wrappers(state: dict[str, Any]) -> dict[str, Any]:
+    return {_modules.without_wrappers(name): value for name, value in state.items()}
+
+
+def sources_at(path: Location) -> list[Source]:
+    """One checkpoint, or the newest in a folder of them."""
+    if path.is_file():
+        return [_from_one_file(path)]
+    if folders.is_checkpoint(path):
+        return _ours(path)
+    if _is_hugging_faces(path):
+        return [_hugging_face(path)]
+    if (path / _ADAPTER_CONFIG).exists() and _is_hugging_faces(path.parent):
+        return [_hugging_face(path.parent, path)]
+    if _has(path / "checkpoint", "*_model_states.pt"):
+        return [_lightning_deepspeed(path)]
+    if (path / "meta.pt").exists() and (path / ".metadata").exists():
+        weights = foreign.load_distributed(path, "state_dict.")
+        return [_lightning({**foreign.load_file(path / "meta.pt"), "state_dict": weights}, path)]
+    if (path / "model_and_optim").is_dir():
+        return [_olmo_core(path)]
+    if (path / "model" / ".metadata").exists():
+        weights = foreign.load_distributed(path / "model")
+        return [_as_cosmos(_beside(weights, _cosmos_state(path.parent, path.name)))]
+    if _has(path / "model", "iter_*.pt"):  # The checkpoints of cosmos-predict2.
+        return sources_at(path / "model")
+    return sources_at(_newest_in(path))
+
+
+def _has(folder: Location, pattern: str) -> bool:
+    return any(fnmatchcase(name, pattern) for name in folder.sizes())
+
+
+def _newest_in(directory: Location) -> Location:
+    entries = directory.sizes()
+    numbered = [(int(found[1]), name) for name in entries if (found := _NUMBERED.fullmatch(name))]
+    for _, name in sorted(numbered, reverse=True):
+        # One of ours has its folder before it is whole.
+        if not folders.STEP.fullmatch(name) or folders.is_checkpoint(directory / name):
+            return directory / name
+    if isinstance(directory, Url) and not entries and not directory.top.exists():
+        raise CheckpointError(f"{directory} cannot be read: there is no {directory.top}.")
+    raise CheckpointError(
+        f"there is no checkpoint in {directory}. Name a folder like step-00000100 or "
+        "checkpoint-100, or a .ckpt file."
+    )
+
+
+def _open(folder: Location) -> Checkpoint:
+    checkpoint = open_checkpoint(folder)
+    # From a store, the optimizer's state is not downloaded just to be checked.
+    if checkpoint.manifest.format >= 3 and not isinstance(folder, Url):
+        checkpoint.verify()
+    return checkpoint
+
+
+def _ours(folder: Location) -> list[Source]:
+    checkpoint = _open(folder)
+    manifest = checkpoint.manifest
+    ranks = [checkpoint.state_of(rank) for rank in range(manifest.world_size)]
+    if "model" not in ranks[0].skeleton:
+        raise CheckpointError(
+            f"{folder} holds only the callbacks' state. Name the trainer's checkpoint."
+        )
+    if not manifest.finite:
+        good = folders.newest_finite(folder.parent)
+        cure = f" The newest finite checkpoint is {good}." if good else ""
+        warnings.warn(f"{folder} holds NaN or infinity.{cure}", RuntimeWarning, stacklevel=2)
+    return [_of_rank(each) for each in ranks]
+
+
+def _of_rank(stored: RankState) -> Source:
+    state = stored.skeleton
+    group = {"callbacks": state["callbacks"], "optimized": [state["optimized"]]}
+    return Source(state["model"], [group], lambda: [state["optimizer"]], stored)
+
+
+def _beside(weights: dict[str, Any], folder: Location | None) -> Source:
+    """With a bridge's own folder, if there is one."""
+    if folder is None or not folders.is_checkpoint(folder):
+        return Source(weights, [])
+    stored = _open(folder).state_of(0)
+    return Source(weights, [stored.skeleton], stored=stored)
+
+
+def _cosmos_state(checkpoints: Location, name: str) -> Location | None:
+    found = _NUMBERED.fullmatch(name)
+    return folders.folder_for(checkpoints / embedded.KEY, int(found[1])) if found else None
+
+
+def _as_cosmos(source: Source) -> Source:
+    """Adds what is known of Cosmos's names, and its own average."""
+    source.stored_name = names.in_cosmos(source.weights)
+    if average := names.cosmos_average(source.weights):
+        source.other_averages.append(lambda: source.weights | average)
+    return source
+
+
+def _from_one_file(path: Location) -> Source:
+    saved = foreign.load_file(path)
+    if (
+        isinstance(saved, dict)
+        and path.parent.name == "model"
+        and fnmatchcase(path.name, "iter_*.pt")
+    ):
+        # cosmos-predict2 has a folder for each part of a checkpoint.
+        return _as_cosmos(_beside(saved, _cosmos_state(path.parent.parent, path.name)))
+    if not isinstance(saved, dict) or not {"state_dict", "model"} & saved.keys():
+        raise CheckpointError(
+            f"{path} is not a checkpoint of Lightning, Cosmos or timm. Of cosmos-predict2's files, "
+            "name checkpoints/model/iter_N.pt."
+        )
+    if "state_dict" in saved:
+        source = _lightning(saved, path)
+    elif embedded.KEY in saved:
+        source = _as_cosmos(Source(saved["model"], _verified([saved[embedded.KEY]], path)))
+    else:
+        source = _as_cosmos(_beside(saved["model"], _cosmos_state(path.parent, path.name)))
+    for key in ("state_dict_ema", "model_ema"):  # timm's, and torchvision's.
+        if saved.get(key):
+            source.other_averages.append(partial(_averaged_module, saved[key], source.weights))
+    return source
+
+
+def _averaged_module(state: dict[str, Any], raw: dict[str, Any]) -> dict[str, Any]:
+    """The state of a copy of the model, which may lie in a wrapper as its `module`."""
+    state = _without_wrappers(state)
+    return {
+        name if name in raw else name.removeprefix("module."): value
+        for name, value in state.items()
+        if name in raw or name != "n_averaged"
+    }
+
+
+def _lightning(saved: dict[str, Any], path: Location) -> Source:
+    groups = _verified(list(saved.get(embedded.KEY, {}).values()), path)
+    raw = saved.get("current_model_state") or saved["state_dict"]  # As WeightAveraging leaves it.
+    source = Source(raw, groups, lambda: saved.get("optimizer_states", []))
+    # NeMo saves its average as a second file.
+    nemos = path.with_name(f"{path.name.removesuffix(path.suffix)}-EMA.ckpt")
+    if "current_model_state" in saved or path.name.endswith("-EMA.ckpt"):
+        source.other_averages.append(lambda: _without_wrappers(saved["state_dict"]))
+    elif nemos.is_file():
+        source.other_averages.append(lambda: _from_one_file(nemos).weights)
+    return source
+
+
+def _lightning_deepspeed(folder: Location) -> Source:
+    whole = folder / "checkpoint" / "mp_rank_00_model_states.pt"
+    if not whole.exists():
+        raise CheckpointError(
+            f"{folder} has the weights in ZeRO-3's partitions. Join them with the zero_to_fp32.py "
+            "that DeepSpeed put there."
+        )
+    saved = foreign.load_file(whole)
+    return _lightning({**saved, "state_dict": saved["module"]}, folder)
+
+
+def _verified(states: list[dict[str, Any]], path: Location) -> list[dict[str, Any]]:
+    for state in states:
+        embedded.verify(state, path)
+    return states
+
+
+def _hf_files(folder: Location) -> list[Location]:
+    for name in (
+        "model.safetensors",
+        "pytorch_model.bin",
+        "adapter_model.safetensors",
+        "adapter_model.bin",
+        "pytorch_model_fsdp.bin",
+    ):
+        if (index := folder / f"{name}.index.json").exists():
+            shards = json.loads(index.read_text(encoding="utf-8"))["weight_map"].values()
+            return [folder / shard for shard in dict.fromkeys(shards)]
+        if (folder / name).exists():
+            return [folder / name]
+    return []
+
+
+def _is_hugging_faces(folder: Location) -> bool:
+    if (folder / "trainer_state.json").exists():
+        return True
+    return (folder / embedded.KEY).is_dir() and bool(_hf_files(folder) or _adapters_in(folder))
+
+
+def _adapters_in(folder: Location) -> list[Location]:
+    """peft gives each adapter a folder, but for the one named "default"."""
+    inner = sorted(name for name, size in folder.sizes().items() if size is None)
+    return [folder / name for name in inner if (folder / name / _ADAPTER_CONFIG).exists()]
+
+
+def _hugging_face(folder: Location, adapter: Location | None = None) -> Source:
+    if adapter is None and not _hf_files(folder) and (adapters := _adapters_in(folder)):
+        if len(adapters) > 1:
+            raise CheckpointError(f"{folder} has several adapters. Name one, as in {adapters[0]}.")
+        adapter = adapters[0]
+    weights: dict[str, Any] = {}
+    files = _hf_files(adapter or folder)
+    for path in files:
+        if path.suffix == ".bin":
+            weights |= foreign.load_file(path)
+        elif find_spec("safetensors") is None:
+            raise CheckpointError(f"Reading {path} needs a package. Run: pip install safetensors")
+        else:
+            with path.local_copy() as file:
+                weights |= import_module("safetensors.torch").load_file(file)
+    if not weights:
+        weights = foreign.load_distributed(folder / "pytorch_model_fsdp_0", "model.")
+    source = _beside(weights, next(iter(folders.checkpoints_in(folder / embedded.KEY)), None))
+    if (optimizer := folder / "optimizer.pt").exists():
+        source.optimizers = lambda: [foreign.load_file(optimizer)]
+    if files and files[0].name.startswith("adapter_"):
+        name = "default" if adapter is None else adapter.name
+        source.stored_name = names.in_adapter(name, source.weights)
+    else:
+        source.weights = _with_tied(source.weights, source.model_names)
+    return source
+
+
+def _with_tied(weights: dict[str, Any], first_names: dict[str, str]) -> dict[str, Any]:
+    """Gives a tied tensor all of its names. A safetensors file has only one, and any one."""
+    by_first = {first_names[name]: value for name, value in weights.items() if name in first_names}
+    return weights | {
+        name: by_first[first]
+        for name, first in first_names.items()
+        if first in by_first and name not in weights
+    }
+
+
+def _olmo_core(folder: Location) -> Source:
+    weights = foreign.load_distributed(folder / "model_and_optim", "model.")
+    trainer = folder / "train" / "rank0.pt"
+    states = foreign.load_file(trainer).get("callbacks", {}).values() if trainer.exists() else ()
+    ours = [state for state in states if isinstance(state, dict) and "gathered" in state]
+    return Source(weights, _verified(ours, trainer))

@@ -1,0 +1,222 @@
+"""The raw weights, their masters or an average, as a plain state dict."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from corehooks._checkpoint import folders
+from corehooks._checkpoint.export.sources import Source, sources_at
+from corehooks._checkpoint.folders import CheckpointError
+from corehooks._storage._files import location
+from corehooks._storage._local import LocalPath
+from corehooks._storage._urls import StoreError
+from corehooks._torch import _stored_averages
+from corehooks.core import _checks
+
+DTYPES = ("float32", "bfloat16", "float16", "float64")
+
+
+def read_weights(
+    path: str | os.PathLike[str],
+    ema: int | None = None,
+    *,
+    masters: bool = False,
+    dtype: torch.dtype | str | None = None,
+) -> dict[str, Any]:
+    """A state dict on the CPU, read without the model's code or its ranks.
+
+    The checkpoint may be `Trainer`'s, Lightning's, Hugging Face's, OLMo-core's, Cosmos's or timm's.
+
+    Args:
+        path: One checkpoint, or a folder of numbered ones for its newest. It may be an fsspec URL.
+        ema: The number of an average, counted through all callbacks and then the trainer's own.
+            By default, the raw weights.
+        masters: The fp32 master weights, in place of the raw weights that are rounded from them.
+        dtype: What to cast the floating-point tensors to. By default, as they were saved.
+    """
+    index = _checks.optional_count("ema", ema, 0)
+    target = None if dtype is None else _checks.dtype("dtype", dtype, DTYPES)
+    if _checks.flag("masters", masters) and index is not None:
+        raise ValueError("An average is in fp32 already. Ask for it or for the masters, not both.")
+    checkpoint = location("path", path)
+    if isinstance(checkpoint, Path) and checkpoint == Path(path).absolute():
+        checkpoint = LocalPath(path)  # Messages then name it as it was given.
+    weights: dict[str, Any] = {}
+    try:
+        sources = sources_at(checkpoint)
+        for source, names in zip(sources, _new_in_each(sources), strict=True):
+            if names or source is sources[0]:
+                chosen = _raw(source, masters) if index is None else _average(source, index)
+                weights |= source.fetch(
+                    chosen if source is sources[0] else {name: chosen[name] for name in names}
+                )
+    except StoreError as error:
+        raise folders.unreachable(checkpoint, error) from error
+    if target is None:
+        return weights
+    cast = {id(t): t.to(target) for t in weights.values() if _is_float(t)}  # Ties stay ties.
+    return {name: cast.get(id(value), value) for name, value in weights.items()}
+
+
+def _is_float(value: object) -> bool:
+    return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _new_in_each(sources: list[Source]) -> list[list[str]]:
+    """Ranks may hold other layers, as pipeline stages do, but one name must mean one parameter."""
+    first: dict[str, Source] = {}
+    for source in sources:
+        doubtful: dict[int, list[str]] = defaultdict(list)
+        for name, value in source.weights.items():
+            earlier = first.setdefault(name, source)
+            if earlier is source or not (source.stored and earlier.stored):
+                continue
+            if source.stored.is_parameter(value) and (
+                source.stored.key_of(value) != earlier.stored.key_of(earlier.weights[name])
+            ):
+                doubtful[id(earlier)].append(name)
+        for names in doubtful.values():
+            _check_equal(names, first[names[0]], source)
+    return [[name for name in each.weights if first[name] is each] for each in sources]
+
+
+def _check_equal(names: list[str], first: Source, second: Source) -> None:
+    """Reads them together, since small tensors lie in a pack that is read whole."""
+    values = (each.fetch([each.weights[name] for name in names]) for each in (first, second))
+    for name, one, other in zip(names, *values, strict=True):
+        if not _same(one, other):
+            raise CheckpointError(
+                f"The ranks saved different values as {name}, so there is no one model. Name "
+                "each stage's layers as they are in the whole model."
+            )
+
+
+def _same(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and bool(first.isclose(second, 0, 0, equal_nan=True).all())
+
+
+def _callback_states(source: Source) -> list[dict[str, Any]]:
+    """Those of EMACallbacks, and then those kept for snapshots."""
+    states = (each for group in source.groups for each in group["callbacks"]["callbacks"].values())
+    ours = [each for each in states if _stored_averages.is_of_ema_callback(each)]
+    return sorted(ours, key=lambda each: "snapshots" in each)
+
+
+def _average(source: Source, index: int) -> dict[str, Any]:
+    ours: list[tuple[Any, int]] = []
+    for state in _callback_states(source):
+        if ema := state.get("ema"):
+            _checks.state_version("an EMA's state", ema, _stored_averages.VERSION)
+        indices = map(int, ema["averages"]) if ema else range(state.get("unstarted", 1))
+        ours += [(ema, each) for each in indices]
+    count = len(ours) + len(source.other_averages)
+    if not (source.other_averages or any(ema for ema, _ in ours)):
+        raise CheckpointError(
+            "this checkpoint has no average: it had no EMACallback, or none had started."
+        )
+    if index >= count:
+        raise CheckpointError(f"there is no average {index}: choose from 0 to {count - 1}.")
+    if index >= len(ours):
+        return source.other_averages[index - len(ours)]()
+    if not ours[index][0]:
+        raise CheckpointError(f"average {index} had not started yet. Choose another.")
+    if not ours[index][0]["num_updates"]:
+        warnings.warn(
+            "This average was never updated: it is the weights at its start.", stacklevel=3
+        )
+    return _overlaid(source, _stored_averages.tensors_of(*ours[index]))
+
+
+def _overlaid(source: Source, others: Mapping[str, Tensor]) -> dict[str, Any]:
+    """The source's weights with `others`, which go by the model's names, in their places."""
+    weights, own = source.weights, source.model_names
+    keys = {name: name if name in weights else source.stored_name(name) for name in others}
+    renamed = {
+        key: others[name]
+        for name, key in keys.items()
+        if key in weights and (key == name or weights[key].shape == others[name].shape)
+    }
+    # Some files hold a tied weight under only one of its names.
+    placed = set(map(id, renamed.values()))
+    strays = [name for name, key in keys.items() if key and id(others[name]) not in placed]
+    if others and not (renamed or strays):
+        raise CheckpointError(
+            f"these weights have none of the tensors that trained, such as {next(iter(others))}. "
+            "If the checkpoint has several adapters, name the folder of the one that trained."
+        )
+    # Hugging Face renames or splits some models' tensors in its files. Use the model's own names.
+    if strays and others.keys() <= own.keys() <= others.keys() | weights.keys():
+        return {name: others[name] if name in others else weights[name] for name in own}
+    if strays:
+        raise CheckpointError(
+            f"the model stores {_checks.some_of(strays)} in another form, which takes its code to "
+            "make. Resume the run, and save ema.model_state_dict()."
+        )
+    return {name: renamed.get(name, raw) for name, raw in weights.items()}
+
+
+def _raw(source: Source, masters: bool) -> dict[str, Any]:
+    """After `apply_at_end` the model's entries are the average, and the raw ones lie beside it."""
+    state = next((each for each in _callback_states(source) if "raw" in each), None)
+    if state is None:
+        found = _masters_in(source) if masters else {}
+        if masters and not found:
+            raise CheckpointError(
+                "this checkpoint has no master weights that can be named. Those of a FusedAdamW or "
+                "MasterWeightOptimizer can, under the Trainer, Lightning or Hugging Face."
+            )
+        return _with_masters(source, found)
+    raw = source.fetch(state["raw"])
+    raw |= {
+        alias: raw[name] for alias, name in state["ema"].get("aliases", {}).items() if name in raw
+    }
+    weights = source.fetch(_overlaid(source, raw))
+    if not masters:
+        return _in_the_dtypes_of(weights, source.weights)
+    # `raw` has the masters of what was averaged. Those of the rest are still in the optimizer.
+    others = {name: master for name, master in _masters_in(source).items() if name not in raw}
+    return _with_masters(replace(source, weights=weights), others)
+
+
+def _in_the_dtypes_of(weights: dict[str, Any], like: Mapping[str, Any]) -> dict[str, Any]:
+    return {n: t.to(like.get(n, t).dtype) if _is_float(t) else t for n, t in weights.items()}
+
+
+def _masters_in(source: Source) -> dict[str, Any]:
+    """The optimizers' masters, by the names of their parameters."""
+    names: list[Any] = next(filter(None, (group.get("optimized") for group in source.groups)), [])
+    found, first = {}, source.model_names
+    for optimizer, named in zip(source.optimizers(), names, strict=False):
+        for group, group_names in zip(optimizer["param_groups"], named, strict=True):
+            for key, name in zip(group["params"], group_names, strict=True):
+                known = name in source.weights or name in first
+                if known and "master_weight" in optimizer["state"].get(key, {}):
+                    found[name] = optimizer["state"][key]["master_weight"]
+    return found
+
+
+def _with_masters(source: Source, found: dict[str, Any]) -> dict[str, Any]:
+    if not found:
+        return source.weights
+    first = source.model_names
+    weights, found = source.fetch([source.weights, found])
+    tied = {first.get(name, name): master for name, master in found.items()}
+    found |= {name: tied[each] for name, each in first.items() if each in tied}
+    chosen, masters = _overlaid(replace(source, weights=weights), found), {*map(id, found.values())}
+    fresh: dict[int, Tensor] = {}
+    for name, master in chosen.items():
+        if id(master) in masters and name in weights and weights[name].shape == master.shape:
+            # One that no longer rounds to its weight is out of date, as the next step would find.
+            weight = weights[name]
+            current = master.where(master.to(weight.dtype) == weight, weight.float())
+            fresh[id(weight)] = fresh.setdefault(id(master), current)
+    return {name: fresh.get(id(value), value) for name, value in chosen.items()}

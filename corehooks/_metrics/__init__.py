@@ -1,1 +1,0 @@
-"""Recording metrics, reducing them over the ranks, and the standard ones."""

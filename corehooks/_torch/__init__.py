@@ -1,0 +1,1 @@
+"""Helpers for tensors, modules, optimizers, ranks and signals."""

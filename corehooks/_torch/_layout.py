@@ -1,0 +1,53 @@
+"""Lays values out as an average or an optimizer's state of some tensor must be."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from corehooks._torch._tensors import address, local, placement, shard_for, sharded_like
+
+LOW_PRECISION = (torch.bfloat16, torch.float16)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def laid_out_like(
+    values: Sequence[Tensor],
+    like: Tensor,
+    device: torch.device | None,
+    *,
+    reuse: bool,
+    dtype: torch.dtype | None = None,
+) -> list[Tensor]:
+    """The values in the dtype, device, strides and sharding that an average of `like` needs.
+
+    With `reuse`, a value that is so already is not copied.
+    """
+    target = local(like)
+    dtype, device = dtype or _average_dtype(target), device or target.device
+    strides = torch.empty_like(target, device="meta").stride()
+    result = []
+    for value in values:
+        shard = shard_for(value.detach(), like)
+        alike = (shard.dtype, shard.device, shard.stride()) == (dtype, device, strides)
+        # Assigning model_state_dict() to the model makes its weights views of the average.
+        if not reuse or not alike or 0 != address(shard) == address(target):
+            memory = torch.empty_strided(target.shape, strides, dtype=dtype, device=device)
+            shard = memory if shard.is_meta else memory.copy_(shard)
+        elif placement(value) == placement(like) and not value.requires_grad:
+            result.append(value)
+            continue
+        result.append(sharded_like(shard, like))
+    return result
+
+
+def _average_dtype(tensor: Tensor) -> torch.dtype:
+    # In 16 bits, rounded to nearest, an average with a long memory never moves.
+    if tensor.is_complex():
+        return torch.complex128 if tensor.dtype == torch.complex128 else torch.complex64
+    if tensor.is_floating_point():
+        return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+    return tensor.dtype

@@ -1,0 +1,157 @@
+"""Finds the optimizers in a container, and the fp32 master weights that they keep."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Pairs = Sequence[tuple[Tensor, Tensor]]
+"""(parameter, master)"""
+
+
+def is_ours(optimizer: object) -> bool:
+    """Whether it is one of ours. `isinstance` would also say so of Lightning's wrapper."""
+    return "pending_updates" in getattr(optimizer, "__dict__", ())
+
+
+def scale_of(scaler: Any) -> Tensor | None:
+    """A GradScaler's scale, or None if it does not scale. `get_scale` would wait for the GPU."""
+    if scaler is None or not scaler.is_enabled():
+        return None
+    scale: Tensor | None = scaler._get_scale_async()
+    return scale
+
+
+def is_unscaled(scaler: Any, optimizer: Any) -> bool:
+    """Whether `unscale_` was called in this step. The scaler has no public way to ask."""
+    state = scaler._per_optimizer_states.get(id(optimizer))
+    return state is not None and state["stage"].name == "UNSCALED"
+
+
+def leaf_optimizers(optimizer: Any) -> Iterator[Any]:
+    """The optimizer itself, or those in a container or behind a host's wrapper."""
+    if is_ours(optimizer):
+        inner = []
+    elif isinstance(optimizer, list | tuple):
+        inner = list(optimizer)
+    elif callable(getattr(optimizer, "items", None)):  # A dict, or Cosmos's PhaseOptimizer.
+        inner = [each for _, each in optimizer.items()]
+    else:
+        # In this order, as Megatron's chain has an `optimizer` that asserts.
+        names = ("chained_optimizers", "optimizers", "optimizer")
+        found = (getattr(optimizer, name, None) for name in names)
+        inner = list(itertools.islice((each for each in found if each is not None), 1))
+    for each in inner:
+        yield from leaf_optimizers(each)
+    if not inner and optimizer is not None:
+        yield optimizer
+
+
+def fusing_optimizer(optimizer: Any) -> Any:
+    """The one optimizer in it, if that is one of ours. Otherwise None."""
+    leaves = list(leaf_optimizers(optimizer))
+    return leaves[0] if len(leaves) == 1 and is_ours(leaves[0]) else None
+
+
+def inner_optimizers(optimizer: Any) -> Iterator[Any]:
+    """As `leaf_optimizers`, with the parts of a `CombinedOptimizer` in its place."""
+    for leaf in leaf_optimizers(optimizer):
+        yield from vars(leaf).get("optimizers", [leaf]) if is_ours(leaf) else [leaf]
+
+
+def parameters_of(optimizer: Any) -> list[Tensor]:
+    """The tensors that one optimizer trains. For one of ours, never the masters."""
+    if is_ours(optimizer):
+        return list(optimizer.model_parameters())
+    groups = getattr(optimizer, "param_groups", ())
+    return [parameter for group in groups for parameter in group.get("params", ())]
+
+
+def foreign_pairs(optimizer: Any) -> list[tuple[Tensor, Tensor]]:
+    """(parameter, master) from `param_groups_master`, as Cosmos's and apex's FusedAdam have it.
+
+    It is None until the first step. Transformer Engine and Megatron have no such attribute, and
+    write their parameters themselves.
+    """
+    groups = getattr(optimizer, "param_groups_master", None)
+    if not groups or not getattr(optimizer, "master_weights", True):
+        return []
+    # apex steps bf16 parameters directly, and leaves their masters as they were at the start.
+    apex = any(cls.__module__.partition(".")[0] == "apex" for cls in type(optimizer).__mro__)
+    return [
+        (parameter, master)
+        for group, master_group in zip(optimizer.param_groups, groups, strict=False)
+        for parameter, master in zip(group["params"], master_group["params"], strict=True)
+        if master is not None
+        and master is not parameter
+        and master.dtype == torch.float32
+        and (not apex or parameter.dtype == torch.float16)
+    ]
+
+
+def master_pairs(optimizer: Any) -> Pairs:
+    """Every (parameter, master) whose master is current after a step."""
+    if optimizer is None:
+        return ()
+    found = [
+        leaf.master_pairs() if is_ours(leaf) else foreign_pairs(leaf)
+        for leaf in leaf_optimizers(optimizer)
+    ]
+    return found[0] if len(found) == 1 else [pair for pairs in found for pair in pairs]
+
+
+def own_master_pairs(optimizer: Any) -> Pairs:
+    """Those of our optimizers alone. Another's masters may be ahead of their parameters."""
+    return master_pairs(list(filter(is_ours, inner_optimizers(optimizer))))
+
+
+WITH_MASTERS = " with masters"
+
+
+def kind_of(optimizer: Any) -> str:
+    """Optimizers of one kind can go on from each other's state."""
+    if is_ours(optimizer):
+        return f"{optimizer.algorithm()}{WITH_MASTERS}"
+    return type(optimizer).__name__
+
+
+def optimized_names(optimizer: Any, model: Mapping[str, Any]) -> list[list[str]]:
+    """An optimizer's state goes by position, so what stands at each position is saved with it."""
+    names = {id(value): name for name, value in model.items()}
+    # A MasterWeightOptimizer's groups hold masters in the places of the parameters.
+    pairs = master_pairs(optimizer)
+    names |= {id(master): names[id(param)] for param, master in pairs if id(param) in names}
+    return [
+        [names.get(id(t), f"a tensor of shape {tuple(t.shape)}") for t in group.get("params", ())]
+        for group in optimizer.param_groups
+    ]
+
+
+def keep_settings_on_their_devices(saved: dict[str, Any], live: Mapping[str, Any]) -> None:
+    """Moves the tensors of a saved group, such as `lr`, to where the live group has them.
+
+    A checkpoint is read into CPU memory, and a rate that was left there would make each step wait.
+    """
+    for name, value in saved.items():
+        if isinstance(value, Tensor) and isinstance(live.get(name), Tensor):
+            saved[name] = value.to(live[name].device)
+
+
+def has_modes(optimizer: Any) -> bool:
+    """Schedule-free optimizers keep other weights in the model for evaluation than for training."""
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+
+
+def is_deepspeeds(optimizer: Any) -> bool:
+    """Its wrappers hold the gradients and the masters in flat partitions of their own."""
+    return type(optimizer).__module__.startswith("deepspeed.") and hasattr(optimizer, "optimizer")
+
+
+def refresh_foreign_masters(optimizer: Any) -> None:
+    """After the parameters were written."""
+    if is_deepspeeds(optimizer) and hasattr(optimizer, "refresh_fp32_params"):
+        optimizer.refresh_fp32_params()

@@ -1,0 +1,40 @@
+"""The state of every global random generator, in a form that loads with weights_only=True."""
+
+from __future__ import annotations
+
+import itertools
+import random
+import sys
+from typing import Any
+
+import torch
+from torch import nn
+
+from corehooks._torch._tensors import is_dtensor
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Where the model computes, and so whose generator it draws from."""
+    first = next(itertools.chain(model.parameters(), model.buffers()), None)
+    if is_dtensor(first):  # FSDP2 may keep the shards on the CPU, and compute on the GPU.
+        return torch.empty(0, device=first.device_mesh.device_type).device
+    return torch.device("cpu") if first is None else first.device
+
+
+def get_state(device: torch.device) -> dict[str, Any]:
+    state = {"python": random.getstate(), "torch": torch.get_rng_state()}
+    if numpy_random := sys.modules.get("numpy.random"):
+        kind, keys, *rest = numpy_random.get_state()
+        state["numpy"] = (kind, keys.tolist(), *rest)
+    if hasattr(module := getattr(torch, device.type, None), "get_rng_state"):
+        state[device.type] = module.get_rng_state(device)  # type: ignore[union-attr]
+    return state
+
+
+def set_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    torch.set_rng_state(state["torch"])
+    if "numpy" in state and (numpy := sys.modules.get("numpy")):
+        numpy.random.set_state(state["numpy"])
+    if device.type in state:
+        getattr(torch, device.type).set_rng_state(state[device.type], device)

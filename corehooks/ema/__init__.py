@@ -1,0 +1,1 @@
+"""Averages of weights. Knows no hook and no particular optimizer."""

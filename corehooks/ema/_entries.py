@@ -1,0 +1,143 @@
+"""Lists the parameters and buffers of a model, and matches one such list to another."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
+
+from corehooks._torch import _modules
+from corehooks.core import _checks
+
+
+@dataclass(eq=False)
+class Entry:
+    """A parameter or persistent buffer of a model, and its averages if it has any."""
+
+    names: list[str]
+    places: list[tuple[dict[str, Any], str]]
+    """Each dict that holds it, and its key there."""
+    parameter: Tensor | None
+    """None for a buffer. By this, an average follows a parameter that is renamed."""
+    is_unit_vector: bool = False
+    """One of spectral norm's. An average of those is shorter, and the weights explode."""
+    averaged: bool = False
+    """If not, it is copied at each update, once for all the averages."""
+    values: list[Tensor] = field(default_factory=list)
+    """One for each average, sharded as the model's tensor is. A frozen parameter has none."""
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def is_buffer(self) -> bool:
+        return self.parameter is None
+
+    @property
+    def tensor(self) -> Tensor:
+        """The model's own. It is looked up each time, as a forward pass may rebind a buffer."""
+        holder, key = self.places[0]
+        tensor: Tensor = holder[key]
+        return tensor
+
+    def value(self, index: int) -> Tensor:
+        """What average `index` has for it. Where that has nothing, the model's own tensor."""
+        return self.values[index if self.averaged else 0] if self.values else self.tensor
+
+
+def scan(model: nn.Module) -> list[Entry]:
+    """An entry, with no values yet, for each parameter and persistent buffer."""
+    _modules.check_model(model)
+    _modules.reshard(model)
+    entries: dict[object, Entry] = {}
+    for prefix, module in _modules.named_modules(model):
+        holders: tuple[dict[str, Any], ...] = (module._parameters, module._buffers)
+        for holder in holders:
+            is_buffer = holder is module._buffers
+            for key, tensor in holder.items():
+                if tensor is None or (is_buffer and key in module._non_persistent_buffers_set):
+                    continue
+                _check_has_values(prefix + key, tensor)
+                new = Entry([], [], None if is_buffer else tensor, _is_unit_vector(module, key))
+                # One tensor may be the initial value of two buffers that part ways later.
+                entry = entries.setdefault((id(holder), key) if is_buffer else id(tensor), new)
+                entry.names.append(prefix + key)
+                entry.places.append((holder, key))
+    return list(entries.values())
+
+
+def is_excluded(entry: Entry, patterns: Sequence[str]) -> bool:
+    """A pattern is a tensor's name, a module's name, or either with shell wildcards."""
+    return any(
+        fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+        for pattern in patterns
+        for name in entry.names
+    )
+
+
+def check_patterns(model: nn.Module, patterns: Sequence[str]) -> None:
+    """Raises for a pattern that excludes nothing."""
+    entries = scan(model)
+    for pattern in patterns:
+        if not any(is_excluded(entry, [pattern]) for entry in entries):
+            suggestion = _checks.nearest(pattern, (name for e in entries for name in e.names))
+            raise ValueError(
+                f"exclude has {pattern!r}, which names nothing in the model.{suggestion}"
+            )
+
+
+def match_entries(entries: Sequence[Entry], earlier: Sequence[Entry]) -> dict[Entry, Entry]:
+    """Finds each entry's earlier self: by identity and then by name, never by position."""
+    by_identity = {_identity(old): old for old in earlier}
+    found = {e: by_identity[_identity(e)] for e in entries if _identity(e) in by_identity}
+    # Inserting a layer renames those after it, and their averages go with them.
+    renamed = {old for entry, old in found.items() if {*entry.names} - {*old.names}}
+    by_name = {name: old for old in earlier if old not in renamed for name in old.names}
+    for entry in entries:
+        for name in entry.names:
+            if name in by_name:
+                found.setdefault(entry, by_name[name])
+    return {entry: old for entry, old in found.items() if _still_applies(old, entry)}
+
+
+def _check_has_values(name: str, tensor: Tensor) -> None:
+    if nn.parameter.is_lazy(tensor):
+        raise ValueError(f"{name} is not initialised yet. Run one forward pass first.")
+    if hasattr(tensor, "ds_tensor"):
+        raise TypeError(
+            f"DeepSpeed ZeRO-3 has taken {name} out of the model, so there is nothing to average. "
+            "Use ZeRO stage 1 or 2, or FSDP2."
+        )
+
+
+def _is_unit_vector(module: nn.Module, key: str) -> bool:
+    if isinstance(module, _SpectralNorm):
+        return key in ("_u", "_v")
+    return key.endswith(("_u", "_v")) and any(
+        isinstance(hook, SpectralNorm) and key[:-2] == hook.name
+        for hook in module._forward_pre_hooks.values()
+    )
+
+
+def _identity(entry: Entry) -> object:
+    holder, key = entry.places[0]
+    return (id(holder), key) if entry.is_buffer else id(entry.parameter)
+
+
+def _still_applies(old: Entry, entry: Entry) -> bool:
+    return (
+        old.values[0].shape == entry.tensor.shape
+        and not old.values[0].is_meta
+        and _is_parametrized(old) == _is_parametrized(entry)
+    )
+
+
+def _is_parametrized(entry: Entry) -> bool:
+    """torch keeps the Parameter when it adds or removes a parametrization, but not its meaning."""
+    return any(".parametrizations." in f".{name}" for name in entry.names)

@@ -1,0 +1,125 @@
+"""Puts values into a model for a while, and the model's own back.
+
+Pointers stay as they are, so optimizers, DDP, FSDP2 and CUDA graphs see the new values.
+"""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Callable, Generator
+from contextlib import ContextDecorator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import increment_version
+
+from corehooks._torch import _modules
+from corehooks._torch._signals import deferred_signals
+from corehooks._torch._swaps import open_swaps
+from corehooks._torch._tensors import any_dtensor, local_shards
+from corehooks.ema._entries import Entry
+from corehooks.ops._copy import copy_
+from corehooks.ops._validate import check_not_freed
+
+
+class Swap:
+    """One average in the place of the weights, which are backed up from `enter` until `exit`."""
+
+    def __init__(self, model: nn.Module, entries: list[Entry]) -> None:
+        self._model, self._entries = model, entries
+        self._tensors = [entry.tensor for entry in entries]
+        self._backups: list[Tensor] = []
+
+    @property
+    def is_open(self) -> bool:
+        return self in open_swaps
+
+    def enter(self, index: int, backup_device: torch.device | None) -> None:
+        """Checks and allocates first, so that an error leaves the model as it was."""
+        shards = local_shards(self._tensors)
+        for entry, shard in zip(self._entries, shards, strict=True):
+            check_not_freed(shard, entry.name)
+        backups = [torch.empty_like(shard, device=backup_device) for shard in shards]
+        with deferred_signals():
+            copy_(backups, shards)
+            self._backups = backups
+            open_swaps[self] = frozenset(map(id, self._tensors))
+            copy_(self._tensors, [entry.value(index) for entry in self._entries])
+
+    def exit(self) -> None:
+        """Ends the later swaps of these tensors, and then this one. A second call does nothing."""
+        with deferred_signals():
+            if not self.is_open:
+                return
+            for later, ids in reversed(list(open_swaps.items())):
+                if later is self:
+                    break
+                if not ids.isdisjoint(open_swaps[self]):
+                    later.exit()
+            _modules.reshard(self._model)
+            copy_(local_shards(self._tensors), self._backups)
+            if any_dtensor(self._tensors):  # Autograd watches a DTensor, not its shard.
+                increment_version(self._tensors)
+            self._put_buffers_back()
+            self._backups = []
+            del open_swaps[self]
+
+    def _put_buffers_back(self) -> None:
+        """Undoes the block's rebinding of buffers, unless it came from a cast or a move."""
+        for entry, before in zip(self._entries, self._tensors, strict=True):
+            holder, key = entry.places[0]
+            if not entry.is_buffer or (now := holder.get(key)) is before:
+                continue
+            if now is not None and _is_cast_of(now, before):
+                copy_([now], [before])
+            else:
+                holder[key] = before
+
+
+def _is_cast_of(now: Tensor, before: Tensor) -> bool:
+    return now.shape == before.shape and (now.dtype, now.device) != (before.dtype, before.device)
+
+
+class _ExitInC:
+    """An `__exit__` that runs no Python code before it is safe from Ctrl-C.
+
+    One written in Python could be interrupted before its first line, and would leave the average
+    in the model. That of an IOBase is C, and calls `close`.
+    """
+
+    def __get__(self, block: SwapBlock | None, owner: type) -> Callable[..., Any]:
+        if block is None:  # ExitStack looks it up on the class.
+            return lambda block, *error: block.closer.__exit__(*error)
+        return block.closer.__exit__
+
+
+class _Closer(io.IOBase):
+    """Its `close` is set for each block."""
+
+
+class SwapBlock(ContextDecorator):
+    """The `with` block, or the decorator, of `EMA.swapped`."""
+
+    def __init__(self, enter_and_exit: Callable[[], Generator[None]]) -> None:
+        self._enter_and_exit, self.closer = enter_and_exit, _Closer()
+
+    def __enter__(self) -> None:
+        steps = self._enter_and_exit()
+        self.closer.close = steps.close  # type: ignore[method-assign]
+        try:
+            next(steps)
+            return
+        except BaseException:
+            steps.close()
+            raise
+
+    if TYPE_CHECKING:
+
+        def __exit__(self, *error: object) -> None: ...
+
+    else:
+        __exit__ = _ExitInC()
+
+    def _recreate_cm(self) -> SwapBlock:
+        return SwapBlock(self._enter_and_exit)

@@ -1,0 +1,260 @@
+"""The networks of `EMA.module()`, which always hold an average, and copies into other networks."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from corehooks._torch import _modules
+from corehooks._torch._tensors import has_memory
+from corehooks.core import _checks
+from corehooks.ema._entries import Entry, scan
+from corehooks.ema._model_copy import copy_without_weights, refuse_calls_into
+from corehooks.ema._tracked import TrackedTensors
+from corehooks.ops._copy import copy_
+
+
+class Teacher:
+    """A network whose parameters are views of an average if they can be, or else copies of it."""
+
+    def __init__(
+        self, network: nn.Module, index: int, *, own_buffers: bool, is_our_copy: bool
+    ) -> None:
+        self.network, self.index = network, index
+        self.own_buffers, self.is_our_copy = own_buffers, is_our_copy
+        self.follows_casts = is_our_copy
+        """Whether it takes the model's dtypes and devices. It does until the user casts it."""
+        self._copies: list[tuple[Entry, Entry]] = []  # Its own entry, and the model's.
+        self._views: list[tuple[Entry, Entry, Tensor]] = []  # And what the view is of.
+        self._kinds: list[tuple[Entry, tuple[torch.dtype, torch.device]]] = []
+        self._sharded_modules: list[nn.Module] = []
+        self._has_hook = False
+
+    def link(self, tracked: TrackedTensors, before_forward: Callable[[], None]) -> None:
+        """Pairs its tensors with the averages by name, and fills them."""
+        own, sources = scan(_modules.unwrap(self.network)), _by_name(tracked.all)
+        self.note_casts()
+        self._copies, self._views = [], []
+        self._sharded_modules = _modules.fsdp_modules(self.network)
+        if self.follows_casts:
+            _convert_transient_buffers(self.network, tracked.model)
+        if not self._has_hook:
+            self.network.register_forward_pre_hook(_BeforeForward(before_forward), prepend=True)
+            self._has_hook = True
+        for entry in own:
+            if source := next((sources[name] for name in entry.names if name in sources), None):
+                self._link(entry, source)
+        self._kinds = [(entry, _kind(entry.tensor)) for entry in own if not entry.is_buffer]
+        known = _by_name(own)
+        if new := [n for n, e in sources.items() if n not in known and e.tensor.requires_grad]:
+            warnings.warn(
+                f"The network of ema.module() lacks {_checks.some_of(new)}, which the model has "
+                "gained since. Make another with into=.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Writes the average into the tensors that are no views of it."""
+        for module in self._sharded_modules:
+            module.reshard()  # type: ignore[operator]
+        # A cast or a move of this network has given its parameters memory of their own.
+        if any(entry.tensor.data_ptr() != value.data_ptr() for entry, _, value in self._views):
+            self.note_casts()
+            views, self._views = self._views, []
+            for entry, source, _ in views:
+                self._link(entry, source)
+        targets = [entry.tensor for entry, _ in self._copies]
+        copy_(targets, [source.value(self.index) for _, source in self._copies])
+
+    def note_casts(self) -> None:
+        self.follows_casts &= all(_kind(entry.tensor) == kind for entry, kind in self._kinds)
+
+    def buffers(self) -> dict[str, Tensor]:
+        entries = scan(_modules.unwrap(self.network))
+        return {entry.name: entry.tensor.detach() for entry in entries if entry.is_buffer}
+
+    def load_buffers(self, values: Mapping[str, Tensor]) -> None:
+        """Takes those of its buffers that `values` has."""
+        buffers = {name: buffer for name, buffer in self.buffers().items() if name in values}
+        copy_(list(buffers.values()), [values[name] for name in buffers])
+
+    def _link(self, entry: Entry, source: Entry) -> None:
+        tensor, value = entry.tensor, source.value(self.index)
+        if tensor is source.tensor:
+            return
+        like = source.tensor if self.follows_casts else tensor
+        is_plain = has_memory(tensor) and has_memory(value)
+        if is_plain and not entry.is_buffer and _kind(like) == _kind(value):
+            tensor.data = value.detach()
+            self._views.append((entry, source, value))
+            return
+        # A parameter may have been a view until now, so it always gets new memory.
+        fits = entry.is_buffer and _kind(like) == _kind(tensor) and tensor.shape == value.shape
+        if is_plain and not fits:
+            start = tensor if entry.is_buffer and tensor.shape == value.shape else value
+            with torch.inference_mode(False):
+                tensor.data = start.detach().to(like.device, like.dtype, copy=True)
+        if not (entry.is_buffer and self.own_buffers):
+            self._copies.append((entry, source))
+
+
+class Teachers:
+    """The teachers of one EMA, and buffers that were loaded for those that it will get.
+
+    Args:
+        before_forward: Called before a teacher runs, to bring it up to date.
+    """
+
+    def __init__(self, tracked: TrackedTensors, before_forward: Callable[[], None]) -> None:
+        self._tracked, self._before_forward = tracked, before_forward
+        self._all: list[Teacher] = []
+        self._waiting: dict[str, Mapping[str, Tensor]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._all)
+
+    def network(self, index: int, into: nn.Module | None, own_buffers: bool) -> nn.Module:
+        """That of an earlier call with these arguments, or a new one."""
+        for teacher in self._all:
+            same = (teacher.index, teacher.own_buffers) == (index, own_buffers)
+            if same and (teacher.is_our_copy if into is None else teacher.network is into):
+                return teacher.network
+            if teacher.network is into or (same and own_buffers):
+                raise ValueError(
+                    "A network can hold one average, and an average can have one network with "
+                    "own_buffers. Repeat the earlier call to get that one."
+                )
+        return self._add(index, into, own_buffers)
+
+    def link(self) -> None:
+        for teacher in self._all:
+            teacher.link(self._tracked, self._before_forward)
+
+    def refresh(self) -> None:
+        for teacher in self._all:
+            teacher.refresh()
+
+    def parameter_ids(self) -> set[int]:
+        return {id(parameter) for each in self._all for parameter in each.network.parameters()}
+
+    def buffers(self) -> dict[str, Mapping[str, Tensor]]:
+        """Those that networks own, by the index of their average as text."""
+        own = {str(each.index): each.buffers() for each in self._all if each.own_buffers}
+        return {**self._waiting, **own}
+
+    def load_buffers(self, buffers: Mapping[str, Mapping[str, Tensor]]) -> None:
+        """Takes what `buffers` gave."""
+        self._waiting = {
+            key: {name: tensor.clone() for name, tensor in each.items()}
+            for key, each in buffers.items()
+        }
+        for teacher in self._all:
+            if teacher.own_buffers:
+                teacher.load_buffers(self._waiting.pop(str(teacher.index), {}))
+
+    def load_average(self, index: int, tensors: Mapping[Entry, Tensor]) -> None:
+        """Takes the buffers of an average that was loaded from elsewhere."""
+        self._waiting.pop(str(index), None)
+        for teacher in self._all:
+            if teacher.own_buffers and teacher.index == index:
+                teacher.load_buffers({n: value for e, value in tensors.items() for n in e.names})
+
+    def pickled(self) -> dict[str, Any]:
+        for teacher in self._all:
+            teacher.note_casts()
+        teachers = [
+            (each.network, each.index, each.own_buffers, each.is_our_copy, each.follows_casts)
+            for each in self._all
+        ]
+        return {"teachers": teachers, "buffers_for_teachers": self._waiting}
+
+    def unpickle(self, state: Mapping[str, Any]) -> None:
+        for network, index, own_buffers, is_our_copy, follows_casts in state["teachers"]:
+            teacher = Teacher(network, index, own_buffers=own_buffers, is_our_copy=is_our_copy)
+            teacher.follows_casts = follows_casts
+            self._all.append(teacher)
+        self._waiting = state["buffers_for_teachers"]
+
+    def _add(self, index: int, into: nn.Module | None, own_buffers: bool) -> nn.Module:
+        tracked = self._tracked
+        if into is not None:
+            pair_with_model(into, tracked)
+        network = copy_without_weights(tracked.model) if into is None else into
+        refuse_calls_into(tracked.model, network)
+        teacher = Teacher(network, index, own_buffers=own_buffers, is_our_copy=into is None)
+        if own_buffers:
+            averaged = {name: e.value(index) for e in tracked.all for name in e.names}
+            teacher.load_buffers(self._waiting.get(str(index)) or averaged)
+            self._waiting.pop(str(index), None)
+        teacher.link(tracked, self._before_forward)
+        self._all.append(teacher)
+        network.eval().requires_grad_(False)
+        return network
+
+
+def pair_with_model(network: nn.Module, tracked: TrackedTensors) -> list[tuple[Entry, Entry]]:
+    """Each entry of a network like the model, with the model's. Raises with every mismatch."""
+    entries, ours = scan(_modules.unwrap(network)), _by_name(tracked.all)
+    theirs = _by_name(entries)
+    for entry in entries:
+        is_shared = entry.name in ours and entry.parameter is ours[entry.name].tensor
+        if is_shared and entry.tensor.requires_grad:
+            raise ValueError(
+                "That network shares trained parameters with the model. Give it its own."
+            )
+    problems = {
+        "Not in the network": [name for name in ours if name not in theirs],
+        "Not in the model": [name for name in theirs if name not in ours],
+        "Tied only in the network": [
+            entry.name for entry in entries if len({ours[n] for n in entry.names if n in ours}) > 1
+        ],
+        "Of another shape": [
+            name
+            for name, entry in theirs.items()
+            if name in ours and entry.tensor.shape != ours[name].tensor.shape
+        ],
+    }
+    _checks.refuse_mismatches("That network is not like the model; nothing was written.", problems)
+    return [(entry, ours[entry.name]) for entry in entries]
+
+
+def _by_name(entries: list[Entry]) -> dict[str, Entry]:
+    return {name: entry for entry in entries for name in entry.names}
+
+
+def _kind(tensor: Tensor) -> tuple[torch.dtype, torch.device]:
+    return tensor.dtype, tensor.device
+
+
+def _convert_transient_buffers(network: nn.Module, model: nn.Module) -> None:
+    """Casts and moves the non-persistent buffers, such as rotary tables, which have no entry."""
+    theirs = dict(_modules.named_modules(model))
+    for prefix, module in _modules.named_modules(network):
+        for name in module._non_persistent_buffers_set:
+            ours, live = getattr(module, name, None), getattr(theirs.get(prefix), name, None)
+            if isinstance(ours, Tensor) and isinstance(live, Tensor) and _kind(ours) != _kind(live):
+                with torch.inference_mode(False):
+                    setattr(module, name, live.detach().clone())
+
+
+class _BeforeForward:
+    """A teacher's forward pre-hook, which lets the EMA bring it up to date."""
+
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+
+    def __call__(self, module: nn.Module, arguments: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._callback()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the network belongs to no EMA. It gets a hook that returns its arguments as they
+        # are, and that a pickle can name without naming us.
+        return functools.partial, ({}.get,)

@@ -1,0 +1,219 @@
+"""Which tensors of a model an EMA tracks, their averages, and whether the model has changed."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence, Set
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from corehooks._torch import _modules
+from corehooks._torch._layout import laid_out_like
+from corehooks._torch._optimizers import Pairs
+from corehooks._torch._tensors import (
+    has_memory,
+    is_tracing,
+    local,
+)
+from corehooks.core import _checks
+from corehooks.ema._entries import Entry, is_excluded, match_entries, scan
+from corehooks.ops import _native
+from corehooks.ops._copy import copy_, refresh_masters
+from corehooks.ops._validate import check_not_freed, is_whole
+from corehooks.ops._watch import identities, layouts_and_addresses
+
+
+class TrackedTensors:
+    """The entries of one model. `sync` is the one place that follows changes to that model.
+
+    Attributes:
+        all: Every parameter and persistent buffer.
+        included: Those of `all` that are not excluded.
+        entries: Those of `included` that have values: all but the frozen parameters.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        averages: int,
+        average_buffers: bool,
+        exclude: Sequence[str],
+        device: torch.device | None,
+    ) -> None:
+        self.model, self.averages, self.average_buffers = model, averages, average_buffers
+        self.exclude, self.device = exclude, device
+        self.all: list[Entry] = []
+        self.included: list[Entry] = []
+        self.masters: Pairs = ()
+        self._frozen_versions: dict[str, int] = {}
+        self._just_changed: set[str] = set()
+        self.replace_entries([])
+
+    def is_current(self, masters: Pairs) -> bool:
+        """Whether the entries still describe the model. If not, `sync` must come before a use."""
+        return (
+            self._signature is not None
+            and _are_same_pairs(masters, self.masters)
+            and self._signature == self._read_signature()
+        )
+
+    def has_new_tensors(self) -> bool:
+        """Whether the model may have gained or unfrozen some. This reads no tensor's layout."""
+        return self._signature is None or self._signature[0] != self._members()
+
+    def was_converted(self) -> bool:
+        """Whether the model was cast or moved, going by one tensor, or state was loaded.
+
+        Unlike `is_current`, this may be asked in the middle of a forward pass under FSDP2.
+        """
+        first = layouts_and_addresses(self._parameters[:1])[0]
+        return self._signature is None or first != self._first_layout
+
+    def sync(self, masters: Pairs, *, may_drop: bool = True, start_new: bool = True) -> None:
+        """Matches the averages to the model as it is now, and starts those of new tensors.
+
+        Without `may_drop`, an average whose tensor is gone is an error, and nothing changes.
+        """
+        found = scan(self.model)
+        included = [entry for entry in found if not is_excluded(entry, self.exclude)]
+        earlier, kept = match_entries(included, self.entries), set()
+        _report_lost({*self.entries} - {*earlier.values()}, may_drop)
+        master_of = {id(parameter): master for parameter, master in masters}
+        for entry in included:
+            if old := earlier.get(entry):
+                self._carry_over(entry, old, reuse=old not in kept)
+                kept.add(old)
+            elif start_new and (entry.parameter is None or _is_trained(entry.parameter)):
+                self.start(entry, master_of.get(id(entry.parameter)))
+        self.all, self.included, self.masters = found, included, masters
+        self.replace_entries([entry for entry in included if entry.values])
+        if start_new:
+            self._take_signature()
+
+    def replace_entries(self, entries: list[Entry]) -> None:
+        """Takes entries that were loaded. The next `sync` matches them to the model."""
+        self.entries = entries
+        self._parameters = [entry.parameter for entry in entries if entry.parameter is not None]
+        self.parameter_ids = frozenset(map(id, self._parameters))
+        self._signature: tuple[object, ...] | None = None
+
+    def start(self, entry: Entry, master: Tensor | None = None) -> None:
+        """Gives an entry its values, as copies of the model's tensor or of its master."""
+        live = entry.tensor
+        check_not_freed(local(live), entry.name)
+        entry.averaged = self._should_average(entry)
+        starts = [live if master is None else master] * (self.averages if entry.averaged else 1)
+        entry.values = laid_out_like(starts, live, self.device, reuse=False)
+        if master is not None and live.dtype != master.dtype:
+            # The weights may have been loaded since the master was made.
+            for value in entry.values:
+                refresh_masters([(live, value)])
+
+    def restart(self) -> None:
+        """Makes every average a copy again, in the memory that it has."""
+        master_of = {id(parameter): master for parameter, master in self.masters}
+        pairs = [(e, value) for e in self.entries for value in e.values]
+        sources = [master_of.get(id(entry.parameter), entry.tensor) for entry, _ in pairs]
+        copy_([value for _, value in pairs], sources)
+
+    def frozen(self) -> list[Entry]:
+        return [entry for entry in self.included if not entry.values]
+
+    def check_frozen(self, update: int, but_for: Callable[[], Set[int]]) -> None:
+        """Raises for frozen parameters that change in two updates in a row, as training ones do.
+
+        It looks in the first updates, then ever more seldom, and right after it has seen a change.
+        """
+        if not (self._just_changed or update <= 4 or update.bit_count() == 1):
+            return
+        others = but_for()
+        frozen = [e for e in self.frozen() if id(e.tensor) not in others]
+        now = {e.name: e.tensor._version for e in frozen if not e.tensor.is_inference()}
+        changed = {name for name in now if self._frozen_versions.get(name, now[name]) != now[name]}
+        if training := sorted(changed & self._just_changed):
+            raise RuntimeError(
+                f"{_checks.some_of(training)} are frozen, yet keep changing, and have no average. "
+                "To average them, build the EMA while they require gradients, or update it before "
+                "zero_grad(). To leave them as they are, pass them as exclude=."
+            )
+        self._frozen_versions, self._just_changed = now, changed
+
+    def weights_equal(self, index: int) -> bool:
+        """Whether the parameters are that average, but for their rounding."""
+        entries = (entry for entry in self.entries if not entry.is_buffer)
+        pairs = ((local(entry.tensor), local(entry.value(index))) for entry in entries)
+        return all(
+            torch.equal(average.to(weight), weight)
+            for weight, average in pairs
+            if has_memory(weight) and has_memory(average) and is_whole(weight)
+        )
+
+    def _take_signature(self) -> None:
+        modules = [module for _, module in _modules.named_modules(self.model)]
+        self._dicts: list[Any] = [d for each in modules for d in (each._modules, each._parameters)]
+        self._dicts += [each._buffers for each in modules if not len(each._buffers)]
+        self._with_buffers = [each for each in modules if len(each._buffers)]
+        self._kept_alive = modules  # So that no other object can take the identity of one.
+        self._frozen = [entry.tensor for entry in self.frozen()]
+        self._first_layout = layouts_and_addresses(self._parameters[:1])[0]
+        self._signature = self._read_signature()
+
+    def _members(self) -> object:
+        return identities(self._dicts), any(map(_is_trained, self._frozen))
+
+    def _read_signature(self) -> tuple[object, ...]:
+        """All that `sync` goes by. Buffers' addresses are left out: a forward may rebind them."""
+        buffers = {
+            (id(module), key): buffer
+            for module in self._with_buffers
+            for key, buffer in module._buffers.items()
+            if buffer is not None and key not in module._non_persistent_buffers_set
+        }
+        return (
+            self._members(),
+            (_native.forced_backend(), is_tracing()),
+            layouts_and_addresses(self._parameters),
+            buffers and (list(buffers), layouts_and_addresses(list(buffers.values()))[0]),
+        )
+
+    def _carry_over(self, entry: Entry, old: Entry, *, reuse: bool) -> None:
+        entry.averaged = self._should_average(entry)
+        starts = [old.value(index) for index in range(self.averages if entry.averaged else 1)]
+        reuse = reuse and old.averaged == entry.averaged
+        entry.values = laid_out_like(starts, entry.tensor, self.device, reuse=reuse)
+
+    def _should_average(self, entry: Entry) -> bool:
+        is_fractional = entry.tensor.is_floating_point() or entry.tensor.is_complex()
+        is_wanted = self.average_buffers or not entry.is_buffer
+        return is_fractional and is_wanted and not entry.is_unit_vector
+
+
+def _is_trained(parameter: Tensor) -> bool:
+    """A GAN's generator may require gradients only during its backward pass."""
+    return parameter.requires_grad or parameter.grad is not None
+
+
+def _are_same_pairs(first: Pairs, second: Pairs) -> bool:
+    return first is second or (
+        len(first) == len(second)
+        and all(a is c and b is d for (a, b), (c, d) in zip(first, second, strict=True))
+    )
+
+
+def _report_lost(dropped: Set[Entry], may_drop: bool) -> None:
+    lost = sorted(e.name for e in dropped if e.averaged and not e.values[0].is_meta)
+    change = f"The model has lost, resized or reparametrized {_checks.some_of(lost)}"
+    if lost and not may_drop:
+        raise RuntimeError(
+            f"{change}, so the average no longer fits it. Call copy_to() before such a change. "
+            "To train on, with those averages started again, call update() or restart() first."
+        )
+    if lost:
+        warnings.warn(
+            f"{change}. The average of a removed tensor is dropped, and any other starts again as "
+            "a copy.",
+            RuntimeWarning,
+            stacklevel=6,
+        )

@@ -1,0 +1,30 @@
+"""Values that change whenever some dicts or tensors do. The engine runs no Python for each."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from corehooks._torch._tensors import address, local_shards
+from corehooks.ops import _native
+
+
+def identities(dicts: list[Any]) -> object:
+    """Changes with any key or value, for as long as the caller keeps the old ones alive."""
+    if (engine := _native.engine()) and (found := engine.identities(dicts)):
+        return found
+    return [(key, id(value)) for each in dicts for key, value in each.items()], [*map(len, dicts)]
+
+
+def layouts_and_addresses(tensors: list[Tensor]) -> tuple[object, object]:
+    """A layout is the dtype, device, shape and strides of this rank's shard."""
+    shards = local_shards(tensors)
+    if engine := _native.engine():
+        layouts, addresses, unreadable = engine.describe(shards)
+        return (layouts, [_layout(shards[row]) for row in unreadable]), addresses
+    return list(map(_layout, shards)), list(map(address, shards))
+
+
+def _layout(tensor: Tensor) -> object:
+    return tensor.dtype, tensor.device, tensor.shape, tensor.is_sparse or tensor.stride()

@@ -1,0 +1,1 @@
+"""Our optimizers. Knows no hook and no EMA."""

@@ -1,0 +1,170 @@
+"""The group that a loop calls: the core's, with a `Run`, metrics and skipped steps."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Generic, overload
+
+from corehooks import _compat
+from corehooks._torch import _ranks
+from corehooks.core import _checks
+from corehooks.core._contract import HOOKS, Hook
+from corehooks.core._group import Group
+from corehooks.core.check import Listener
+from corehooks.core.protocols import M
+from corehooks.run import _parts
+from corehooks.run.hooks import AnyCallback, Callback
+from corehooks.run.run import Run
+
+# Not Iterable: a dict is one too, which leaves mypy unable to infer its values.
+Callbacks = Sequence[AnyCallback[M] | None] | Mapping[str, AnyCallback[M] | None]
+METRIC_HOOKS = ("on_before_log_metrics", "on_log_metrics")
+
+_PICKLE_VERSION = 1
+# The attributes that a pickle leaves out, or stores in a form of its own.
+_INTERNALS = {
+    *("_require", "_hooks", "_members", "_ended", "_compiled", "_found", "_numbers"),
+    *("_member_ids", "_hooks_in_use", "metrics", "_trainer_logs"),
+}
+
+
+class CallbackGroup(Group, Callback[M], Generic[M]):
+    """Has every hook as a method, which calls the callbacks that implement it.
+
+    Higher `priority` runs first, and ties keep their order. Leaving a `with` block fires
+    `on_error` if it raised, then `on_app_end`.
+
+    Args:
+        callbacks: A sequence, or a mapping from name to callback. Saved state goes by name.
+            None is passed over, as a config gives that for a callback that is switched off.
+        run: Handed to each callback in `on_attach`.
+        require: A Protocol whose hooks every callback must have.
+        hooks: A Protocol with hooks of your own, to check and dispatch as well. Those that a
+            callback's class names in `@callback(hooks=)` are added by themselves.
+    """
+
+    run: Run
+    _always_watches_skips = _trainer_logs = False
+
+    @overload
+    def __init__(
+        self, callbacks: Callbacks[M] = (), run: Run | None = None, require: type | None = None
+    ) -> None: ...
+    @overload
+    def __init__(
+        self,
+        callbacks: Iterable[object] | Mapping[str, object] = (),
+        run: Run | None = None,
+        require: type | None = None,
+        *,
+        hooks: type | None,
+    ) -> None: ...
+    def __init__(
+        self,
+        callbacks: Any = (),
+        run: Run | None = None,
+        require: type | None = None,
+        *,
+        hooks: type | None = None,
+    ) -> None:
+        if run is not None and not isinstance(run, Run):
+            raise TypeError(f"run must be a corehooks.Run, not a {type(run).__name__}.")
+        super().__init__(callbacks, Run() if run is None else run, require, hooks)
+
+    def add(self, callback: AnyCallback[M], name: str | None = None) -> None:
+        """Checks and attaches a callback. By default it is named after its class."""
+        self._join([(name, callback)])
+
+    def __getstate__(self) -> dict[str, Any]:
+        left_out = _INTERNALS | self._hooks.keys()
+        return {
+            "version": _PICKLE_VERSION,
+            "attributes": {key: value for key, value in vars(self).items() if key not in left_out},
+            "callbacks": dict(self._members),
+            "require": self._require,
+            "hooks": {n: hook.declaration for n, hook in self._hooks.items() if n not in HOOKS},
+            "ended": sorted(self._ended),
+            "metrics": self.metrics.store.totals(),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "attributes" not in state:
+            _compat.load_old_group(self, state)
+            return
+        _checks.state_version("a pickled CallbackGroup", state, _PICKLE_VERSION)
+        vars(self).update(state["attributes"])
+        # No callback is looked at before the first hook: it may not be whole yet.
+        self._set_up(state["callbacks"], state["require"])
+        self._add_hooks({n: Hook.declared_as(n, method) for n, method in state["hooks"].items()})
+        self._ended.update(state["ended"])
+        self.metrics.store.add_totals(state["metrics"])
+
+    # For loops and bridges.
+
+    @functools.cached_property
+    def metrics(self) -> _parts.StandardMetrics:
+        """What records and logs this group's metrics."""
+        return _parts.StandardMetrics(self.run, self)
+
+    @property
+    def logs_metrics(self) -> bool:
+        """Whether anyone takes the metrics. If nobody does, none are recorded."""
+        return self._trainer_logs or self.has_listeners(*METRIC_HOOKS)
+
+    def send_metrics_to(self, logger: Callable[[dict[str, float]], None] | None) -> None:
+        """Hands the metrics to a trainer, which later fires the logging hooks itself."""
+        self.metrics.trainer_logger, self._trainer_logs = logger, logger is not None
+        self._forget_compiled()
+
+    def watch_skips(self) -> None:
+        """Turns on the warning about skipped steps, also where nobody takes the metrics."""
+        if not self._always_watches_skips:
+            self._always_watches_skips = True
+            self._forget_compiled()
+
+    # What this adds to the core's group.
+
+    def _set_up(self, members: dict[str, Any], require: type | None) -> None:
+        super()._set_up(members, require)
+        self.run.register(self)
+
+    def _leave(self, *names: str) -> None:
+        for name in names:
+            self.run.unblock_ephemeral_checkpoints(self[name])
+        super()._leave(*names)
+
+    def _own_listeners(self) -> Iterator[object]:
+        yield _RankCheck(self)
+        checks_steps = self.has_listeners("on_check_step")
+        if checks_steps:
+            yield _parts.SkipDecision(self.run)
+        if checks_steps or self.logs_metrics or self._always_watches_skips:
+            yield self.metrics.skips
+        if self.logs_metrics:
+            yield self.metrics
+
+    def _wrapped(self, listeners: list[Listener]) -> list[Listener]:
+        """A callback with `__corehooks_wrap__(owner, method)` wraps every callback's methods."""
+        for wrapper in (each for each in self if hasattr(type(each), "__corehooks_wrap__")):
+            wrap = wrapper.__corehooks_wrap__
+            listeners = [dataclasses.replace(e, method=wrap(e.owner, e.method)) for e in listeners]
+        return listeners
+
+
+class _RankCheck:
+    """Raises at the start if the ranks' callbacks differ in a way that would hang them later."""
+
+    priority = math.inf
+
+    def __init__(self, group: CallbackGroup) -> None:
+        self._group = group
+
+    def on_train_start(self, model: object, iteration: int = 0) -> None:
+        run, logs = self._group.run, self._group.logs_metrics
+        kind = f"one that logs every {run.logging_iter} steps" if logs else "none"
+        _ranks.agree(run, "their metric listeners", kind, _ranks.SAME_CALLBACKS)
+        checks = self._group.has_listeners("on_check_step")
+        _ranks.agree(run, "whether a callback has on_check_step", checks, _ranks.SAME_CALLBACKS)

@@ -1,1 +1,0 @@
-"""Weight averages and master weights. They use the ops, and know no hook."""
