@@ -91,7 +91,9 @@ def text_of(name: str, documented: Any) -> str:
         raise SystemExit(f"{name} has no docstring.")
     text = re.sub(r"\n {8}", " ", inspect.cleandoc(documented.__doc__))
     return re.sub(
-        r"(?m)^ {4}(\w+(?:, \w+)*):", r"- `\1`:", re.sub(r"(?m)^(Args|Attributes):$", r"\1:\n", text)
+        r"(?m)^ {4}(\w+(?:, \w+)*):",
+        r"- `\1`:",
+        re.sub(r"(?m)^(Args|Attributes):$", r"\1:\n", text),
     )
 
 
