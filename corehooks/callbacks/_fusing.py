@@ -15,7 +15,7 @@ def nothing_runs_in_between(callback: object, run: Run, optimizer: Any, *stepper
 
     Anything else might write the weights. `steppers` are the scheduler and the scaler.
     """
-    if not run.only_steps:
+    if not run.leaves_weights_alone:
         return False
     optimizers = [optimizer, *inner_optimizers(optimizer)]
     functions = [getattr(each, "step", None) for each in (*optimizers, *steppers)]

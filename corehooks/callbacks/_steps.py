@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Set
+from collections.abc import Set
 from typing import Any
 
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
-from torch.utils.hooks import RemovableHandle
 
 from corehooks._torch._optimizers import leaf_optimizers, parameters_of
+from corehooks.ema.average import EMA
 
 
 def trains(optimizer: Any, averaged: Set[int]) -> bool:
@@ -53,12 +53,32 @@ def _held(optimizers: dict[int, Any]) -> set[int]:
     return {id(parameter) for each in optimizers.values() for parameter in parameters_of(each)}
 
 
-def before_each_step(method: Callable[[Any], None]) -> RemovableHandle:
-    """Calls the method with any torch optimizer that is about to step, whatever the loop fires."""
-    reference = weakref.WeakMethod(method)
+class FirstStep:
+    """Has a new average start from the weights that its first step begins with.
 
-    def hook(optimizer: Any, *arguments: Any) -> None:
-        if (alive := reference()) is not None:
-            alive(optimizer)
+    Others may load or initialise them until then, and the loop may fire no hook before that step.
+    So this listens to all torch optimizers, until `close`.
+    """
 
-    return register_optimizer_step_pre_hook(hook)
+    def __init__(self, ema: EMA) -> None:
+        self._ema, self._has_begun = ema, False
+        begins = weakref.WeakMethod(self.begins)  # Or torch would keep a forgotten EMA alive.
+
+        def hook(optimizer: Any, *arguments: Any) -> None:
+            if (method := begins()) is not None:
+                method(optimizer)
+
+        self._hook = register_optimizer_step_pre_hook(hook)
+
+    def copy_weights(self) -> None:
+        if not (self._has_begun or self._ema.num_updates):  # Someone may have loaded an average.
+            self._ema.restart()
+
+    def begins(self, optimizer: Any) -> None:
+        """Takes an optimizer that is about to step."""
+        if trains(optimizer, self._ema.tracked.parameter_ids):
+            self.copy_weights()
+            self._has_begun = True
+
+    def close(self) -> None:
+        self._hook.remove()

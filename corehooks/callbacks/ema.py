@@ -41,7 +41,6 @@ _NOT_PICKLED = (
     "validation",
     "turns",
     "first_step",
-    "has_stepped",
     "is_training",
 )
 
@@ -66,7 +65,7 @@ class EMACallback(Attached):
         start_steps: The steps that `start_from` has seen, if it does not say.
         fuse: Update inside the pass of one of our optimizers, which is faster. The average then
             misses whatever writes the weights after the step, such as a clamp. By default, only
-            under our `Trainer`, and only if no code of yours runs in between.
+            under our `Trainer`, and only if no hook or callback of yours runs in between.
     """
 
     optional_hooks = ("on_training_step_start", "on_error")
@@ -117,7 +116,7 @@ class EMACallback(Attached):
         self._loaded: Mapping[str, Any] | None = None  # An EMA's state that came before the model.
         self._raw: RawWeights | None = None  # While `apply_at_end` has put the average in.
         self._has_started = self._has_scored = False
-        self._idle_since: int | None = None
+        self._idle_since: int | None = None  # The start of a run that has counted no step yet.
         self._backup_device = None if backup_device is None else torch.device(backup_device)
         self._set_up_step(pending_steps=0)
         self.priority: dict[str, float] = {
@@ -138,8 +137,8 @@ class EMACallback(Attached):
         self._fused_update: ExitStack | None = None
         self._validation = ExitStack()
         self._turns = _steps.Turns()
-        self._is_training = self._has_stepped = False
-        self._first_step: ExitStack | None = None  # While the average awaits its first step.
+        self._is_training = False
+        self._first_step: _steps.FirstStep | None = None  # While a new average awaits it.
 
     @property
     def ema(self) -> EMA:
@@ -178,13 +177,15 @@ class EMACallback(Attached):
             check_patterns(model, self._ema_options["exclude"])
             if self._start_from is not None:
                 _importers.check_source(model, self._start_from[0], self._ema_options["exclude"])
-        if self._raw and self._ema and not (self._raw.is_back or self._raw.put_back(self._ema)):
-            self._raw = None
+        if self._raw and self._ema and not self._raw.is_back:
+            self._raw.put_back(self._ema)
+            if not self._raw.is_back:  # Other weights have been loaded, and those train on.
+                self._raw = None
         self._await_first_step()
 
     def on_training_step_start(self, model: nn.Module, data: Any, iteration: int = 0) -> None:
-        if self._ema is not None and self._first_step is not None:
-            self._copy_weights(self._ema)  # A teacher may run in the forward pass.
+        if self._first_step is not None:
+            self._first_step.copy_weights()  # A teacher may run in the forward pass.
 
     def on_before_optimizer_step(
         self, model: nn.Module, optimizer: Any, scheduler: Any, grad_scaler: Any, iteration: int = 0
@@ -196,9 +197,11 @@ class EMACallback(Attached):
             self._raw.put_back_masters(ema, optimizer)
         if self._fused_update is not None or not self._trains_the_average(optimizer):
             return
+        # The average follows the masters of the last step's optimizers, and now of this one too.
         known = ema.optimizer if isinstance(ema.optimizer, list) else []
         ema.optimizer = known if any(each is optimizer for each in known) else [*known, optimizer]
-        self._before_any_step(optimizer)
+        if self._first_step is not None:
+            self._first_step.begins(optimizer)
         ema.before_step()
         steps = self._pending_steps.value + 1
         if steps >= self._update_iter and self._fuses(optimizer, scheduler, grad_scaler):
@@ -387,23 +390,12 @@ class EMACallback(Attached):
             self._start(model)
 
     def _await_first_step(self) -> None:
-        """Others may load or initialise the weights until then, so they are copied again."""
         self._stop_awaiting()
         if self._ema is not None and not (self._ema.num_updates or self._pending_steps.value):
-            self._first_step = ExitStack()
-            self._first_step.enter_context(_steps.before_each_step(self._before_any_step))
-
-    def _before_any_step(self, optimizer: Any) -> None:
-        if self._ema and self._first_step and self._trains_the_average(optimizer):
-            self._copy_weights(self._ema)
-            self._has_stepped = True
-
-    def _copy_weights(self, ema: EMA) -> None:
-        if not (self._has_stepped or ema.num_updates):  # Someone may have loaded an average.
-            ema.restart()
+            self._first_step = _steps.FirstStep(self._ema)
 
     def _stop_awaiting(self) -> None:
-        first_step, self._first_step, self._has_stepped = self._first_step, None, False
+        first_step, self._first_step = self._first_step, None
         if first_step is not None:
             first_step.close()
 

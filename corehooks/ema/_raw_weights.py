@@ -17,6 +17,12 @@ from corehooks.ops._copy import copy_, refresh_masters
 
 @dataclass
 class RawWeights:
+    """Made when the average goes into the model, and dropped after the next step.
+
+    When training starts again, `put_back` restores the weights. The masters follow in
+    `put_back_masters`, once the optimizer is known.
+    """
+
     tensors: dict[str, Tensor]
     """On the CPU, and the masters where there are any."""
     is_back: bool = False
@@ -33,7 +39,7 @@ class RawWeights:
             tensors[entry.name] = sharded_like(local(tensor).detach().to("cpu", copy=True), tensor)
         return cls(tensors)
 
-    def put_back(self, ema: EMA) -> bool:
+    def put_back(self, ema: EMA) -> None:
         """Writes them into the model, unless someone has loaded other parameters since.
 
         Buffers do not tell: `update_bn`, or any forward pass, changes them.
@@ -48,7 +54,6 @@ class RawWeights:
         ):
             copy_([entry.tensor for entry in entries], [self.tensors[e.name] for e in entries])
             self.is_back = True
-        return self.is_back
 
     @torch.no_grad()
     def put_back_masters(self, ema: EMA, optimizer: Any) -> None:

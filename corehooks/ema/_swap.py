@@ -99,7 +99,7 @@ class _Closer(io.IOBase):
 
 
 class SwapBlock(ContextDecorator):
-    """The `with` block, or the decorator, of `EMA.swapped`."""
+    """The `with` block, or the decorator, of `EMA.swapped`. Dropping it ends the swap too."""
 
     def __init__(self, enter_and_exit: Callable[[], Generator[None]]) -> None:
         self._enter_and_exit, self.closer = enter_and_exit, _Closer()

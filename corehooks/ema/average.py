@@ -91,7 +91,7 @@ class EMA:
         self._decays, self._skip_nonfinite = decays, skip_nonfinite
         self._counts = UnlessSkipped(Counts())
         self._plan = UpdatePlan([], (), ())
-        self._fused: tuple[FusedUpdate, Counts] | None = None  # Inside `fused_update`.
+        self._unfinished: tuple[FusedUpdate, Counts] | None = None  # Opened, and not yet counted.
         self._teachers = Teachers(tracked, self._before_a_teacher_runs)
 
     @property
@@ -135,7 +135,7 @@ class EMA:
                 "FusedAdamW, or a CombinedOptimizer. With any other, call update() after the step."
             )
         counts = self._counts_after(steps)
-        if self._fused is not None:  # An outer block has asked already.
+        if self._unfinished is not None:  # An outer block has asked already.
             yield
             return
         # A new average starts from the weights after the step, and a check must see those too.
@@ -146,14 +146,14 @@ class EMA:
         self._plan.refuse_capture()
         update = FusedUpdate(self._plan.fusable if fuses else {}, _lerp_weights(counts))
         try:
-            self._fused = update, counts
+            self._unfinished = update, counts
             optimizer.pending_updates.append(update)
             yield
         finally:
             if update in optimizer.pending_updates:
                 optimizer.pending_updates.remove(update)
             self._finish_fused_update()
-            self._fused = None
+            self._unfinished = None
 
     def restart(self) -> None:
         """Makes every average a copy of the weights again, and forgets the updates."""
@@ -374,9 +374,9 @@ class EMA:
 
     def _finish_fused_update(self) -> None:
         """Every use does this first, as Ctrl-C may come between the step and the block's end."""
-        if self._fused is not None and (done := self._fused[0].done) is not None:
+        if self._unfinished is not None and (done := self._unfinished[0].done) is not None:
             with deferred_signals():
-                (update, counts), self._fused = self._fused, None
+                (update, counts), self._unfinished = self._unfinished, None
                 self._update(counts, update.skip, done)
 
     def _counts_after(self, steps: int) -> Counts:
@@ -388,8 +388,8 @@ class EMA:
 
     def _update(self, counts: Counts, skip: Tensor | None, done: Set[int]) -> bool:
         """Moves the averages of all but `done`, which an optimizer's pass has moved, and counts."""
-        is_whole = bool(done) and len(done) == len(self._plan.entries)
-        if not is_whole:
+        all_were_fused = bool(done) and len(done) == len(self._plan.entries)
+        if not all_were_fused:
             _offload.fence()
             self._sync()
             self._plan.refuse_capture()
@@ -399,7 +399,7 @@ class EMA:
             warnings.warn(message, RuntimeWarning, stacklevel=3)
             return False
         with deferred_signals():
-            if not is_whole:
+            if not all_were_fused:
                 self._plan.run(_lerp_weights(counts), skip, done)
             self._counts.set(counts, unless=skip)
             self._refresh_teachers()
@@ -480,5 +480,5 @@ def _lerp_weights(counts: Counts) -> list[float]:
 
 _OWN_ATTRIBUTES = {
     *("tracked", "optimizer", "side_stream", "_decays", "_skip_nonfinite", "_counts", "_plan"),
-    *("_fused", "_teachers"),
+    *("_unfinished", "_teachers"),
 }

@@ -63,8 +63,8 @@ class Run:
     # What a loop that knows tells callbacks before on_train_start.
     validates: bool | None = None
     saves: bool | None = None
-    only_steps = False
-    """Whether it runs nothing but the scaler, the optimizer and the scheduler in a step."""
+    leaves_weights_alone = False
+    """Whether the loop itself writes no weight after the optimizer's step, so an EMA may fuse."""
     trainers_average: str | None = None
     """The name of the trainer's own average, if it validates with one."""
     out_of_time: str | None = None

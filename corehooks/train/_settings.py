@@ -143,7 +143,8 @@ class ScriptSettings:
     ) -> tuple[list[set[str]], set[str] | None]:
         """Brings a changed schedule to the saved step.
 
-        Returns the groups' changes, and if the schedule has changed, the keys that it drives.
+        Returns the groups' changes, and the keys that the schedule drives. Those are None if it has
+        not changed, and loading the saved state then undoes any replay.
         """
         changes, saved = self._changes(self._groups, saved_groups, earlier), _plain(saved_scheduler)
         differing = _differences(self._scheduler, saved)

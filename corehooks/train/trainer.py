@@ -141,8 +141,8 @@ class Trainer(Generic[M]):
         with ExitStack() as cleanup:
             cleanup.push(self._note_error)
             cleanup.callback(self.run.drop_requests)
-            self.run.only_steps = True
-            cleanup.callback(setattr, self.run, "only_steps", False)
+            self.run.leaves_weights_alone = True
+            cleanup.callback(setattr, self.run, "leaves_weights_alone", False)
             claim = None
             if (directory := self._policy.folder()) is not None:
                 claim = cleanup.enter_context(claimed(directory, self.run))

@@ -11,8 +11,8 @@
 namespace corehooks {
 namespace {
 
-using Kernels = Join<AverageKernels, CopyKernels, RefreshKernels, SquaresKernels,
-                     CountKernels, AdamWKernels, StochasticAdamWKernels>;
+using Kernels = Join<AverageKernels, CopyKernels, RefreshKernels, SquaresKernels, CountKernels,
+                     AdamWKernels, StochasticAdamWKernels>;
 
 }  // namespace
 }  // namespace corehooks
