@@ -34,6 +34,7 @@ _REMOVED: dict[str, list[str]] = {
 _MOVED = {
     "_stand_ins": ["run._stand_ins"],
     "_urls": ["_storage._urls"],
+    "callbacks._raw_weights": ["ema._raw_weights"],
     "core._metrics": ["run._store"],
     "core._standard_metrics": ["run._batches"],
     "core.group": ["run.group"],
