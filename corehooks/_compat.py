@@ -162,7 +162,6 @@ def upgrade_ema_callback(state: dict[str, Any]) -> dict[str, Any]:
         "pending_steps": old["pending_steps"],
         "raw": None if raw is None else (raw.tensors, raw.is_back),
         "may_preview": old.get("previews", False),
-        "has_scored": old.get("scored", False),
         "has_started": state.pop("_has_started", True),
         "idle_since": state.pop("_idle_since"),
         "attributes": state,

@@ -28,7 +28,8 @@ NOT_FOR_USERS = {
     *("send_metrics_to", "watch_skips", "register", "groups", "logs_media", "drop_requests"),
     *("decide", "weights_loaded", "scoring", "finish", "swaps", "import_average", "settle"),
     *("before_step", "ranked_iterations", "checkpoint_moved", "saved_ranking", "become_part"),
-    *("master_pairs", "algorithm", "model_parameters", "needs_norm", "state", "applies_at_end"),
+    *("master_pairs", "algorithm", "model_parameters", "needs_norm", "state", "apply_at_end"),
+    *("scored_ids", "check_names", "trust_the_loop"),
 }
 
 

@@ -53,7 +53,7 @@ def by_hand(dtype, shard):
 
 
 def ours(folder, max_iter, seed, dtype, shard):
-    averaging = EMACallback(CosineDecay(0.9, STEPS))
+    averaging = EMACallback(CosineDecay(0.9, STEPS), apply_at_end=False)
     into = None if shard is copy.copy else network(7, dtype, shard)
 
     def teacher():

@@ -10,7 +10,9 @@ from types import SimpleNamespace
 import fsspec
 import pytest
 
+from corehooks import CheckpointError
 from corehooks.bridges.cosmos import CosmosBridge
+from corehooks.bridges.cosmos._layout import Layout
 from corehooks.callbacks import EMACallback
 from tests import s3
 from tests.helpers import assert_same, perturb, sgd, small_model
@@ -66,7 +68,7 @@ def test_the_state_lies_beside_the_checkpoint_and_resumes_on_another_machine(tmp
 
 
 @pytest.mark.parametrize("lacking", ["s3fs", "the right to write"])
-def test_a_store_out_of_reach_is_named_at_the_start(tmp_path, server, monkeypatch, lacking):
+def test_a_store_out_of_reach_is_refused_at_the_start(tmp_path, server, monkeypatch, lacking):
     def without_s3fs(protocol):
         raise ImportError
 
@@ -76,9 +78,14 @@ def test_a_store_out_of_reach_is_named_at_the_start(tmp_path, server, monkeypatc
             patch.setattr(fsspec, "get_filesystem_class", without_s3fs)
         else:
             patch.setattr(server, "fault", lambda request: request.method == "PUT" and "refuse")
-        with pytest.warns(UserWarning, match="state goes to .*local.*(install s3fs|Denied)"):
-            state, path = step_and_save(bridge)
-    # Earlier releases always put it there.
+        with pytest.raises(CheckpointError, match=r"cannot go to s3:.*(install s3fs|Denied)"):
+            bridge.on_train_start(small_model())
+
+
+def test_state_that_a_release_left_on_the_machine_is_still_found(tmp_path, server, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Layout, "writable_state_folder", lambda layout, run: layout._local_folder())
+        state, path = step_and_save(bridge_of(tmp_path, server, "second"))
     assert_same(resume(bridge_of(tmp_path, server, "second"), path), state)
     shutil.rmtree(tmp_path / "local")
     with pytest.warns(UserWarning, match="no saved state"):

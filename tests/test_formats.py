@@ -27,7 +27,7 @@ def train(folder):
     model = small_model(torch.bfloat16)
     model[2].bias.requires_grad_(False)
     optimizer = MasterWeightOptimizer(model.parameters(), torch.optim.AdamW)
-    callbacks = [EMACallback(0.9, 3), EarlyStoppingCallback("train/loss", 9)]
+    callbacks = [EMACallback(0.9, 3, apply_at_end=False), EarlyStoppingCallback("train/loss", 9)]
     callbacks.append(EMASnapshotCallback(folder / "snapshots", 2))
     trainer = Trainer(callbacks, max_iter=4, logging_iter=2, checkpoint_dir=folder)
     trainer.fit(model, optimizer, batches(dtype=torch.bfloat16), step=mse)
@@ -97,7 +97,7 @@ def test_a_pickle_opens_in_a_process_that_has_not_imported_us(name):
 
 
 def train_with_a_teacher(folder, max_iter):
-    model, averaging = small_model(torch.bfloat16), EMACallback(0.9)
+    model, averaging = small_model(torch.bfloat16), EMACallback(0.9, apply_at_end=False)
     model.insert(1, torch.nn.BatchNorm1d(8).bfloat16())
     optimizer, best = FusedAdamW(model.parameters(), max_grad_norm=1), BestCheckpointCallback()
 

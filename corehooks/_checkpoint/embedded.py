@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from corehooks._checkpoint.folders import CheckpointError
+from corehooks._storage._urls import without_secrets
 from corehooks._torch._tensors import has_memory, raw_bytes
 
 KEY = "corehooks"
@@ -24,8 +25,8 @@ def verify(state: Mapping[str, Any], where: object) -> None:
     content = {key: value for key, value in state.items() if key != "checksum"}
     if "checksum" in state and state["checksum"] != _checksum(content, 0):
         raise CheckpointError(
-            f"The callbacks' state in {where} is damaged: its checksum is wrong. Use an earlier "
-            "checkpoint. If you edited it, also delete its 'checksum' entry."
+            f"The callbacks' state in {without_secrets(str(where))} is damaged: its checksum is "
+            "wrong. Use an earlier checkpoint. If you edited it, also delete its 'checksum' entry."
         )
 
 

@@ -69,9 +69,9 @@ def checkpoints_in(directory: Location, names: Collection[str] | None = None) ->
     return [directory / n for _, n in steps if n not in marked or _whole_manifest(directory / n)]
 
 
-def newest_checkpoint(directory: Location, names: Collection[str]) -> Location | None:
+def newest_first(directory: Location, names: Collection[str]) -> Iterator[Location]:
     # Some stores go on listing a folder after its last file has gone.
-    return next(filter(_has_files, reversed(checkpoints_in(directory, names))), None)
+    return filter(_has_files, reversed(checkpoints_in(directory, names)))
 
 
 def is_checkpoint(folder: Location) -> bool:
@@ -151,13 +151,6 @@ def manifests_of(
             if isinstance(manifest := known.get(folder) or _whole_manifest(folder), Manifest):
                 found[folder] = manifest
     return found
-
-
-def newest_finite(directory: Location) -> Location | None:
-    for folder in reversed(checkpoints_in(directory)):
-        if any(manifest.finite for manifest in manifests_of([folder], {}).values()):
-            return folder
-    return None
 
 
 def new_attempt() -> str:

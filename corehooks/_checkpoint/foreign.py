@@ -57,11 +57,14 @@ def _shell_for(name: str) -> Any:
 class _Metadata(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         known = vars(torch).get(name) if module == "torch" else None
-        return (
-            known
-            if known is torch.Size or isinstance(known, torch.dtype)
-            else type(name, (_Inert,), {})
-        )
+        if known is torch.Size or isinstance(known, torch.dtype):
+            return known
+        return type(name, (_Inert,), {})
+
+
+def parse_metadata(content: bytes) -> Any:
+    """A torch.distributed.checkpoint's `.metadata`, with inert objects in place of torch's."""
+    return _Metadata(io.BytesIO(content)).load()
 
 
 def load_distributed(folder: Location, prefix: str = "") -> dict[str, Any]:
@@ -69,7 +72,7 @@ def load_distributed(folder: Location, prefix: str = "") -> dict[str, Any]:
     from corehooks._checkpoint import distcp
 
     try:
-        metadata = _Metadata(io.BytesIO((folder / ".metadata").read_bytes())).load()
+        metadata = parse_metadata((folder / ".metadata").read_bytes())
         places = {
             i: place for i, place in metadata.storage_data.items() if i.fqn.startswith(prefix)
         }

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import io
 import pickle
+import warnings
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -20,7 +21,7 @@ from corehooks._checkpoint.lock import on_all_ranks
 from corehooks._checkpoint.manifest import METADATA, WrongChecksum, checksum_of
 from corehooks._storage._files import Location
 from corehooks._torch import _ranks
-from corehooks._torch._tensors import is_dtensor, local, sharded_like
+from corehooks._torch._tensors import is_dtensor, is_finite, local, sharded_like
 
 _CPU = torch.device("cpu")
 
@@ -44,6 +45,23 @@ def open_checkpoint(folder: Location, run: _ranks.Ranks | None = None) -> Checkp
     return opened[0]
 
 
+def newest_without_nan(newest_first: Iterable[Location]) -> Location | None:
+    """Passes over checkpoints with NaN weights, which earlier releases went on saving."""
+    broken = None
+    for folder in newest_first:
+        if not Checkpoint(folder).has_nan_weights():
+            if broken is not None:
+                warnings.warn(f"{broken} holds NaN, so {folder} is used.", stacklevel=2)
+            return folder
+        broken = broken or folder
+    if broken is not None:
+        raise CheckpointError(
+            f"{broken} holds NaN, and there is no finite checkpoint beside it. Start a new run in "
+            "another folder."
+        )
+    return None
+
+
 class Checkpoint:
     def __init__(self, folder: Location) -> None:
         self.folder, self.manifest = folder, folders.read_manifest(folder)
@@ -55,6 +73,15 @@ class Checkpoint:
             for name, checksum in sorted(self.manifest.checksums.items())[share]:
                 if checksum_of(self._data / name, self.manifest.files[name]) != checksum:
                     raise WrongChecksum(name)
+
+    def has_nan_weights(self) -> bool:
+        """It reads them only if the manifest says that something is not finite."""
+        for rank in range(0 if self.manifest.finite else self.manifest.world_size):
+            state = self.state_of(rank)
+            for meta in filter(state.is_parameter, state.skeleton["model"].values()):
+                if not is_finite(weight := state.read(meta, {})) and weight.isnan().any():
+                    return True
+        return False
 
     def state_of(self, rank: int, same_ranks: bool = True) -> RankState:
         with self._reading():

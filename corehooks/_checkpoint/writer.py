@@ -15,6 +15,7 @@ import warnings
 import zlib
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -36,6 +37,7 @@ from corehooks._torch._tensors import (
     raw_bytes,
     sharded_like,
 )
+from corehooks.core import _checks
 
 T = TypeVar("T")
 # torch spends 0.4 ms on each tensor, however small. So many small ones are packed.
@@ -217,6 +219,13 @@ class Save:
         from corehooks._checkpoint import distcp
 
         first = self._rank == 0
+        self.nonfinite = list(dict.fromkeys(chain(*self._together(state.nonfinite))))
+        if weights := [name for name in self.nonfinite if not name.startswith("optimizer/")]:
+            raise FloatingPointError(
+                f"At iteration {self.iteration}, {_checks.some_of(weights, 3)} hold NaN or "
+                "infinity, so the run stops without saving. Older checkpoints are untouched. To "
+                "skip bad batches, clip the gradients, as with FusedAdamW(max_grad_norm=1)."
+            )
         self._attempt = self._together(lambda: self._begin() if first else "")[0]
         data = folders.data_of(self.folder, self._attempt)
         tensors: dict[str, Tensor] = {}
@@ -228,16 +237,11 @@ class Save:
             (data / (name := folders.rank_file(self._rank))).create(content)
             written[name] = len(content), zlib.crc32(content)
 
-        def write_tensors() -> tuple[dict[str, tuple[int, int]], list[str], list[int]]:
-            return (
-                written | distcp.save(tensors, data, self._group),
-                state.nonfinite(),
-                self._pinned,
-            )
+        def write_tensors() -> tuple[dict[str, tuple[int, int]], list[int]]:
+            return written | distcp.save(tensors, data, self._group), self._pinned
 
         self._together(write_skeleton)
-        files, nonfinite, pinned = zip(*self._together(write_tensors), strict=True)
-        self.nonfinite = list(dict.fromkeys(name for names in nonfinite for name in names))
+        files, pinned = zip(*self._together(write_tensors), strict=True)
         self._pinned = sorted({iteration for each in pinned for iteration in each})
         everyones = sorted(entry for each in files for entry in each.items())
         manifest = Manifest(
@@ -254,7 +258,10 @@ class Save:
         self._together(lambda: self._commit(manifest) if first else None)
 
     def _begin(self) -> str:
-        self._claim.listing()
+        if self.folder.name in self._claim.listing():  # One with NaN, which the resume passed over.
+            for manifest in folders.manifests_of([self.folder], {}).values():
+                if not manifest.finite:
+                    folders.delete(self.folder, {manifest.data})
         folders.mark(self.folder, self._attempt)
         return self._attempt
 
@@ -284,6 +291,7 @@ class Save:
         names = claim.listing()
         folders.sweep(claim.directory, names)
         checkpoints = folders.checkpoints_in(claim.directory, names)
+        checkpoints = checkpoints[: checkpoints.index(self.folder) + 1]  # Later ones hold NaN.
         claim.manifests = folders.manifests_of(checkpoints, claim.manifests)
         folders.prune(claim.manifests, keep_last, self._pinned)
 

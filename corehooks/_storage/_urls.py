@@ -197,6 +197,16 @@ class Url:
             else:
                 _in_its_folder(system, new_path, lambda: system.mv(path, new_path))
 
+    def copy_to(self, target: Url) -> None:
+        """Has the store copy this file or folder within itself."""
+        if self.is_dir():
+            for name in self.sizes():
+                (self / name).copy_to(target / name)
+            return
+        with self._request() as (system, path):
+            new_path = import_module("fsspec").url_to_fs(target.address, **self.storage_options)[1]
+            _in_its_folder(system, new_path, lambda: system.cp_file(path, new_path))
+
     def unlink(self, missing_ok: bool = False) -> None:
         try:
             with self._request() as (system, path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -144,6 +145,36 @@ def keep_settings_on_their_devices(saved: dict[str, Any], live: Mapping[str, Any
 def has_modes(optimizer: Any) -> bool:
     """Schedule-free optimizers keep other weights in the model for evaluation than for training."""
     return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+
+
+def rest(optimizer: Any) -> list[Any]:
+    """Has schedule-free optimizers put in their weights for evaluation. Returns those that did."""
+    with_modes = filter(has_modes, inner_optimizers(optimizer))
+    training = [each for each in with_modes if each.param_groups[0].get("train_mode")]
+    for each in training:
+        each.eval()
+    return training
+
+
+@contextmanager
+def resting(optimizer: Any) -> Iterator[None]:
+    """`rest`, until the block ends."""
+    rested = rest(optimizer)
+    try:
+        yield
+    finally:
+        for each in rested:
+            each.train()
+
+
+def refuse_spikes_behind(clip: str, optimizer: Any, fix: str) -> None:
+    """Raises if the optimizer looks for spikes in norms that someone else has clipped."""
+    for leaf in filter(is_ours, leaf_optimizers(optimizer)):
+        if vars(leaf).get("skip_spikes") is not None:
+            raise ValueError(
+                f"{clip} clips the gradients first, so skip_spikes would never see a spike. {fix}, "
+                f"and clip with {type(leaf).__name__}(max_grad_norm=...)."
+            )
 
 
 def is_deepspeeds(optimizer: Any) -> bool:

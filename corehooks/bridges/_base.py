@@ -14,6 +14,7 @@ import torch
 from corehooks._torch import _modules
 from corehooks._torch._optimizers import is_ours, optimized_names
 from corehooks._torch._skipping import check_can_skip
+from corehooks._torch._swaps import holds_an_average
 from corehooks.bridges._pins import Keeping, Pins
 from corehooks.bridges._protocols import OwnsWeights
 from corehooks.bridges._saves import SaveTracker
@@ -94,20 +95,24 @@ class Bridge(Generic[M]):
     def _averagings(self) -> dict[str, OwnsWeights]:
         return {name: each for name, each in self._group.items() if isinstance(each, OwnsWeights)}
 
-    def _load_averages(self, state: Mapping[str, Any] | None, where: object) -> None:
+    def _load_averages(self, state: Mapping[str, Any] | None) -> None:
         """For weights that were loaded without the rest. An average must not outlive its own."""
         saved = state["callbacks"]["callbacks"] if state else {}
+        if state:
+            self._group.check_names(saved)
         for name, averaging in self._averagings().items():
-            if not averaging.weights_loaded(self._model, saved.get(name)):
-                message = f"{where} has no average for {name!r}, so its raw weights are used."
-                warnings.warn(message, stacklevel=2)
+            averaging.weights_loaded(self._model, saved.get(name))
 
     @contextmanager
-    def _scoring(self, model: Any) -> Iterator[None]:
-        """In this block the model has the weights that validation scores."""
+    def _scoring(self, model: Any, *, as_result: bool = False) -> Iterator[None]:
+        """In this block the model has the weights that validation scores, or that it ends with.
+
+        An average that the user has swapped in stays.
+        """
         with ExitStack() as swaps:
-            for averaging in self._averagings().values():
-                swaps.enter_context(averaging.scoring(_modules.unwrap(model)))
+            if not holds_an_average(model.parameters()):
+                for each in self._averagings().values():
+                    swaps.enter_context(each.scoring(_modules.unwrap(model), as_result=as_result))
             yield
 
     def _finish_averages(self, model: Any) -> None:
@@ -142,6 +147,7 @@ class Bridge(Generic[M]):
         self._saves.reset()
         session.callback(self._group.run.drop_requests)
         session.enter_context(self._group)
+        self._group.trust_the_loop()
         return session
 
     def _end(self, error: BaseException | None = None) -> None:

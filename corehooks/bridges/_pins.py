@@ -10,7 +10,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
+from corehooks._storage._files import Location, location
 from corehooks._storage._local import LocalPath
+from corehooks._storage._urls import Url
 from corehooks._torch import _ranks
 from corehooks.bridges._protocols import RanksCheckpoints
 from corehooks.core import _checks
@@ -37,11 +39,11 @@ class Pins:
         self._run, self._group, self._keeping = group.run, group, keeping
         self.token: str | None = None
         """Tells runs apart that share a folder. It lasts through resumes."""
-        self.spare: dict[int, Path] = {}
+        self.spare: dict[int, Location] = {}
         """Checkpoints that were saved only to be pinned, and that no rotation knows of."""
         self._seen: set[int] = set()
-        self._last: tuple[int, Path] | None = None
-        self._fresh: Path | None = None  # Kept since the last step.
+        self._last: tuple[int, Location] | None = None
+        self._fresh: Location | None = None  # Kept since the last step.
 
     def start(self, iteration: int) -> None:
         """A collective."""
@@ -52,9 +54,9 @@ class Pins:
     def restore(self, state: Mapping[str, Any], iteration: int, path: object) -> None:
         """After the callbacks have loaded what the checkpoint knew."""
         self.token, self._last = state.get("run"), None
-        if self.token is None or path is None or "://" in str(path):
+        if self.token is None or path is None or (checkpoint := self._reach(str(path))) is None:
             return
-        record = self._home(_beside(Path(str(path)))) / _RECORD
+        record = self._home(_beside(checkpoint)) / _RECORD
         known: dict[str, Any] = {"version": _VERSION, "iteration": -1, "callbacks": {}}
         if record.exists():
             known = json.loads(record.read_text(encoding="utf-8"))
@@ -64,17 +66,17 @@ class Pins:
         for name, best in self._bests().items():
             # The job may have ended between a save and its record.
             if any(at > known["iteration"] for at in best.ranked_iterations()):
-                self._last = iteration, Path(str(path))
+                self._last = iteration, checkpoint
             elif name in known["callbacks"]:
                 best.load_state_dict(known["callbacks"][name])
 
-    def place_for(self, folder: Path, iteration: int, suffix: str = "") -> Path:
+    def place_for(self, folder: Location, iteration: int, suffix: str = "") -> Location:
         return self._home(folder) / f"step-{iteration}{suffix}"
 
     def saved(self, iteration: int, path: str) -> str:
         """Returns the name under which that checkpoint will last."""
-        if "://" not in path:
-            self._last = iteration, Path(path)
+        if (checkpoint := self._reach(path)) is not None:
+            self._last = iteration, checkpoint
             return self.keep() or path
         self._last = None
         for best in self._bests().values():
@@ -95,10 +97,9 @@ class Pins:
         in_place = self._keeping == "in place"
         kept = path if in_place else self.place_for(folder, iteration, path.suffix)
         for best in self._bests().values():
-            best.checkpoint_moved(iteration, str(kept))
+            best.checkpoint_moved(iteration, kept.address)
         states = {name: best.saved_ranking() for name, best in self._bests().items()}
         if self._run.rank == 0:
-            self._home(folder).mkdir(parents=True, exist_ok=True)
             if kept not in (path, self._fresh):
                 _replace(kept, path, _link if self._keeping == "link" else shutil.copy2)
             self._fresh = kept
@@ -110,23 +111,33 @@ class Pins:
                 _remove(self.place_for(folder, beaten, path.suffix))
                 if beaten in self.spare:
                     _remove(self.spare.pop(beaten))
-        return str(kept)
+        return kept.address
 
-    def _home(self, folder: Path) -> LocalPath:
-        return LocalPath(folder, _FOLDER, str(self.token))
+    def _reach(self, path: str) -> Location | None:
+        """None in a store that the trainer reaches by a client of its own, and not by fsspec."""
+        if "://" not in path:
+            return LocalPath(path)
+        return location("The checkpoint", path) if self._run.saves else None
+
+    def _home(self, folder: Location) -> Location:
+        return folder / _FOLDER / str(self.token)
 
     def _bests(self) -> dict[str, RanksCheckpoints]:
         members = self._group.items()
         return {name: each for name, each in members if isinstance(each, RanksCheckpoints)}
 
 
-def _beside(checkpoint: Path) -> Path:
+def _beside(checkpoint: Location) -> Location:
     """The trainer's own folder of checkpoints."""
     above = checkpoint.parent.parent
     return above.parent if above.name == _FOLDER else checkpoint.parent
 
 
-def _replace(target: Path, source: Path, copy_file: Callable[[Any, Any], object]) -> None:
+def _replace(target: Location, source: Any, copy_file: Callable[[Any, Any], object]) -> None:
+    if isinstance(target, Url):  # A store replaces a file at once.
+        source.copy_to(target)
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
     partial = target.with_name(f".{target.name}.partial")
     _remove(partial)
     if source.is_dir():
@@ -144,5 +155,12 @@ def _link(source: str | Path, target: str | Path) -> None:
         shutil.copy2(source, target)
 
 
-def _remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+def _remove(path: Location) -> None:
+    if not path.is_dir():
+        path.unlink(missing_ok=True)
+    elif isinstance(path, Path):
+        shutil.rmtree(path)
+    else:
+        for name in path.sizes():
+            _remove(path / name)
+        path.rmdir()

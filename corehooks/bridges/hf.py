@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -17,7 +15,7 @@ from typing_extensions import Self
 from corehooks._storage._local import LocalPath
 from corehooks._torch import _modules, _ranks
 from corehooks._torch._optimizers import has_modes, is_ours, leaf_optimizers
-from corehooks.bridges import _base, _storage
+from corehooks.bridges import _base, _hf_arguments, _storage
 from corehooks.bridges._base import Bridge, Loaders, wrap
 from corehooks.core.protocols import M
 from corehooks.run.run import Requests
@@ -31,7 +29,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
     """`Trainer(callbacks=[HFBridge([...])])`, or `HFBridge([...]).attach(trainer)` afterwards.
 
     The Trainer's own callbacks see no batch, loss, error or start of an evaluation. So this wraps
-    its `train`, `evaluate` and `predict` until `detach`, and other methods while those run.
+    its `train`, `evaluate`, `predict` and `save_model` until `detach`, and others while those run.
     """
 
     _HOST = "Hugging Face"
@@ -55,6 +53,8 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         wrap(self._attachment, trainer, "train", self._train)
         wrap(self._attachment, trainer, "evaluate", self._evaluate)
         wrap(self._attachment, trainer, "predict", self._predict_all)
+        # The first thing that a save does. Its callback comes after old checkpoints are gone.
+        wrap(self._attachment, trainer, "save_model", self._save_model)
         return self
 
     def detach(self) -> None:
@@ -98,10 +98,9 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
             folder = LocalPath(self._resume_from, _FOLDER)
             saved = _storage.read_folder(folder, self._model, self._group.run, iteration)
             self._restore(saved, iteration, self._resume_from)
-        _, options = self._trainer.optimizer_cls_and_kwargs or (None, {})
+        _, options = self._trainer.optimizer_cls_and_kwargs or (None, None)
         for leaf in filter(is_ours, leaf_optimizers(self._optimizer)):
-            _warn_of_unused_settings(leaf, options, args)
-            _warn_of_two_clips(leaf, args)
+            _hf_arguments.check(leaf, options, args)
         self._checks_steps(self._optimizer)
         self._start_training(iteration)
         self._follow_requests(self._iteration)
@@ -159,7 +158,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
             iteration = int(checkpoint.name.rpartition("-")[2])
             run = self._group.run
             saved = _storage.read_folder(checkpoint / _FOLDER, self._model, run, iteration)
-            self._load_averages(saved, checkpoint)
+            self._load_averages(saved)
 
     @contextmanager
     def _running(self) -> Iterator[ExitStack]:
@@ -186,8 +185,6 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
             (_base.FORWARD_HOOKS, trainer, "compute_loss", self._forward),
         ]
         with self._running() as session:
-            # The first thing that a save does. Its callback comes after old checkpoints are gone.
-            wrap(session, trainer, "save_model", self._save_model)
             if trainer.args.save_strategy == "best":
                 wrap(session, trainer, "_maybe_log_save_evaluate", self._end_step)
             for hooks, owner, name, around in wrappers:
@@ -306,7 +303,8 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         self, save: Callable[..., None], output_dir: Any = None, *args: Any, **kwargs: Any
     ) -> None:
         iteration, folder = self._iteration, LocalPath(output_dir or "")
-        if kwargs.get("_internal_call") and folder.name == f"checkpoint-{iteration}":
+        is_checkpoint = kwargs.get("_internal_call") and folder.name == f"checkpoint-{iteration}"
+        if is_checkpoint and self._session is not None:
             self._saving_to = folder
             self._start_save(iteration)
             state = self._gather_state([self._optimizer])
@@ -314,10 +312,12 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
             if "names" not in state:
                 state["names"] = _modules.first_names(_modules.plain_state(self._model))
             if not self._trainer.args.save_only_model:
-                _storage.write_folder(
-                    state, folder / _FOLDER, self._model, self._group.run, iteration
-                )
-        save(output_dir, *args, **kwargs)
+                run = self._group.run
+                _storage.write_folder(state, folder / _FOLDER, self._model, run, iteration)
+                save(output_dir, *args, **kwargs)
+                return
+        with self._scoring(self._trainer.model, as_result=not is_checkpoint):
+            save(output_dir, *args, **kwargs)
 
     @property
     def _optimizer(self) -> Any:
@@ -333,50 +333,3 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
 
     def _serve_save(self, iteration: int, requests: Requests) -> None:
         self._trainer.control.should_save = True
-
-
-def _warn_of_unused_settings(optimizer: Any, options: dict[str, Any], args: Any) -> None:
-    """An optimizer that the Trainer builds from `options` gets only its weight decay from `args`.
-
-    One that was built before gets nothing.
-    """
-    groups = optimizer.param_groups
-    betas = [group["betas"] for group in groups if "betas" in group]
-    found = {
-        "learning_rate": [group.get("initial_lr", group["lr"]) for group in groups],
-        "weight_decay": [group["weight_decay"] for group in groups if "weight_decay" in group],
-        "adam_beta1": [first for first, _ in betas],
-        "adam_beta2": [second for _, second in betas],
-        "adam_epsilon": [group["eps"] for group in groups if "betas" in group and "eps" in group],
-    }
-    # Groups may differ on purpose, so one that agrees is enough.
-    unused = [
-        f"{name}={getattr(args, name):g} (it has {float(max(values)):g})"
-        for name, values in found.items()
-        if values and not any(math.isclose(v, getattr(args, name), rel_tol=1e-6) for v in values)
-    ]
-    kind = type(optimizer).__name__
-    if unused:
-        warnings.warn(
-            f"{kind} does not use the TrainingArguments' {', '.join(unused)}. Give both the same "
-            "values, as in lr=args.learning_rate.",
-            stacklevel=3,
-        )
-    if options.get("weight_decay", args.weight_decay) != args.weight_decay:
-        warnings.warn(
-            f"The Trainer replaces {kind}'s weight_decay={options['weight_decay']:g} by "
-            f"{args.weight_decay:g}. Set it in the TrainingArguments.",
-            stacklevel=3,
-        )
-
-
-def _warn_of_two_clips(optimizer: Any, args: Any) -> None:
-    kind, settings = type(optimizer).__name__, ("max_grad_norm", "skip_spikes")
-    given = [name for name in settings if getattr(optimizer, name, None) is not None]
-    if args.max_grad_norm and given:
-        warnings.warn(
-            f"The Trainer clips the gradients to {args.max_grad_norm:g} before {kind}'s {given[0]} "
-            "sees their norm. Pass TrainingArguments(max_grad_norm=0), and clip with "
-            f"{kind}(max_grad_norm=...).",
-            stacklevel=3,
-        )

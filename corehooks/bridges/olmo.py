@@ -6,13 +6,14 @@ import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from olmo_core.train.callbacks import Callback, CheckpointerCallback, EvaluatorCallback
 from olmo_core.train.train_module import TransformerTrainModule
 
+from corehooks._storage._local import LocalPath
 from corehooks._torch import _modules
+from corehooks._torch._optimizers import refuse_spikes_behind
 from corehooks._torch._skipping import expect_requests
 from corehooks._torch._tensors import local
 from corehooks.bridges import _base, _storage
@@ -26,6 +27,10 @@ __all__ = ["OlmoBridge"]
 _MICRO_BATCH_HOOKS = (*_base.STEP_HOOKS, *_base.FORWARD_HOOKS, *_base.LOSS_HOOKS)
 # OLMo-core's checkpointer has 1, and must find the step finished.
 _LOWEST_PRIORITY = 2
+_ROTATES_IN_A_STORE = (
+    "OLMo-core deletes old checkpoints from its store. Give its CheckpointerCallback "
+    "max_checkpoints=None and no ephemeral_save_interval, or save to a file system."
+)
 
 
 class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
@@ -75,7 +80,7 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
         if loaded is not None or self.step:
             self._restore(loaded, self.step, path)
         else:
-            self._load_averages(None, path)
+            self._load_averages(None)
 
     def pre_train(self) -> None:
         trainer, module, session = self.trainer, self.trainer.train_module, self._begin()
@@ -88,8 +93,11 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
         for callback in trainer.callbacks.values():
             if isinstance(callback, EvaluatorCallback):
                 wrap(session, callback, "perform_eval", partial(self._evaluate, callback))
-        if self._checks_steps(module.optim):
-            expect_requests(module.optim)
+        self._checks_steps(module.optim)
+        expect_requests(module.optim)
+        if getattr(module, "max_grad_norm", None) is not None:
+            refuse_spikes_behind("OLMo-core", module.optim, "Leave its max_grad_norm at None")
+        self._group.run.cannot_keep = _ROTATES_IN_A_STORE if self._rotates_in_a_store() else None
         self._start_training(self.step)
         self._follow_requests(self.step)
 
@@ -231,11 +239,17 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
     def _savers(self) -> list[Any]:
         return [c for c in self.trainer.callbacks.values() if isinstance(c, CheckpointerCallback)]
 
+    def _rotates_in_a_store(self) -> bool:
+        return "://" in str(self.trainer.save_folder) and any(
+            saver.enabled and (saver.max_checkpoints or saver.ephemeral_save_interval)
+            for saver in self._savers()
+        )
+
     def _save_if_due(self) -> None:
         if self._saves.due and not self._saves.path_of(self.step):
             path = str(self.trainer.save_checkpoint())
             if self._saves.only_pinned and "://" not in path:
-                self._saves.pins.spare[self.step] = Path(path)
+                self._saves.pins.spare[self.step] = LocalPath(path)
 
     def _stop(self, iteration: int, requests: Requests) -> None:
         self.trainer.cancel_run("a corehooks callback asked to stop", no_sync=True)

@@ -10,7 +10,7 @@ from corehooks._torch import _stored_averages
 from corehooks.core import _checks
 from corehooks.ema._tracked import TrackedTensors
 
-START_AFRESH = "give the callback another name, as in {'ema_2': callback}, so that it starts afresh"
+START_AFRESH = "start afresh under a new name, with None under the old: {'old': None, 'new': ...}"
 
 
 def check_count(state: Mapping[str, Any], averages: int) -> None:

@@ -1,21 +1,43 @@
-"""The warnings of callbacks that watch a metric."""
+"""What the callbacks that watch a metric share."""
 
 from __future__ import annotations
 
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from corehooks.core import _checks
 from corehooks.run.run import Run
 
+_OUR_LOSSES = ("val/objective", "val/token_ce")
+# These say where and when a metric was taken, and not what it is.
+_CIRCUMSTANCES = {"train", "val", "valid", "validation", "eval", "test", "epoch", "step", "avg"}
+_CIRCUMSTANCES |= {"dataloader", "idx"}
 
-def warn_if_never_scored(callback: object, run: Run, metric: str) -> None:
-    if run.validates is False and metric.startswith("val") and run.rank == 0:
-        warnings.warn(
-            f"{type(callback).__name__} watches {metric!r}, but this run never validates, so it "
-            "has nothing to score. Give the trainer validation data and an interval that it "
-            "reaches, or watch 'train/loss'.",
-            stacklevel=2,
+
+def sign_for(metric: str, mode: str | None) -> int:
+    """1 if lower is better, and -1 if higher is."""
+    if not isinstance(metric, str):
+        raise TypeError(f"metric must be a name, such as 'val/loss', not {metric!r}.")
+    if mode is not None:
+        _checks.choice("mode", mode, ("min", "max"))
+        return 1 if mode == "min" else -1
+    words = [word for word in re.findall("[a-z]+", metric.lower()) if word not in _CIRCUMSTANCES]
+    if words[-1:] != ["loss"] and metric not in _OUR_LOSSES:
+        raise ValueError(
+            f"{metric!r} is no loss, so it needs a mode: mode='max' if higher is better, or "
+            "mode='min'."
+        )
+    return 1
+
+
+def check_it_is_scored(callback: object, run: Run, metric: str) -> None:
+    if run.validates is False and re.match("e?val(id|idation)?[^a-z]", metric):
+        raise ValueError(
+            f"{type(callback).__name__} watches {metric!r}, but this run never validates. Give the "
+            "trainer validation data and an interval that it reaches, or watch 'train/loss' or a "
+            "metric of your own by another name."
         )
 
 

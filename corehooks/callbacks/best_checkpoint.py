@@ -12,7 +12,7 @@ from corehooks._storage._files import location
 from corehooks._storage._local import LocalPath
 from corehooks._storage._urls import without_secrets
 from corehooks.callbacks._attached import Attached
-from corehooks.callbacks._watching import warn_if_changed, warn_if_never_scored
+from corehooks.callbacks._watching import check_it_is_scored, sign_for, warn_if_changed
 from corehooks.core import _checks
 
 _STATE_VERSION = 1
@@ -23,18 +23,17 @@ class BestCheckpointCallback(Attached):
     """Has the loop save whenever `metric` is among the `keep` best so far, and pins those.
 
     They outlast `keep_last` and resumes, and are deleted once they are beaten. NaN never counts.
-    A resume with another `metric` or `mode` starts a new ranking, and says so.
+    A metric that is no loss needs a `mode`. A resume with another of either starts a new ranking.
     """
 
     optional_hooks = ("on_save_checkpoint_success",)
     _resumed_from: str | None = None  # From a load until training starts. Older pickles lack it.
 
     def __init__(
-        self, metric: str = "val/loss", keep: int = 1, *, mode: Literal["min", "max"] = "min"
+        self, metric: str = "val/loss", keep: int = 1, *, mode: Literal["min", "max"] | None = None
     ) -> None:
         super().__init__()
-        _checks.choice("mode", mode, ("min", "max"))
-        self._metric, self._sign = metric, 1 if mode == "min" else -1
+        self._metric, self._sign = metric, sign_for(metric, mode)
         self._keep = _checks.count("keep", keep)
         self._ranking: list[tuple[float, int]] = []
         self._paths: dict[int, str | None] = {}
@@ -69,7 +68,10 @@ class BestCheckpointCallback(Attached):
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
         if iteration == 0:  # Also another fit, as for the next fold or seed.
             self.__corehooks_reset__()
-        warn_if_never_scored(self, self._run, self._metric)
+        check_it_is_scored(self, self._run, self._metric)
+        lack = "The Trainer needs a checkpoint_dir." if self._run.saves is False else None
+        if problem := lack or self._run.cannot_keep:
+            raise ValueError(f"BestCheckpointCallback could not keep a checkpoint. {problem}")
         self._ranking = self._ranking[: self._keep]
         if self._resumed_from and self._can_look_at(self._resumed_from):
             self._find_checkpoints(self._resumed_from)
@@ -92,12 +94,10 @@ class BestCheckpointCallback(Attached):
         if (value, iteration) not in ranking[: self._keep]:
             return
         if iteration != self._run.iteration:
-            warnings.warn(
-                f"{self._metric} was logged after its step's weights were gone, so they are not "
-                "saved. Watch a validation metric.",
-                stacklevel=1,
+            raise ValueError(
+                f"This trainer logs {self._metric} after its step's weights are gone, so "
+                "BestCheckpointCallback cannot save them. Watch a validation metric."
             )
-            return
         self._ranking = ranking[: self._keep]
         self._run.request_checkpoint(only_while_kept=True)
 

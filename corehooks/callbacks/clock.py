@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from datetime import timedelta
 from time import monotonic
 from typing import Any
@@ -27,6 +26,7 @@ class ClockCallback(Attached):
             Leave room for the job's start-up, and for a save if there has been none by then.
     """
 
+    needed_hooks = ("on_training_step_end",)
     optional_hooks = ("on_save_checkpoint_success",)
 
     def __init__(
@@ -51,10 +51,8 @@ class ClockCallback(Attached):
 
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
         self._saved_at, self._stepped_at = monotonic(), None
-        if self._run.saves is False and self._run.rank == 0:
-            warnings.warn(
-                "ClockCallback cannot save, as the Trainer has no checkpoint_dir.", stacklevel=1
-            )
+        if self._run.saves is False and self._save_every:
+            raise ValueError("ClockCallback has save_every, but the Trainer has no checkpoint_dir.")
 
     def on_training_step_end(
         self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int = 0

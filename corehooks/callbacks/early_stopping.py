@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._console import say
-from corehooks.callbacks._watching import warn_if_changed, warn_if_never_scored
+from corehooks.callbacks._watching import check_it_is_scored, sign_for, warn_if_changed
 from corehooks.core import _checks
 
 _STATE_VERSION = 1
@@ -18,7 +18,7 @@ class EarlyStoppingCallback(Attached):
     """Requests a stop once `metric` has been logged `patience` times in a row without improving.
 
     A change counts if it is above `min_delta`; NaN never does. The metric must have been logged
-    by the end of the first validation, or else of the run.
+    by the end of the first validation, or else of the run. One that is no loss needs a `mode`.
 
     On a resume, the settings that you pass hold. Another `metric` or `mode` forgets the best value,
     and another `min_delta` starts the count again. Both give a warning.
@@ -32,14 +32,13 @@ class EarlyStoppingCallback(Attached):
         metric: str = "val/loss",
         patience: int = 3,
         *,
-        mode: Literal["min", "max"] = "min",
+        mode: Literal["min", "max"] | None = None,
         min_delta: float = 0.0,
     ) -> None:
         super().__init__()
-        _checks.choice("mode", mode, ("min", "max"))
         self._metric = metric
         self._patience = _checks.count("patience", patience)
-        self._sign = 1 if mode == "min" else -1
+        self._sign = sign_for(metric, mode)
         self._min_delta = _checks.number("min_delta", min_delta)
         if not self._min_delta >= 0:
             raise ValueError(f"min_delta must not be negative, but is {min_delta}.")
@@ -52,7 +51,7 @@ class EarlyStoppingCallback(Attached):
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
         if self._has_run and iteration == 0:  # Another fit, as for the next fold or seed.
             self.__corehooks_reset__()
-        warn_if_never_scored(self, self._run, self._metric)
+        check_it_is_scored(self, self._run, self._metric)
         self._completed, self._has_run = False, True
         if self._waited >= self._patience:  # Resumed from the checkpoint of its own stop.
             self._stop(iteration)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import takewhile
 from typing import Any, Literal
 
 import torch
@@ -11,12 +12,11 @@ from torch import nn
 
 from corehooks import _compat
 from corehooks._torch import _modules
-from corehooks._torch._optimizers import fusing_optimizer, has_modes, inner_optimizers
+from corehooks._torch._optimizers import fusing_optimizer, rest, resting
 from corehooks._torch._skipping import StepWatch, UnlessSkipped, any_of
 from corehooks._torch._stored_averages import is_of_ema_callback
 from corehooks.callbacks import _ema_settings, _fusing, _priorities, _steps
 from corehooks.callbacks._attached import Attached
-from corehooks.callbacks._console import say
 from corehooks.core import _checks
 from corehooks.ema import _importers
 from corehooks.ema._entries import check_patterns
@@ -31,7 +31,7 @@ _PICKLE_VERSION = 3
 _PICKLED = (
     *("decays", "ema_options", "update_iter", "start_iter", "validate_with", "side_stream"),
     *("apply_at_end", "fuse", "start_from", "keeps_start_from", "ema", "loaded", "backup_device"),
-    *("may_preview", "has_scored", "has_started", "idle_since"),
+    *("may_preview", "has_started", "idle_since"),
 )
 _NOT_PICKLED = (
     "raw",
@@ -59,8 +59,8 @@ class EMACallback(Attached):
         side_stream: With `device="cpu"`, copy the parameters out while the next forward pass
             runs. This assumes that only the optimizer's step writes to them: no clamp, no forced
             normalisation, no load.
-        apply_at_end: When training ends, write the average into the model. A checkpoint that is
-            saved after that has the raw weights too, and resumes from those.
+        apply_at_end: By default, the model ends with the average that validation uses. With False
+            it keeps its raw weights. Training goes on from those either way.
         start_from: What `EMA.load_average` takes. A resume wins over it.
         start_steps: The steps that `start_from` has seen, if it does not say.
         fuse: Update inside the pass of one of our optimizers, which is faster. The average then
@@ -68,6 +68,7 @@ class EMACallback(Attached):
             under our `Trainer`, and only if no hook or callback of yours runs in between.
     """
 
+    needed_hooks: tuple[str, ...] = ("on_before_zero_grad",)
     optional_hooks = ("on_training_step_start", "on_error")
 
     def __init__(
@@ -83,7 +84,7 @@ class EMACallback(Attached):
         validate_with: int | None = 0,
         backup_device: torch.device | str | None = None,
         side_stream: bool = False,
-        apply_at_end: bool = False,
+        apply_at_end: bool | None = None,
         start_from: Any = None,
         start_steps: int | None = None,
         fuse: bool | None = None,
@@ -105,8 +106,8 @@ class EMACallback(Attached):
                 f"validate_with is {validate_with}, but there are {len(self._decays)} averages."
             )
         self._side_stream = _checks.flag("side_stream", side_stream)
-        self._apply_at_end = _checks.flag("apply_at_end", apply_at_end)
-        self._fuse = None if fuse is None else _checks.flag("fuse", fuse)
+        self._apply_at_end = _checks.optional_flag("apply_at_end", apply_at_end)
+        self._fuse = _checks.optional_flag("fuse", fuse)
         start_steps = _checks.optional_count("start_steps", start_steps, 0)
         self._start_from = None if start_from is None else (start_from, start_steps)
         # It is let go once it is used, unless new models keep coming, as in a search.
@@ -115,7 +116,7 @@ class EMACallback(Attached):
         self._ema: EMA | None = None
         self._loaded: Mapping[str, Any] | None = None  # An EMA's state that came before the model.
         self._raw: RawWeights | None = None  # While `apply_at_end` has put the average in.
-        self._has_started = self._has_scored = False
+        self._has_started = False
         self._idle_since: int | None = None  # The start of a run that has counted no step yet.
         self._backup_device = None if backup_device is None else torch.device(backup_device)
         self._set_up_step(pending_steps=0)
@@ -170,7 +171,7 @@ class EMACallback(Attached):
         if self._ema is not None and self._ema.tracked.model is not _modules.unwrap(model):
             raise RuntimeError("This EMACallback averages another model. Make a new one for each.")
         self._bind_loaded_state(model)
-        self._has_scored = self._may_preview = False
+        self._may_preview = False
         if self._ema is None and iteration >= self._start_iter:
             self._start(model, iteration)
         elif self._ema is None:  # Now, rather than hours later.
@@ -229,7 +230,8 @@ class EMACallback(Attached):
         self, model: nn.Module, dataloader_val: Any, iteration: int = 0
     ) -> None:
         self._check_neighbours()
-        self._swap_in(model)
+        self._validation.close()
+        self._swap_in(model, self._validation)
 
     def on_validation_end(self, model: nn.Module, iteration: int = 0) -> None:
         self._validation.close()
@@ -244,11 +246,6 @@ class EMACallback(Attached):
                 "copies of them, use MasterWeightOptimizer, or call EMA.update() yourself."
             )
         self.finish(model)
-        if self._has_scored and not self._apply_at_end and self._run.rank == 0:
-            say(
-                "Validation scored the averaged weights, but the model now has its raw ones. For "
-                "the average, pass EMACallback(apply_at_end=True) or call .ema.copy_to()."
-            )
 
     def on_error(self, error: BaseException, iteration: int = 0) -> None:
         self.on_app_end()
@@ -310,40 +307,40 @@ class EMACallback(Attached):
 
     # What a bridge may ask, and SamplingCallback.
 
-    def weights_loaded(self, model: nn.Module, state: Mapping[str, Any] | None) -> bool:
+    def weights_loaded(self, model: nn.Module, state: Mapping[str, Any] | None) -> None:
         """Takes the average of weights that were loaded without the rest of their run.
 
-        `state` is this callback's, another library's to start from, or None. Returns False if an
-        average is now missing that would have been used.
+        `state` is this callback's, another library's to start from, or None.
         """
         if state is None:
-            is_missed = self._apply_at_end or self._ema is not None
             self._drop_average()
-            return not is_missed
-        if is_of_ema_callback(state):
+        elif is_of_ema_callback(state):
             self.load_state_dict(state)
             self._bind_loaded_state(model)
         else:
             self._start_from = state, None
-        return True
 
     @contextmanager
-    def scoring(self, model: nn.Module) -> Iterator[None]:
-        """Swaps in what validation would, for a use that fires no validation hooks."""
-        try:
-            self._swap_in(model)
+    def scoring(self, model: nn.Module, *, as_result: bool = False) -> Iterator[None]:
+        """Swaps in what validation would, for a use that fires no validation hooks.
+
+        With `as_result`, it does so only if the model is to end with that, and has not yet.
+        """
+        self._bind_loaded_state(model)
+        with ExitStack() as swaps:
+            if not as_result or (self._ends_in_the_model() and not self._is_applied()):
+                self._swap_in(model, swaps)
             yield
-        finally:
-            self._validation.close()
 
     def finish(self, model: nn.Module) -> None:
         """Does what `apply_at_end` asks, unless that has been done."""
         self._bind_loaded_state(model)
-        is_done = self._raw is not None and not self._raw.is_back
-        if self._apply_at_end and not is_done and self._ema and self._ema.num_updates:
+        if self._ema is None or not self._ema.num_updates or self._is_applied():
+            return
+        if self._ends_in_the_model():
+            rest(self._ema.optimizer)  # Or its eval() would later rewrite the average.
             self._raw = self._raw or RawWeights.of(self._ema)
-            self._raw.is_back = False
-            self._ema.copy_to(index=self._validate_with or 0)
+            self._raw.apply(self._ema, self._validate_with or 0)
 
     def swaps(self, model: nn.Module) -> list[AbstractContextManager[None] | None]:
         """For each average, a block that swaps it in, or None until it has been updated."""
@@ -353,9 +350,15 @@ class EMACallback(Attached):
         return [self._swapped(self._ema, index) for index in range(len(self._decays))]
 
     @property
-    def applies_at_end(self) -> bool:
-        """Whether the model ends with this callback's average."""
+    def apply_at_end(self) -> bool | None:
+        """As it was given."""
         return self._apply_at_end
+
+    def scored_ids(self) -> Set[int]:
+        """The ids of the parameters for which it gives validation an average."""
+        if self._ema is None or not self._ema.num_updates or self._validate_with is None:
+            return frozenset()
+        return self._ema.tracked.parameter_ids
 
     # Starting.
 
@@ -365,9 +368,12 @@ class EMACallback(Attached):
                 f"{theirs} and EMACallback would both put their average into the model to "
                 "validate. Switch one off, or pass EMACallback(validate_with=None)."
             )
-        others = (each for each in self._run.callbacks if isinstance(each, EMACallback))
-        if self._apply_at_end and sum(each.applies_at_end for each in others) > 1:
+        if sum(bool(each.apply_at_end) for each in self._neighbours()) > 1:
             raise ValueError("Only one average can end up in the model. Set apply_at_end on one.")
+
+    def _neighbours(self) -> list[EMACallback]:
+        """All of the run, with this one."""
+        return [each for each in self._run.callbacks if isinstance(each, EMACallback)]
 
     def _start(self, model: nn.Module, iteration: int = 0, optimizer: object = None) -> None:
         self._ema, self._loaded = self._build(model, optimizer, iteration), None
@@ -445,25 +451,34 @@ class EMACallback(Attached):
         if fused_update is not None:
             fused_update.close()
 
-    # Validating.
+    # Validating and ending.
 
-    def _swap_in(self, model: nn.Module) -> None:
+    def _swap_in(self, model: nn.Module, until: ExitStack) -> None:
         self._bind_loaded_state(model)
-        self._validation.close()
         ema = self._ema
         if ema is None and self._may_preview and self._start_from is not None:
             ema = self._build(model)  # Only for now, as a resume may yet come, and win.
         # Until its first update, the average is an old copy that the live weights have overtaken.
         if ema is None or not ema.num_updates or self._validate_with is None:
             return
+        if self._raw and self._is_applied() and not self._raw.model_has_an_average(ema):
+            return  # The weights were changed after training, and are to be scored as they are.
         # A schedule-free optimizer rewrites the weights in eval(), so that must come first.
-        for optimizer in filter(has_modes, inner_optimizers(ema.optimizer)):
-            if optimizer.param_groups[0].get("train_mode"):
-                optimizer.eval()
-                self._validation.callback(optimizer.train)
-        self._validation.enter_context(self._swapped(ema, self._validate_with))
-        self._has_scored = True
+        until.enter_context(resting(ema.optimizer))
+        until.enter_context(self._swapped(ema, self._validate_with))
 
     def _swapped(self, ema: EMA, index: int) -> AbstractContextManager[None]:
         self._follow_the_model()
         return ema.swapped(index, backup_device=self._backup_device or "cpu")
+
+    def _is_applied(self) -> bool:
+        return self._raw is not None and not self._raw.is_back
+
+    def _ends_in_the_model(self) -> bool:
+        if self._apply_at_end is not None:
+            return self._apply_at_end
+        if any(each.apply_at_end for each in self._neighbours()):
+            return False
+        # Of averages of the same weights, validation scores the last, whose word therefore holds.
+        own, later = self.scored_ids(), takewhile(lambda x: x is not self, self._neighbours()[::-1])
+        return bool(own) and not any(own <= each.scored_ids() for each in later)

@@ -18,6 +18,8 @@ class GarbageCollectorCallback:
             frees a cycle that has survived a collection.
     """
 
+    needed_hooks = ("on_training_step_end",)
+
     def __init__(self, every: int = 1000, generation: int = 2) -> None:
         self._every = _checks.count("every", every)
         self._generation = _checks.count("generation", generation, 0)

@@ -8,8 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corehooks._torch._optimizers import is_deepspeeds, is_unscaled, leaf_optimizers, scale_of
-from corehooks._torch._skipping import requested_skip
+from corehooks._torch._optimizers import (
+    is_deepspeeds,
+    is_unscaled,
+    leaf_optimizers,
+    refuse_spikes_behind,
+    scale_of,
+)
+from corehooks._torch._skipping import request_skip
 from corehooks._torch._tensors import placed_like
 from corehooks.callbacks import _priorities
 from corehooks.callbacks._attached import Attached
@@ -21,8 +27,11 @@ class GradClipCallback(Attached):
     """Scales the optimizer's gradients down to `max_norm`, and records `optim/grad_norm`.
 
     It runs before other callbacks, which then see gradients that are unscaled and clipped. They
-    stay scaled only for an optimizer that insists on unscaling them itself.
+    stay scaled only for an optimizer that insists on unscaling them itself. A step whose norm is
+    NaN or infinite is skipped.
     """
+
+    needed_hooks = ("on_before_optimizer_step",)
 
     def __init__(self, max_norm: float, norm_type: float = 2.0) -> None:
         super().__init__()
@@ -43,6 +52,7 @@ class GradClipCallback(Attached):
                 "DeepSpeed keeps the gradients to itself, so GradClipCallback cannot clip them. "
                 "Remove it, and set gradient_clipping in DeepSpeed's config."
             )
+        refuse_spikes_behind("GradClipCallback", optimizer, "Remove it")
         scale = scale_of(grad_scaler)
         parameters: list[Tensor] = []
         norms = []
@@ -62,15 +72,18 @@ class GradClipCallback(Attached):
         stacked = torch.stack([norm.to(norms[0].device) for norm in norms])
         total = torch.linalg.vector_norm(stacked, self._norm_type)
         scale_gradients(parameters, clip_factor(total, self._max_norm))
-        if all(parameter.grad is None for parameter in parameters):
-            return
-        if scale is not None:  # An overflow only skips the step, and must not swamp the mean.
-            self._run.record("optim/grad_norm", total.nan_to_num(0, 0), total.isfinite())
-        elif (skip := requested_skip(optimizer)) is not None:
-            counts = total.isfinite() | (skip.to(total.device) == 0)
-            self._run.record("optim/grad_norm", total.where(counts, 0), counts)
-        else:
-            self._run.record("optim/grad_norm", total)
+        is_finite = total.isfinite()
+        if any(parameter.grad is not None for parameter in parameters):
+            self._run.record("optim/grad_norm", total.nan_to_num(0, 0), is_finite)
+        if scale is not None:
+            return  # The scaler skips such a step.
+        if all(isinstance(leaf, torch.optim.Optimizer) for leaf in leaf_optimizers(optimizer)):
+            request_skip(optimizer, ~is_finite)
+        elif not is_finite:
+            raise FloatingPointError(
+                f"The gradients' norm is {total}, and a {type(optimizer).__name__} cannot skip a "
+                "step. Skip such batches in your loop."
+            )
 
 
 def _parameters(optimizer: Any) -> list[Tensor]:

@@ -39,6 +39,7 @@ class LowPrecisionCallback:
         exclude: Keys or indices of the batch to leave alone: bf16 makes a timestep of 999 1000.
     """
 
+    needed_hooks = ("on_training_step_start", "on_before_zero_grad")
     _has_checked = False
     _keys: frozenset[object] = frozenset()  # Those of the first batch, at any depth.
 

@@ -26,6 +26,8 @@ class NormMonitorCallback(Attached):
         depth: Parts of a name that make a layer: 2 gives "blocks.0". By default, each module.
     """
 
+    needed_hooks = ("on_before_optimizer_step",)
+
     def __init__(self, depth: int | None = None) -> None:
         super().__init__()
         self._depth = _checks.optional_count("depth", depth)

@@ -19,6 +19,7 @@ class ProfilerStepCallback:
     Start and stop the profiler yourself, as in `with profiler: trainer.fit(...)`.
     """
 
+    needed_hooks = ("on_training_step_end",)
     optional_hooks = ("on_error",)
 
     def __init__(self, profiler: profile) -> None:

@@ -32,6 +32,8 @@ class SamplingCallback(Attached):
         name: What the logged names start with.
     """
 
+    needed_hooks = ("on_training_step_end",)
+
     def __init__(
         self,
         sample: Callable[[Any], Tensor | str | Mapping[str, Any] | None],

@@ -37,6 +37,8 @@ class EMASnapshotCallback(EMACallback):
         device: Where to keep the averages. By default, beside the weights.
     """
 
+    needed_hooks = ("on_before_zero_grad", "on_training_step_end")
+
     def __init__(
         self,
         directory: str | os.PathLike[str],
@@ -116,9 +118,8 @@ class EMASnapshotCallback(EMACallback):
         super().__setstate__(state)
         self._directory = location("directory", self._directory)
 
-    def weights_loaded(self, model: nn.Module, state: Mapping[str, Any] | None) -> bool:
-        # The snapshots are of the whole run, whichever weights the model ends with.
-        return True
+    def weights_loaded(self, model: nn.Module, state: Mapping[str, Any] | None) -> None:
+        pass  # The snapshots are of the whole run, whichever weights the model ends with.
 
     def swaps(self, model: nn.Module) -> list[AbstractContextManager[None] | None]:
         return []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import html
 import warnings
 from collections.abc import Mapping
@@ -15,8 +14,8 @@ from torch import Tensor
 
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._console import say
+from corehooks.callbacks._redacting import redacted
 from corehooks.core import _checks
-from corehooks.core._config import plain
 
 _STATE_VERSION = 1
 
@@ -25,7 +24,7 @@ class WandBCallback(Attached):
     """Logs metrics and media on rank 0, against `iteration`. A resumed job continues its run.
 
     A run that is already open is used and left open. Otherwise the keyword arguments go to
-    `wandb.init`, with `run.config` as the config.
+    `wandb.init`, with `run.config` as the config. Secrets in that are hidden.
     """
 
     optional_hooks = ("on_error",)
@@ -96,7 +95,7 @@ class WandBCallback(Attached):
         wandb = import_module("wandb")
         self._is_ours, self._aborted = wandb.run is None, False
         arguments = dict(self._init_arguments)
-        arguments["config"] = {**_as_dict(self._run.config), **_as_dict(arguments.get("config"))}
+        arguments["config"] = {**redacted(self._run.config), **redacted(arguments.get("config"))}
         if self._id is not None and not {"fork_from", "resume_from"} & set(arguments):
             arguments = {"id": self._id, "resume": "allow", **arguments}
         try:
@@ -143,15 +142,3 @@ def _as_wandb_media(value: Tensor | str) -> Any:
     # W&B would stretch each tensor to the full range, and so hide a sample that has faded.
     pixels = (value * 255).round().to(torch.uint8).permute(0, 2, 3, 1).squeeze(-1).numpy()
     return [wandb.Image(import_module("PIL.Image").fromarray(image)) for image in pixels]
-
-
-def _as_dict(config: Any) -> dict[str, Any]:
-    config = plain(config)
-    if config is None or isinstance(config, Mapping):
-        return dict(config or {})
-    if dataclasses.is_dataclass(config) and not isinstance(config, type):
-        return dataclasses.asdict(config)
-    if hasattr(config, "__attrs_attrs__"):
-        return dict(import_module("attr").asdict(config))
-    fields = getattr(config, "__dict__", {"config": config})
-    return {name: value for name, value in fields.items() if not name.startswith("_")}

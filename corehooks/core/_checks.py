@@ -53,6 +53,10 @@ def optional_count(name: str, value: object, minimum: int = 1) -> int | None:
     return None if value is None else count(name, value, minimum)
 
 
+def optional_flag(name: str, value: object) -> bool | None:
+    return None if value is None else flag(name, value)
+
+
 def flag(name: str, value: object) -> bool:
     """Text is refused, since "false" would count as true."""
     if isinstance(value, str) or value not in (True, False, None):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
@@ -35,6 +35,8 @@ class Group:
 
     `run` is handed to them in `on_attach`, and its `iteration` is kept current.
     """
+
+    _switched_off: frozenset[object] = frozenset()  # The names that were given with None.
 
     def __init__(self, callbacks: Any, run: Any, require: type | None, hooks: type | None) -> None:
         if isinstance(callbacks, str) or not isinstance(callbacks, Iterable):
@@ -71,8 +73,9 @@ class Group:
         """Gives each callback its state. Warns of state left over, and of a callback with none."""
         _checks.state_version("a CallbackGroup's state", state, _STATE_VERSION)
         saved, stateful = state.get("callbacks", {}), self.stateful()
+        self.check_names(saved)
         for name in saved:
-            if name not in stateful:
+            if name not in stateful and name not in self._switched_off:
                 warnings.warn(
                     f"No callback {name!r} is here to take its saved state.", stacklevel=2
                 )
@@ -150,6 +153,17 @@ class Group:
         members = self._members.items()
         return {name: each for name, each in members if callable(getattr(each, "state_dict", None))}
 
+    def check_names(self, saved: Collection[str]) -> None:
+        """Raises if state would be dropped while a callback has none, as after a renaming."""
+        stateful = self.stateful()
+        gone = [name for name in saved if name not in stateful and name not in self._switched_off]
+        if gone and (new := [name for name in stateful if name not in saved]):
+            raise ValueError(
+                f"The saved state of {gone[0]!r} would be lost, and {new[0]!r} has none. If that "
+                f"is one callback, give it its old name: callbacks={{{gone[0]!r}: callback}}. To "
+                f"drop that state, list {gone[0]!r}: None among the callbacks."
+            )
+
     def reset_callbacks(self, *names: str) -> None:
         """Makes those built-ins, or all of them, forget the run that they have seen."""
         for name in names or self._members:
@@ -188,6 +202,7 @@ class Group:
         try:
             for name, callback in built:
                 if callback is None:
+                    self._switched_off |= {name}
                     continue
                 if name is None:
                     name = free_name(callback, self._members, self._numbers)

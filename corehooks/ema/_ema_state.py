@@ -98,11 +98,10 @@ def unpack(state: Mapping[str, Any], tracked: TrackedTensors) -> dict[Entry, lis
         "The EMA state does not fit this model; nothing was loaded.", problems
     )
     if unexplained and "frozen" in state:
-        warnings.warn(
+        raise ValueError(
             f"The state has no average of {_checks.some_of(unexplained)}, which it does not list "
             "as frozen. torch.distributed.checkpoint reads only what this EMA already has: "
-            "unfreeze what was unfrozen in the saved run, and load again.",
-            stacklevel=3,
+            "unfreeze what was unfrozen in the saved run, and load again. Or exclude them."
         )
     return found
 

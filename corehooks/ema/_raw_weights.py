@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from corehooks._torch._layout import LOW_PRECISION
 from corehooks._torch._optimizers import master_pairs, own_master_pairs
+from corehooks._torch._swaps import holds_an_average
 from corehooks._torch._tensors import local, shard_for, sharded_like
 from corehooks.ema.average import EMA
 from corehooks.ops._copy import copy_, refresh_masters
 
 
-@dataclass
+@dataclass(eq=False)
 class RawWeights:
     """Made when the average goes into the model, and dropped after the next step.
 
@@ -39,19 +41,35 @@ class RawWeights:
             tensors[entry.name] = sharded_like(local(tensor).detach().to("cpu", copy=True), tensor)
         return cls(tensors)
 
-    def put_back(self, ema: EMA) -> None:
-        """Writes them into the model, unless someone has loaded other parameters since.
+    def apply(self, ema: EMA, index: int) -> None:
+        """Writes the average into the model."""
+        for earlier, model in list(_applied.items()):
+            # Where another average is there already, the raw weights pass from that one to this.
+            if model() is ema.tracked.model and earlier is not self and not earlier.is_back:
+                for name in earlier.tensors.keys() & self.tensors.keys():
+                    self.tensors[name] = earlier.tensors.pop(name)
+        self.is_back, _applied[self] = False, ref(ema.tracked.model)
+        ema.copy_to(index=index)
+
+    def model_has_an_average(self, ema: EMA) -> bool:
+        """False if someone has loaded or changed the parameters since.
 
         Buffers do not tell: `update_bn`, or any forward pass, changes them.
         """
         ema.settle()
-        entries = [entry for entry in ema.tracked.entries if entry.name in self.tensors]
-        parameters = [entry for entry in entries if entry.averaged and not entry.is_buffer]
+        if holds_an_average(entry.tensor for entry in ema.tracked.entries):
+            return True  # Another callback has swapped its own in, which hides them.
+        entries = [e for e in ema.tracked.entries if e.name in self.tensors and not e.is_buffer]
         # The run that applied it may have had another validate_with, or another precision.
-        if any(
-            all(_is_rounded_from(entry.tensor, entry.value(index)) for entry in parameters)
+        return any(
+            all(_is_rounded_from(e.tensor, e.value(index)) for e in entries if e.averaged)
             for index in range(ema.tracked.averages)
-        ):
+        )
+
+    def put_back(self, ema: EMA) -> None:
+        """Writes them into the model, unless that has other parameters by now."""
+        if self.model_has_an_average(ema):
+            entries = [entry for entry in ema.tracked.entries if entry.name in self.tensors]
             copy_([entry.tensor for entry in entries], [self.tensors[e.name] for e in entries])
             self.is_back = True
 
@@ -63,6 +81,9 @@ class RawWeights:
             if raw is not None and raw.dtype == master.dtype:  # Otherwise it was never replaced.
                 local(master).copy_(shard_for(raw, master))
                 refresh_masters([(parameter, master)])
+
+
+_applied: WeakKeyDictionary[RawWeights, ref[nn.Module]] = WeakKeyDictionary()
 
 
 def _is_rounded_from(live: Tensor, average: Tensor) -> bool:

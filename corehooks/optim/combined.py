@@ -62,8 +62,7 @@ class CombinedOptimizer(ViewsState, ClippingOptimizer):
     Args:
         optimizers: Built optimizers. None may clip or skip by itself.
         max_grad_norm: Clips the norm of all parts' gradients. With `math.inf`, only measures it.
-        skip_nonfinite: Skips a step whose norm is NaN or infinite.
-        skip_spikes: As in `FusedAdamW`.
+        skip_nonfinite, skip_spikes: As in `FusedAdamW`.
 
     Attributes:
         optimizers: The parts.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, overload
 
@@ -268,14 +267,14 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
         ]
         entries = {key: entry for key, entry in entries.items() if entry}
         if not entries:
-            self._warn_if_moments_were_left_out(loaded)
+            self._check_moments_were_not_left_out(loaded)
         self._call_inner(self._inner.load_state_dict, {**state, "state": entries})
         self._adopt_inner()
         with torch.no_grad():
             for master, saved in loaded:
                 master.copy_(saved)
 
-    def _warn_if_moments_were_left_out(self, loaded: list[tuple[Tensor, Tensor]]) -> None:
+    def _check_moments_were_not_left_out(self, loaded: list[tuple[Tensor, Tensor]]) -> None:
         """Masters that were loaded in place, and have bits that only a step could have given."""
         stateless = type(self._inner) is torch.optim.SGD and not any(
             group["momentum"] for group in self.param_groups
@@ -286,12 +285,10 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
             and not torch.equal(ours.to(dtypes[id(master)]).float(), ours)
             for master, saved in loaded
         ):
-            warnings.warn(
+            raise RuntimeError(
                 "The masters were loaded, but none of the inner optimizer's state, such as Adam's "
                 "moments: torch.distributed.checkpoint fills only what an optimizer already has. "
-                "Before loading, take one step with zero gradients. FusedAdamW needs none.",
-                RuntimeWarning,
-                stacklevel=4,
+                "Before loading, take one step with zero gradients. FusedAdamW needs none."
             )
 
     def _on_masters(self, group: dict[str, Any]) -> dict[str, Any]:

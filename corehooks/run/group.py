@@ -47,7 +47,7 @@ class CallbackGroup(Group, Callback[M], Generic[M]):
     """
 
     run: Run
-    _always_watches_skips = _trainer_logs = False
+    _always_watches_skips = _trainer_logs = _trusts_the_loop = False
 
     @overload
     def __init__(
@@ -125,6 +125,12 @@ class CallbackGroup(Group, Callback[M], Generic[M]):
             self._always_watches_skips = True
             self._forget_compiled()
 
+    def trust_the_loop(self) -> None:
+        """Ends the check that the loop fires each callback's `needed_hooks`."""
+        if not self._trusts_the_loop:
+            self._trusts_the_loop = True
+            self._forget_compiled()
+
     # What this adds to the core's group.
 
     def _set_up(self, members: dict[str, Any], require: type | None) -> None:
@@ -138,6 +144,9 @@ class CallbackGroup(Group, Callback[M], Generic[M]):
 
     def _own_listeners(self) -> Iterator[object]:
         yield _RankCheck(self)
+        needs = {hook: name for name, each in self.items() for hook in _needed_by(each)}
+        if needs and not self._trusts_the_loop:
+            yield _parts.FiringCheck(needs, self.trust_the_loop)
         checks_steps = self.has_listeners("on_check_step")
         if checks_steps:
             yield _parts.SkipDecision(self.run)
@@ -152,6 +161,10 @@ class CallbackGroup(Group, Callback[M], Generic[M]):
             wrap = wrapper.__corehooks_wrap__
             listeners = [dataclasses.replace(e, method=wrap(e.owner, e.method)) for e in listeners]
         return listeners
+
+
+def _needed_by(callback: object) -> Iterable[str]:
+    return getattr(type(callback), "needed_hooks", ())
 
 
 class _RankCheck:

@@ -63,6 +63,8 @@ class Run:
     # What a loop that knows tells callbacks before on_train_start.
     validates: bool | None = None
     saves: bool | None = None
+    cannot_keep: str | None = None
+    """Why the loop could not keep a pinned checkpoint, and the fix."""
     leaves_weights_alone = False
     """Whether the loop itself writes no weight after the optimizer's step, so an EMA may fuse."""
     trainers_average: str | None = None

@@ -5,15 +5,15 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from typing_extensions import Self
 
 from corehooks._checkpoint import folders
+from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.lock import Claim, on_all_ranks
-from corehooks._checkpoint.reader import open_checkpoint
+from corehooks._checkpoint.reader import newest_without_nan, open_checkpoint
 from corehooks._checkpoint.writer import Save
 from corehooks._storage._files import Location, location
 from corehooks._torch import _random, _ranks
@@ -21,6 +21,7 @@ from corehooks.core import _checks
 from corehooks.core._dispatch import note_failure
 from corehooks.run.run import Requests
 from corehooks.train import _state
+from corehooks.train._data import OrderLost
 from corehooks.train._loop import Loop
 from corehooks.train._settings import ScriptSettings
 
@@ -75,7 +76,7 @@ class Checkpointer:
             if self._claim is not None:
                 self._settings.remember()
 
-    def resume(self) -> None:
+    def resume(self, max_iter: int, *, restart_epoch: bool) -> None:
         if self._claim is None:
             return
         loop, run, claim = self._loop, self._run, self._claim
@@ -88,12 +89,25 @@ class Checkpointer:
         checkpoint = open_checkpoint(folder := claim.directory / name, run)
         if not checkpoint.manifest.finite:
             self.note_what_is_finite()  # Now, or its infinities would pass for masks.
-        extras, self._random_state = _state.restore(loop, self._settings, checkpoint)
+        state, ranks = (
+            _state.restore(loop, self._settings, checkpoint),
+            checkpoint.manifest.world_size,
+        )
+        self._random_state = state["random"] if ranks == run.world_size else None
+        try:
+            if loop.iteration < max_iter:
+                loop.stream.resume(state["data"], run, ranks)
+        except OrderLost as lost:
+            if not restart_epoch:
+                raise CheckpointError(
+                    f"{folder} cannot go on in its epoch: {lost}. Resume with the same loader and "
+                    "ranks, or pass Trainer(restart_epoch=True) to start that epoch again. A "
+                    "sampler with a generator of its own needs a state_dict, and torchdata's "
+                    "StatefulDataLoader."
+                ) from None
         self._saved_iteration = loop.iteration
-        self._group.on_load_checkpoint(loop.model, extras)
+        self._group.on_load_checkpoint(loop.model, state["extras"])
         self._group.on_load_checkpoint_end(loop.model, loop.iteration, folder.address)
-        if not checkpoint.manifest.finite:
-            self._warn_of_nonfinite(f"The checkpoint {folder}, from which this run resumes, holds")
 
     def note_what_is_finite(self) -> None:
         if self._claim is not None and not self._finite:
@@ -167,28 +181,20 @@ class Checkpointer:
         save, self._pending = self._pending, None
         if save.error is not None:
             raise save.error
-        if save.nonfinite:
-            self._warn_of_nonfinite(
-                f"At iteration {save.iteration}, {_checks.some_of(save.nonfinite, 3)} hold"
+        if save.nonfinite and not self._warned and self._run.rank == 0:
+            self._warned = True
+            warnings.warn(
+                f"At iteration {save.iteration}, {_checks.some_of(save.nonfinite, 3)} hold NaN or "
+                "infinity. An infinite moment stops its weight for good, so clip the gradients.",
+                RuntimeWarning,
+                stacklevel=2,
             )
         self._run.last_checkpoint = save.folder.address
         self._group.on_save_checkpoint_success(save.iteration, save.elapsed)
-
-    def _warn_of_nonfinite(self, subject: str) -> None:
-        if self._claim is None or self._warned or self._run.rank:
-            return
-        self._warned, then = True, "The newest finite checkpoint is kept."
-        with suppress(OSError):  # A store's failure must not end this rank alone.
-            if good := folders.newest_finite(self._claim.directory):
-                then = f"The newest finite one, {good}, is kept. To go back to it, "
-                then += "move newer ones away."
-            else:
-                then = "There is no finite checkpoint to go back to."
-        warnings.warn(f"{subject} NaN or infinity. {then}", RuntimeWarning, stacklevel=2)
 
 
 def _newest_name(claim: Claim) -> str | None:
     with folders.reading(claim.directory):
         # That listing has the job's own file, so it is not empty for want of a bucket or a right.
-        newest = folders.newest_checkpoint(claim.directory, claim.listing())
+        newest = newest_without_nan(folders.newest_first(claim.directory, claim.listing()))
     return None if newest is None else newest.name

@@ -2,56 +2,38 @@
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-import itertools
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import (
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
-from corehooks._torch import _random
-from corehooks.run._batches import length_of
+from corehooks._torch import _random, _ranks
+from corehooks.run._batches import first_dimension, length_of
+from corehooks.train._order import MODULUS, Draws, can_follow
 from corehooks.train._workers import forget_workers, iterate
 
 END = object()
+_OTHER_ORDER = "train_loader now draws its samples in another order"
 _STATELESS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
-    """The batch on `device`, in new lists and dicts: callbacks may change those in place."""
-    if isinstance(batch, Tensor):
-        # Toward the CPU, a non-blocking copy could be read before it has arrived.
-        return batch if batch.device == device else batch.to(device, non_blocking=batch.is_cpu)
-    if type(batch) in (list, tuple):
-        return type(batch)([to_device(part, device) for part in batch])
-    if type(batch) is dict:
-        return {key: to_device(part, device) for key, part in batch.items()}
-    if callable(getattr(batch, "to", None)):
-        return batch.to(device)
-    if isinstance(batch, tuple) and hasattr(batch, "_make"):
-        return batch._make(to_device(part, device) for part in batch)
-    if isinstance(batch, MutableMapping):
-        moved = copy.copy(batch)
-        moved.update({key: to_device(part, device) for key, part in batch.items()})
-        return moved
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        moved_fields = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            object.__setattr__(
-                moved_fields, field.name, to_device(getattr(batch, field.name), device)
-            )
-        return moved_fields
-    return batch
+class OrderLost(Exception):
+    """Says why a pass cannot go on where it was."""
 
 
 class Stream:
     """Passes over a loader.
 
     A loader with its own `state_dict` is resumed through that. Any other is wound forward: the
-    random state of the pass's start gives the same order, and the batches so far are dropped.
+    random state of the pass's start gives the same order, and the samples so far are dropped.
     """
 
     def __init__(self, loader: Iterable[Any], device: torch.device) -> None:
@@ -61,11 +43,11 @@ class Stream:
         self._device = device
         self._length = length_of(loader)
         self._stateful = self._resumes_itself()
-        self.epoch = 0
-        self._position = 0
-        self._iterator: Iterator[Any] | None = None
-        self._ahead: list[Any] = []
-        self._pass_start: dict[str, Any] | None = None
+        self._draws = (
+            Draws(self._loader) if can_follow(self._loader) and not self._stateful else None
+        )
+        self._has_begun = False
+        self.start_epoch(0)
         if self._length == 0:
             raise self._empty_error()
 
@@ -79,14 +61,20 @@ class Stream:
         """The next batch, or END."""
         batch = self._ahead.pop() if self._ahead else self._fetch()
         if batch is not END:
-            self._position += 1
-        elif self._position == 0:
+            self._count(batch)
+        elif not (self._position or self._skipped):
             raise self._empty_error()
         return batch
 
-    def next_epoch(self) -> None:
-        self.epoch += 1
-        self._position, self._iterator, self._ahead, self._pass_start = 0, None, [], None
+    def start_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+        self._iterator: Iterator[Any] | None = None
+        self._ahead: list[Any] = []
+        self._pass_start: dict[str, Any] | None = None
+        self._skipped = 0  # The samples that this pass began after.
+        self._position = 0  # The batches since.
+        self._samples = self._fingerprint = 0  # Of both together.
+        self._batch_size: int | None = None  # If all batches so far had the same.
 
     def announce_epoch(self) -> None:
         for part in self._parts():
@@ -95,37 +83,150 @@ class Stream:
 
     def close(self) -> None:
         self._iterator = None  # Lets a DataLoader's workers go.
+        if self._draws is not None:
+            self._draws.close()
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, run: _ranks.Ranks) -> dict[str, Any]:
+        """A collective."""
+        state = self._own_state()
+        own = self._samples, self._fingerprint, self._is_over()
+        samples, fingerprints, are_over = zip(*_ranks.gather(run, own), strict=True)
+        state["all_ranks"] = sum(samples), sum(fingerprints) % MODULUS, all(are_over)
+        return state
+
+    def resume(self, state: dict[str, Any], run: _ranks.Ranks, saved_ranks: int) -> None:
+        """Goes on after the samples that were seen, or raises OrderLost on all ranks."""
+        self.start_epoch(state["epoch"])
+        if state["pass_start"] is None:
+            return
+        has_other_ranks = saved_ranks != run.world_size
+        has_changed = has_other_ranks or self._has_changed(state)
+        has_changed = any(_ranks.gather(run, has_changed))
+        samples, everyones, is_over = state.get("all_ranks", (0, 0, False))
+        if has_changed and is_over:
+            self.start_epoch(state["epoch"] + 1)
+            return
+        problem, share = None, 0
+        try:
+            with self._keeping_random_state(state):
+                if has_other_ranks:
+                    share = self._deal_again(state, samples, run)
+                else:
+                    self._go_on(state, by_samples=has_changed)
+        except OrderLost as lost:
+            problem = str(lost)
+        problems, shares = zip(*_ranks.gather(run, (problem, share)), strict=True)
+        problem = next(filter(None, problems), None)
+        if problem is None and has_other_ranks and sum(shares) % MODULUS != everyones:
+            problem = _OTHER_ORDER
+        if problem is not None:
+            self.start_epoch(state["epoch"])
+            raise OrderLost(problem)
+
+    def restart_workers(self) -> None:
+        """Goes on from the same place, after the loader's worker processes have died."""
+        state = self._own_state()
+        self.start_epoch(self.epoch)
+        forget_workers(self._loader)
+        if state["pass_start"] is not None:
+            # Only a save follows, and that must not fail for another order.
+            with self._keeping_random_state(state), suppress(OrderLost):
+                self._go_on(state, by_samples=False)
+
+    def _own_state(self) -> dict[str, Any]:
         return {
             "epoch": self.epoch,
             "position": self._position,
             "pass_start": self._pass_start,
             "generators": self._generator_states(),
             "loader": self._loader.state_dict() if self._stateful else None,
+            "skipped": self._skipped,
+            "samples": self._samples,
+            "batch_size": self._batch_size,
+            "fingerprint": None if self._draws is None else self._fingerprint % MODULUS,
+            "shape": self._shape(),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.epoch, self._position = state["epoch"], state["position"]
-        self._pass_start = state["pass_start"]
-        if self._pass_start is None:
-            return
+    def _shape(self) -> list[int | None]:
+        """The settings that decide which samples a batch has."""
+        loader = self._loader
+        is_streamed = isinstance(getattr(loader, "dataset", None), IterableDataset)
+        workers = max(1, getattr(loader, "num_workers", 0)) if is_streamed else 1
+        size = getattr(loader, "batch_size", None)
+        return [size if isinstance(size, int) else None, self._length, workers]
+
+    def _has_changed(self, state: dict[str, Any]) -> bool:
+        return "shape" in state and state["shape"] != self._shape()
+
+    def _is_over(self) -> bool:
+        loader = self._loader
+        if self._skipped and loader.batch_size and (length := length_of(loader.sampler)):
+            return bool(length - self._samples < (loader.batch_size if loader.drop_last else 1))
+        return self._position == self._length
+
+    def _count(self, batch: Any) -> None:
+        size, part = (first_dimension(batch), 0) if self._draws is None else self._draws.take()
+        self._batch_size = size if not self._position or size == self._batch_size else None
+        self._position, self._samples = self._position + 1, self._samples + size
+        self._fingerprint += part
+
+    @contextmanager
+    def _keeping_random_state(self, state: dict[str, Any]) -> Iterator[None]:
         random_state = _random.get_state(self._device)
         self.announce_epoch()
+        try:
+            yield
+        finally:
+            _random.set_state(random_state, self._device)
+            self._set_generators(state["generators"])  # Others may draw from them too.
+
+    def _go_on(self, state: dict[str, Any], *, by_samples: bool) -> None:
+        """On the ranks that saved the state. With the same batches, it draws all as they did."""
+        samples = state.get("samples", 0)
+        is_checked = self._draws is not None and state.get("fingerprint") is not None
+        if (workers := state.get("shape", self._shape())[2]) != self._shape()[2]:
+            raise OrderLost(f"its {workers} workers took turns at an IterableDataset")
         if self._stateful and state["loader"] is not None:
             self._loader.load_state_dict(state["loader"])
-            self._begin_again(self._pass_start)  # Its sampler may have no state of its own.
+            self._begin_again(state["pass_start"])  # Its sampler may have no state of its own.
+            self._position, self._samples = state["position"], samples
+        elif self._draws is None:
+            self._drop_batches(state, by_samples=by_samples)
+        elif by_samples:
+            self._begin_again(state["pass_start"], skip=samples)
+            if self._samples != samples:
+                raise OrderLost(f"no batch of train_loader begins after {samples} samples")
         else:
-            self._wind_forward(self._pass_start)
-        _random.set_state(random_state, self._device)
-        self._set_generators(state["generators"])  # Others may draw from them too.
+            self._drop_batches(state, by_samples=False)
+        if is_checked and self._fingerprint % MODULUS != state["fingerprint"]:
+            raise OrderLost(_OTHER_ORDER)
 
-    def restart_workers(self) -> None:
-        """Goes on from the same place, after the loader's worker processes have died."""
-        state = self.state_dict()
-        self._iterator = None
-        forget_workers(self._loader)
-        self.load_state_dict(state)
+    def _deal_again(self, state: dict[str, Any], samples: int, run: _ranks.Ranks) -> int:
+        """Shares the samples seen out among other ranks. Returns this one's part of their sum.
+
+        All pass over as many, to stay in step, so fewer than one sample a rank may come again.
+        """
+        if self._draws is None or state.get("fingerprint") is None:
+            raise OrderLost("it is from another number of ranks, and its samples are not known")
+        each, rest = divmod(samples, run.world_size)
+        self._begin_again(state["pass_start"], skip=each)
+        return self._fingerprint + self._draws.following * (run.rank < rest)
+
+    def _drop_batches(self, state: dict[str, Any], *, by_samples: bool) -> None:
+        samples, skip = state.get("samples", 0), state.get("skipped", 0)
+        if skip and self._draws is None:
+            raise OrderLost("train_loader is of another kind")
+        self._begin_again(state["pass_start"], skip)
+        while self._samples < samples if by_samples else self._position < state["position"]:
+            if (batch := self._ahead.pop() if self._ahead else self._fetch()) is END:
+                raise OrderLost(f"train_loader now ends after {self._position} batches")
+            self._count(batch)
+            if self._position == 1 and state.get("batch_size") not in (None, self._batch_size):
+                by_samples = True
+        if by_samples and self._samples != samples:
+            raise OrderLost(f"no batch of train_loader begins after {samples} samples")
+        if by_samples and self._shape()[2] != 1:
+            raise OrderLost("its workers took turns at an IterableDataset, in other batches")
 
     def _resumes_itself(self) -> bool:
         loader = self._loader
@@ -136,30 +237,30 @@ class Stream:
         draws_anew = own_batches or getattr(loader, "persistent_workers", False)
         return not (draws_anew and any(type(part) in _STATELESS for part in self._parts()))
 
-    def _begin_again(self, start: dict[str, Any]) -> Iterator[Any]:
+    def _begin_again(self, start: dict[str, Any], skip: int = 0) -> None:
+        is_wound = not self._stateful
+        is_later = not start.get("is_first", self.epoch == 0)
+        if is_wound and is_later and getattr(self._loader, "persistent_workers", False):
+            self._begin()  # Such a loader draws its workers' seed in its first pass alone.
         _random.set_state(start["random"], self._device)
         self._set_generators(start["generators"])
-        iterator = iterate(self._loader)
-        self._iterator = iterator
-        return iterator
+        self._pass_start, self._skipped, self._iterator = start, skip, self._begin(skip)
+        if skip and self._draws is not None:
+            self._ahead.append(self._fetch())  # Only now does it pass over them.
+            self._samples, self._fingerprint = self._draws.passed
 
-    def _wind_forward(self, start: dict[str, Any]) -> None:
-        if self.epoch and getattr(self._loader, "persistent_workers", False):
-            iterate(self._loader)  # Such a loader draws its workers' seed in its first pass alone.
-        found = sum(1 for _ in itertools.islice(self._begin_again(start), self._position))
-        if found < self._position:
-            raise ValueError(
-                f"The checkpoint is {self._position} batches into epoch {self.epoch}, but "
-                f"train_loader now ends after {found}. Resume with the same data and batch size."
-            )
+    def _begin(self, skip: int = 0) -> Iterator[Any]:
+        self._has_begun = True
+        return iterate(self._loader) if self._draws is None else self._draws.begin(skip)
 
     def _fetch(self) -> Any:
         if self._iterator is None:
             self._pass_start = {
                 "random": _random.get_state(self._device),
                 "generators": self._generator_states(),
+                "is_first": not self._has_begun,
             }
-            self._iterator = iterate(self._loader)
+            self._iterator = self._begin()
         return next(self._iterator, END)
 
     def _parts(self) -> list[Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,9 +19,11 @@ from corehooks._torch import _modules, _random
 from corehooks._torch._evaluation import evaluating
 from corehooks._torch._optimizers import has_modes, leaf_optimizers
 from corehooks._torch._skipping import expect_requests
+from corehooks.run._batches import to_device
 from corehooks.run.group import CallbackGroup
 from corehooks.run.step import StepCheck
-from corehooks.train._data import END, Stream, to_device
+from corehooks.train._accumulation import Accumulation
+from corehooks.train._data import END, Stream
 from corehooks.train._workers import forget_workers, iterate
 
 _DEAD_WORKERS = (RuntimeError, OSError, EOFError)
@@ -45,7 +47,12 @@ class Loop:
         self.model = _modules.unwrap(self.wrapped)
         expect_requests(self.optimizer)
         self._ddp = _modules.ddp_wrapper(self.wrapped)
-        self._fsdp = _modules.fsdp_modules(self.model)
+        self._accumulation = Accumulation(self.wrapped, self.group.run.grad_accum_iter)
+
+    def close(self) -> None:
+        """After an error in the middle of a step, the gradients must get their dtype back."""
+        self._accumulation.narrow()
+        self.stream.close()
 
     def start_epoch(self) -> None:
         self.stream.announce_epoch()
@@ -66,12 +73,13 @@ class Loop:
             batch = self._next_batch()
             group.on_training_step_start(model, batch, iteration)
             group.on_training_step_batch_start(model, batch, iteration)
-            with self._gradient_sync(enabled=not remaining):
+            with self._accumulation.micro_batch(is_last=not remaining):
                 group.on_before_forward(iteration)
                 output, loss = self._forward(step, batch)
                 group.on_after_forward(iteration)
                 group.on_before_backward(model, loss, iteration)
                 self.scaler.scale(loss / window if window > 1 else loss).backward()  # type: ignore[no-untyped-call]
+                self._accumulation.widen() if remaining else self._accumulation.narrow()
                 group.on_after_backward(model, iteration)
             loss = loss.detach()
             if is_checked:
@@ -150,7 +158,7 @@ class Loop:
 
     def _next_epoch(self) -> None:
         self.end_epoch()
-        self.stream.next_epoch()
+        self.stream.start_epoch(self.stream.epoch + 1)
         self.start_epoch()
 
     def _forward(self, step: Step, batch: Any) -> tuple[Any, Tensor]:
@@ -176,11 +184,6 @@ class Loop:
         self.scheduler.step()
         self.group.on_before_zero_grad(*arguments, self.iteration)
         self.optimizer.zero_grad()
-
-    def _gradient_sync(self, *, enabled: bool) -> AbstractContextManager[object]:
-        for module in self._fsdp:
-            module.set_requires_gradient_sync(enabled, recurse=False)  # type: ignore[operator]
-        return self._ddp.no_sync() if self._ddp is not None and not enabled else nullcontext()
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

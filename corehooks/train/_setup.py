@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from corehooks._torch._tensors import is_dtensor
+from corehooks._torch import _modules
+from corehooks._torch._optimizers import leaf_optimizers, parameters_of
 from corehooks.run._stand_ins import ConstantSchedule
 
 
@@ -29,17 +28,25 @@ def build_optimizer(given: Optimizer | Callable[..., Optimizer], model: nn.Modul
     return built  # type: ignore[no-any-return]
 
 
-def warn_of_lossy_accumulation(model: nn.Module, micro_batches: int) -> None:
-    """From this many on, rounding the running sum can cost a tenth of each new term."""
-    plain = (each for each in model.parameters() if each.requires_grad and not is_dtensor(each))
-    for dtype in {each.grad_dtype or each.dtype for each in plain}:
-        if dtype.itemsize == 2 and micro_batches * torch.finfo(dtype).eps >= 1 / 4:
-            warnings.warn(
-                f"The gradients of {micro_batches} micro-batches will be added up in {dtype}, "
-                "which loses much of the later ones. Set parameter.grad_dtype = torch.float32 on "
-                "each parameter, and use FusedAdamW or MasterWeightOptimizer.",
-                stacklevel=3,
-            )
+def put_in_train_mode(wrapped: nn.Module, optimizer: Optimizer) -> None:
+    """All of a model that is in eval mode. Of any other, the parts that the optimizer trains.
+
+    peft wraps a pretrained model, which comes in eval mode, in a module that is in train mode.
+    """
+    if not _modules.unwrap(wrapped).training:
+        wrapped.train()
+        return
+    held = (each for leaf in leaf_optimizers(optimizer) for each in parameters_of(leaf))
+    trained, waiting = {id(each) for each in held if each.requires_grad}, [wrapped]
+    while waiting:
+        if (module := waiting.pop()).training:
+            waiting += module.children()
+        elif not trained.isdisjoint(map(id, module.parameters())):
+            # A norm in eval mode keeps its statistics, which users ask for while they train it.
+            norms = [m for m in module.modules() if hasattr(m, "running_mean") and not m.training]
+            module.train()
+            for norm in norms:
+                norm.eval()
 
 
 def build_scheduler(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -48,7 +47,7 @@ def stage(
         "settings": settings.state_dict(),
         "callbacks": loop.group.state_dict(),
         "extras": extras,
-        "data": loop.stream.state_dict(),
+        "data": loop.stream.state_dict(loop.group.run),
         "random": _random.get_state(loop.device),
     }
     finite = finite | _paths_of_averages(state["callbacks"], finite)
@@ -89,13 +88,13 @@ def finite_paths(loop: Loop) -> set[str]:
 
 
 def _is_mask(tensor: Tensor) -> bool:
-    return not is_finite(shard := local(tensor)) and not shard.isnan().any()
+    """A buffer may also start as NaN, to say that it is not set."""
+    shard = local(tensor)
+    return not is_finite(shard) and not (isinstance(tensor, nn.Parameter) and shard.isnan().any())
 
 
-def restore(
-    loop: Loop, settings: ScriptSettings, checkpoint: Checkpoint
-) -> tuple[dict[str, Any], dict[str, Any] | None]:
-    """Returns what `on_save_checkpoint` added, and the random state if it applies."""
+def restore(loop: Loop, settings: ScriptSettings, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns all that it has read. "extras", "data" and "random" are still to be used."""
     run, manifest = loop.group.run, checkpoint.manifest
     model, stored = _modules.plain_state(loop.model), checkpoint.state_for(run)
     state: dict[str, Any] = {}
@@ -109,6 +108,7 @@ def restore(
         state.update(stored.read({k: skeleton.pop(k) for k in ("model", "optimizer")}, tensors))
         state.update(stored.read(skeleton, tensors, loop.device))
 
+    loop.group.check_names(stored.skeleton.get("callbacks", {}).get("callbacks", {}))
     on_all_ranks(run, read)  # No rank loads anything unless all have read their part.
     settings.apply_to(state, manifest.iteration)
 
@@ -128,16 +128,7 @@ def restore(
     run.pinned |= set(manifest.pinned)
     loop.group.load_state_dict(state["callbacks"])
     loop.iteration = manifest.iteration
-    if manifest.world_size == run.world_size:
-        loop.stream.load_state_dict(state["data"])
-        return state["extras"], state["random"]
-    loop.stream.epoch = state["data"]["epoch"]
-    warnings.warn(
-        f"The checkpoint is from {manifest.world_size} ranks, and this run has {run.world_size}. "
-        f"Epoch {loop.stream.epoch} starts again, and the random state is not restored.",
-        stacklevel=2,
-    )
-    return state["extras"], None
+    return state
 
 
 def _shaped_like_the_model(skeleton: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, Generic
@@ -49,6 +49,8 @@ class Trainer(Generic[M]):
         keep_last: Delete all but so many of those checkpoints.
         ephemeral_save_iter: Also save every so many steps, keeping only the newest of these.
         async_save: Write in the background, from a copy in CPU memory.
+        restart_epoch: If a resume cannot go on in the data where it was, start that epoch again.
+            By default that is an error.
         signals: With a `checkpoint_dir`, these finish the step, save and end `fit`.
         hooks: A Protocol with hooks of your own. The remaining arguments are those of `Run`.
 
@@ -56,6 +58,8 @@ class Trainer(Generic[M]):
         stop_reason: Why the last `fit` ended before `max_iter`, or None if it got there.
         interrupted: Whether that was a signal.
     """
+
+    _restart_epoch = False  # Older pickles lack it.
 
     def __init__(
         self,
@@ -78,6 +82,7 @@ class Trainer(Generic[M]):
         hooks: type | None = None,
         signals: int | str | Iterable[int | str] = ("SIGTERM",),
         validate_last: bool = False,
+        restart_epoch: bool = False,
     ) -> None:
         if autocast not in (None, torch.bfloat16, torch.float16):
             raise ValueError(
@@ -86,6 +91,7 @@ class Trainer(Generic[M]):
         self._max_iter = _checks.count("max_iter", max_iter, 0)
         self._validation_iter = _checks.optional_count("validation_iter", validation_iter)
         self._validate_last = _checks.flag("validate_last", validate_last)
+        self._restart_epoch = _checks.flag("restart_epoch", restart_epoch)
         self._autocast, self._signals = autocast, as_signals(signals)
         self._policy = SavePolicy(
             checkpoint_dir, save_iter, keep_last, ephemeral_save_iter, async_save
@@ -131,7 +137,6 @@ class Trainer(Generic[M]):
             raise TypeError(f"step must be a function of the model and a batch, not {step!r}.")
         self.run.validates = self._check_validation(val_loader)
         self.run.saves = self._policy.directory is not None
-        _setup.warn_of_lossy_accumulation(model, self.run.grad_accum_iter)
         device = _random.device_of(model)
         stream = Stream(train_loader, device)
         scaler = grad_scaler or GradScaler(device.type, enabled=self._autocast == torch.float16)
@@ -150,6 +155,7 @@ class Trainer(Generic[M]):
                     on_signals(self._signals, partial(self._terminate, signalled))
                 )
             group = cleanup.enter_context(self.callbacks)
+            group.trust_the_loop()
             group.watch_skips()
             group.on_optimizer_init_start()
             optimizer = _setup.build_optimizer(optimizer, _modules.unwrap(model))
@@ -166,7 +172,7 @@ class Trainer(Generic[M]):
                 self._autocast,
                 signalled,
             )
-            with closing(stream), Checkpointer(loop, self._policy, claim) as checkpointer:
+            with closing(loop), Checkpointer(loop, self._policy, claim) as checkpointer:
                 self._train(loop, checkpointer, step, val_loader, val_step or step)
             if directory is not None:
                 self._report_signal(loop)
@@ -181,9 +187,8 @@ class Trainer(Generic[M]):
         val_loader: Iterable[Any] | None,
         val_step: Step,
     ) -> None:
-        checkpointer.resume()
-        if not loop.model.training:  # Otherwise, layers that the user froze in eval mode stay so.
-            loop.wrapped.train()
+        checkpointer.resume(self._max_iter, restart_epoch=self._restart_epoch)
+        _setup.put_in_train_mode(loop.wrapped, loop.optimizer)
         loop.optimizer.zero_grad()
         loop.group.on_train_start(loop.model, loop.iteration)
         checkpointer.note_what_is_finite()
@@ -219,6 +224,17 @@ class Trainer(Generic[M]):
                 name = "validation_iter" if self._validation_iter else "validate_last"
                 raise ValueError(f"{name} is set, but fit() got no val_loader.")
             return False
+        if isinstance(val_loader, Mapping):
+            raise TypeError(
+                "val_loader is a dict, but Trainer validates on one loader. Join the data sets, as "
+                "with ConcatDataset, or use a trainer that takes several."
+            )
+        passes, rest = divmod(self._max_iter, self._validation_iter or self._max_iter or 1)
+        if isinstance(val_loader, Iterator) and passes + bool(rest and self._validate_last) > 1:
+            raise TypeError(
+                "val_loader is an iterator, which only the first validation could read. Pass a "
+                "DataLoader or a list."
+            )
         if self._validate_last or (self._validation_iter or 0) <= self._max_iter:
             return True
         if self.run.rank == 0:

@@ -124,7 +124,7 @@ def failing_at(step):
     return FunctionCallback(on_train_start=install)
 
 
-@pytest.mark.filterwarnings("ignore:.* cannot fire", "ignore:.*TrainingArguments")
+@pytest.mark.filterwarnings("ignore:.* cannot fire")
 class Conformance:
     """A host trains for STEPS with accumulation, over epochs that the window does not divide.
 
@@ -184,7 +184,7 @@ class Conformance:
         run = recorder.calls[0].arguments["run"]
         assert (run.max_iter, run.iteration) == (STEPS, STEPS)
 
-    def test_the_average_equals_a_float64_replay_and_never_takes_the_raw_weights_place(
+    def test_the_average_equals_a_float64_replay_and_ends_in_the_model_but_in_no_checkpoint(
         self, tmp_path
     ):
         watcher, ema = Watcher(), callbacks.EMACallback(DECAY)
@@ -201,7 +201,7 @@ class Conformance:
         assert validations >= 2
         average = dict(ema.ema.model_state_dict())
         torch.testing.assert_close(average, replay, check_dtype=False, rtol=1e-6, atol=1e-7)
-        assert_same(cloned(model.state_dict()), watcher.after[STEPS])
+        assert_same(cloned(model.state_dict()), average)
         saved = self.saved_weights(tmp_path, model)
         assert {3, 6} <= set(saved)
         for iteration in set(saved) - {0}:
@@ -294,10 +294,10 @@ class Conformance:
         self.launch(tmp_path, [ema, FunctionCallback(on_train_start=load, priority=-9999)])
         assert all((weight == 0.25).all() for weight in ema.ema.model_state_dict().values())
 
-    def test_apply_at_end_gives_the_average_and_an_export_gives_either(self, tmp_path):
-        watcher, ema = Watcher(), callbacks.EMACallback(DECAY, apply_at_end=True)
+    def test_the_raw_weights_can_stay_and_an_export_gives_either(self, tmp_path):
+        watcher, ema = Watcher(), callbacks.EMACallback(DECAY, apply_at_end=False)
         model = self.launch(tmp_path, [watcher, ema])
-        assert_same(cloned(model.state_dict()), dict(ema.ema.model_state_dict()))
+        assert_same(cloned(model.state_dict()), watcher.after[STEPS])
         for iteration, weights in self.saved_weights(tmp_path, model).items():
             if iteration:
                 assert_same(weights, watcher.after[iteration])
@@ -310,7 +310,7 @@ class Conformance:
             scored.append(iteration)
             run.record("mine", [3, 1, 2, 2][len(scored) - 1], reduce="last")
 
-        scored, watcher, best = [], Watcher(), callbacks.BestCheckpointCallback("mine")
+        scored, watcher, best = [], Watcher(), callbacks.BestCheckpointCallback("mine", mode="min")
         scoring = FunctionCallback(on_validation_start=score)
         self.launch(tmp_path, [watcher, callbacks.EMACallback(DECAY), scoring, best])
         assert (best.best, best.iteration) == (1, scored[1])
@@ -322,7 +322,7 @@ class Conformance:
                 run.record("mine", 1 if iteration == 6 else 3, reduce="last")
 
             scoring = FunctionCallback(on_validation_start=score)
-            return [scoring, callbacks.BestCheckpointCallback("mine")]
+            return [scoring, callbacks.BestCheckpointCallback("mine", mode="min")]
 
         with pytest.raises(ZeroDivisionError):
             self.launch(tmp_path, [*(first := members()), failing_at(6)])

@@ -41,7 +41,9 @@ def train(folder, *members, model=None, max_iter=STEPS, optimizer=FusedAdamW, **
 
 
 def check_a_resume_and_an_export(folder, **model):
-    averaging = partial(EMACallback, 0.9, exclude="pipe.dit_ema" if model.get("ema") else ())
+    averaging = partial(
+        EMACallback, 0.9, apply_at_end=False, exclude="pipe.dit_ema" if model.get("ema") else ()
+    )
     unbroken, resumed = averaging(), averaging()
     settings = {"model": model, "run_validation": not model.get("ema")}
     expected = train(folder / "a", unbroken, **settings).state_dict()
@@ -75,13 +77,15 @@ def test_the_best_checkpoint_is_whole_when_it_is_reported_once(tmp_path):
         saved.append((iteration, len(list(tmp_path.rglob(f"iter_{iteration:09d}.pt")))))
 
     score = FunctionCallback(on_validation_start=lambda run: run.record("mine", run.iteration != 4))
-    saved, best = [], BestCheckpointCallback("mine")
+    saved, best = [], BestCheckpointCallback("mine", mode="min")
     train(
         tmp_path, score, best, FunctionCallback(on_save_checkpoint_success=look), validation_iter=2
     )
     assert saved == [(3, 4), (4, 4), (6, 4), (7, 4)]
     assert Path(best.path) == tmp_path / "p/g/n/checkpoints/model/iter_000000004.pt"
-    train(tmp_path, score, resumed := BestCheckpointCallback("mine"), max_iter=STEPS + 1)
+    train(
+        tmp_path, score, resumed := BestCheckpointCallback("mine", mode="min"), max_iter=STEPS + 1
+    )
     assert resumed.path == best.path
 
 

@@ -2,14 +2,18 @@
 
 import shutil
 from functools import partial
+from pathlib import Path
 
+import fsspec
 import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import AsyncCheckpointIO
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer
 
-from corehooks import FunctionCallback, FusedAdamW, read_weights
+from corehooks import CheckpointError, FunctionCallback, FusedAdamW, read_weights
 from corehooks._torch._optimizers import master_pairs
 from corehooks.bridges.hf import HFBridge
 from corehooks.bridges.lightning import LightningBridge
@@ -18,7 +22,7 @@ from corehooks.cli import main
 from tests.bridges.conformance import files_in
 from tests.bridges.in_hf import Model, arguments, build
 from tests.bridges.in_lightning import QUIET, Module, loader
-from tests.helpers import assert_same, perturb
+from tests.helpers import assert_same, cloned, perturb
 
 
 def lightning(folder, *ours, **settings):
@@ -63,7 +67,9 @@ def test_lightnings_export_of_a_compiled_part_with_tied_masters(tmp_path):
     model.twin = model.net[0]
     names = list(model.state_dict())
     model.net = torch.compile(model.net, backend="eager")
-    trainer = lightning(tmp_path, averaging := EMACallback(0.9), precision="bf16-true")
+    trainer = lightning(
+        tmp_path, averaging := EMACallback(0.9, apply_at_end=False), precision="bf16-true"
+    )
     trainer.fit(model, loader(), loader(2))
     for options, expected in (
         ({"ema": 0}, averaging.ema.model_state_dict()),
@@ -84,13 +90,16 @@ def test_lightnings_export_of_a_compiled_part_with_tied_masters(tmp_path):
 def test_hugging_faces_export_of_tensors_that_it_ties_renames_or_splits(tmp_path, kind, options):
     sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     config = AutoConfig.for_model(kind, num_attention_heads=2, **sizes, **options)
-    model, averaging = AutoModelForCausalLM.from_config(config).bfloat16(), EMACallback(0.9)
+    model, averaging = (
+        AutoModelForCausalLM.from_config(config).bfloat16(),
+        EMACallback(0.9, apply_at_end=False),
+    )
     trainer = Trainer(
         model,
         arguments(tmp_path, max_steps=2, eval_strategy="no", max_grad_norm=0),
         train_dataset=[{"input_ids": row, "labels": row} for row in torch.randint(32, (16, 8))],
         callbacks=[HFBridge([averaging])],
-        optimizer_cls_and_kwargs=(FusedAdamW, {"lr": 0.01}),
+        optimizer_cls_and_kwargs=(FusedAdamW, {"lr": 0.05}),
     )
     trainer.train()
     for found, expected in (
@@ -103,7 +112,10 @@ def test_hugging_faces_export_of_tensors_that_it_ties_renames_or_splits(tmp_path
 
 def test_gpt2s_tied_head_is_exported_and_stays_tied(tmp_path):
     config = AutoConfig.for_model("gpt2", vocab_size=32, n_embd=16, n_layer=1, n_head=2)
-    model, averaging = AutoModelForCausalLM.from_config(config), EMACallback(0.9)
+    model, averaging = (
+        AutoModelForCausalLM.from_config(config),
+        EMACallback(0.9, apply_at_end=False),
+    )
     data = [{"input_ids": row, "labels": row} for row in torch.randint(32, (16, 8))]
     args = arguments(tmp_path, max_steps=2, eval_strategy="no")
     Trainer(model, args, train_dataset=data, callbacks=[HFBridge([averaging])]).train()
@@ -144,7 +156,7 @@ def test_the_best_is_saved_where_hugging_face_would_drop_the_request(tmp_path, s
     def score(run, iteration):
         run.record("mine", iteration != step)
 
-    best = BestCheckpointCallback("mine")
+    best = BestCheckpointCallback("mine", mode="min")
     bridge = HFBridge([FunctionCallback(on_validation_start=score), best])
     trainer = build(tmp_path, bridge, greater_is_better=True, **settings)  # So, step 3.
     trainer.train()
@@ -161,3 +173,92 @@ def test_start_from_is_scored_before_training_and_starts_each_trial(tmp_path):
     for _ in range(2):
         trainer.train()
         assert_same(dict(averaging.ema.model_state_dict()), dict(source.state_dict()))
+
+
+@pytest.mark.parametrize("only_weights", [False, True])
+def test_lightning_tests_the_best_checkpoint_at_its_score(tmp_path, only_weights):
+    saver = ModelCheckpoint(tmp_path, monitor="score", save_weights_only=only_weights)
+    trainer = pl.Trainer(
+        callbacks=[LightningBridge([EMACallback(0.9)]), saver], max_epochs=2, **QUIET
+    )
+    trainer.fit(Module(), loader(), loader(2))
+    (result,) = trainer.test(dataloaders=loader(2), ckpt_path="best", verbose=False)
+    assert result["score"] == pytest.approx(saver.best_model_score.item())
+
+
+def fail_after_step_5(iteration):
+    if iteration == 5:
+        raise ZeroDivisionError
+
+
+def test_lightning_tests_the_average_of_a_fit_that_failed(tmp_path):
+    failing, model = FunctionCallback(on_training_step_end=fail_after_step_5), Module()
+    trainer = lightning(tmp_path, EMACallback(0.9), failing)
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(model, loader(), loader(2))
+    raw = cloned(model.state_dict())
+    tested, validated = (each(model, loader(2)) for each in (trainer.test, trainer.validate))
+    assert tested == validated
+    assert_same(cloned(model.state_dict()), raw)
+
+
+@pytest.mark.parametrize("applies", [None, False])
+def test_hugging_face_saves_the_average_of_a_run_that_failed(tmp_path, applies):
+    averaging = EMACallback(0.9, apply_at_end=applies)
+    failing = FunctionCallback(on_training_step_end=fail_after_step_5)
+    trainer = build(tmp_path, HFBridge([averaging, failing]))
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    trainer.save_model(tmp_path / "final")
+    expected = averaging.ema.model_state_dict() if applies is None else trainer.model.state_dict()
+    assert_same(load_file(tmp_path / "final/model.safetensors"), dict(expected))
+
+
+def test_hugging_faces_best_model_has_its_score_if_only_models_are_saved(tmp_path):
+    settings = {"save_only_model": True, "load_best_model_at_end": True, "max_steps": 6}
+    trainer = build(tmp_path, HFBridge([EMACallback(0.9)]), **settings)
+    trainer.train()
+    assert build(tmp_path, model=trainer.model).evaluate()["eval_loss"] == trainer.state.best_metric
+
+
+def test_lightnings_best_checkpoint_in_a_store_outlasts_its_rotation(tmp_path):
+    def run(epochs, **options):
+        def score(run, iteration):
+            run.record("my_loss", {5: 3, 10: 1}.get(iteration, 2))
+
+        best = BestCheckpointCallback("my_loss")
+        bridge = LightningBridge([FunctionCallback(on_validation_start=score), best])
+        trainer = pl.Trainer(callbacks=[bridge, ModelCheckpoint(url)], max_epochs=epochs, **QUIET)
+        trainer.fit(Module(), loader(), loader(2), **options)
+        return best, trainer.checkpoint_callback.best_model_path
+
+    url, store = f"memory://{tmp_path.name}", fsspec.filesystem("memory")
+    best, _ = run(4, ckpt_path=run(3)[1])
+    assert [Path(each).name for each in store.glob(f"{url}/pinned/*/*.ckpt")] == ["step-10.ckpt"]
+    assert torch.load(store.open(best.path))["global_step"] == 10
+    store.rm(url, recursive=True)
+    assert best.path is None
+
+
+def test_a_best_checkpoint_is_refused_where_lightning_saves_in_the_background(tmp_path):
+    trainer = lightning(tmp_path, BestCheckpointCallback(), plugins=[AsyncCheckpointIO()])
+    with pytest.raises(ValueError, match=r"could not keep a checkpoint\. AsyncCheckpointIO"):
+        trainer.fit(Module(), loader(), loader(2))
+
+
+def test_skip_spikes_behind_lightnings_clip_is_refused(tmp_path):
+    with pytest.raises(ValueError, match=r"skip_spikes.*gradient_clip_val"):
+        lightning(tmp_path, gradient_clip_val=1).fit(
+            Module(partial(FusedAdamW, skip_spikes=6)), loader()
+        )
+
+
+def test_the_error_for_a_damaged_state_hides_the_password(tmp_path):
+    url = f"memory://me:s3cr3t@{tmp_path.name}/run.ckpt"
+    (trainer := lightning(tmp_path, EMACallback())).fit(model := Module(), loader(), loader(2))
+    saved = torch.load(tmp_path / "last.ckpt")
+    saved["corehooks"]["0"]["checksum"] += 1
+    with fsspec.open(url, "wb") as file:
+        torch.save(saved, file)
+    with pytest.raises(CheckpointError, match=r"memory://\*\*\*@"):
+        trainer.test(model, loader(2), ckpt_path=url)

@@ -39,7 +39,7 @@ class TestConformance(Conformance):
         trainer = build(folder, HFBridge(members), restore_callback_states_from_checkpoint=True)
         if optimizer is not None:
             trainer.optimizer = optimizer(list(trainer.model.parameters()))
-            trainer.args.max_grad_norm = 0
+            trainer.args.max_grad_norm, trainer.args.learning_rate = 0, 0.01
         trainer.train(resume_from_checkpoint=any(folder.glob("checkpoint-*")))
         return trainer.model
 
@@ -60,7 +60,7 @@ def test_only_what_is_needed_is_wrapped_and_it_is_undone(tmp_path):
     bridge = HFBridge([EMACallback(), look]).attach(trainer)
     trainer.train()
     assert during == [{"train", "evaluate", "predict", "save_model", "training_step"}]
-    assert wrapped(trainer) - before == {"train", "evaluate", "predict"}
+    assert wrapped(trainer) - before == {"train", "evaluate", "predict", "save_model"}
     bridge.detach()
     assert wrapped(trainer) == before
     trainer.add_callback(HFBridge([EMACallback()]))
@@ -69,7 +69,7 @@ def test_only_what_is_needed_is_wrapped_and_it_is_undone(tmp_path):
 
 
 def test_evaluation_uses_the_average_also_after_training_and_on_several_data_sets(tmp_path):
-    ema, recorder = EMACallback(0.9), Recorder("on_validation_start")
+    ema, recorder = EMACallback(0.9, apply_at_end=False), Recorder("on_validation_start")
     bridge = HFBridge([ema, recorder, EarlyStoppingCallback("eval_b_loss")])
     trainer = build(tmp_path, bridge, eval_dataset={"a": DATA[:8], "b": DATA})
     trainer.train()
@@ -129,7 +129,7 @@ def test_distilgpt2_in_bf16(tmp_path):
     data = [{"input_ids": tokens.input_ids, "labels": tokens.input_ids}] * 4
     model, ema, recorder = (
         AutoModelForCausalLM.from_pretrained(name),
-        EMACallback(0.5),
+        EMACallback(0.5, apply_at_end=False),
         Recorder("on_before_backward"),
     )
     inputs = torch.tensor([tokens.input_ids])
@@ -233,7 +233,9 @@ def test_fused_adamw_resumes_exactly_and_its_masters_export(tmp_path, launches):
     def run(resume):
         optimizer = FusedAdamW, {"lr": 0.05, "max_grad_norm": 0.5}
         settings = {"model": Model().bfloat16(), "optimizer": optimizer, "max_grad_norm": 0}
-        trainer = build(tmp_path, HFBridge([ema := EMACallback(0.9)]), **settings)
+        trainer = build(
+            tmp_path, HFBridge([ema := EMACallback(0.9, apply_at_end=False)]), **settings
+        )
         trainer.train(resume)
         return [dict(trainer.model.state_dict()), trainer.optimizer.state_dict(), ema.state_dict()]
 
@@ -263,20 +265,21 @@ def test_fused_adamw_trains_as_the_arguments_say(tmp_path):
     ("options", "message"),
     [
         ({}, r"learning_rate=0\.05 \(it has 0\.001\)\. "),
-        ({"lr": 0.05, "betas": (0.9, 0.95)}, r"' adam_beta2=0\.999 \(it has 0\.95\)\. "),
+        ({"lr": 0.05, "eps": 1e-6}, r"' adam_beta2=0\.95 \(it has 0\.999\)\. "),
         ({"lr": 0.05, "weight_decay": 0.1}, r"replaces FusedAdamW's weight_decay=0\.1 by 0\."),
         ({"lr": 0.05, "max_grad_norm": 2}, r"TrainingArguments\(max_grad_norm=0\)"),
     ],
 )
-def test_an_optimizer_that_disagrees_with_the_arguments_gets_a_warning(tmp_path, options, message):
-    with pytest.warns(UserWarning, match=message):
-        build(tmp_path, HFBridge(), optimizer=(FusedAdamW, options), max_steps=1).train()
+def test_an_optimizer_that_disagrees_with_the_arguments_is_refused(tmp_path, options, message):
+    settings = {"adam_beta2": 0.95} if "eps" in options else {}
+    with pytest.raises(ValueError, match=message):
+        build(tmp_path, HFBridge(), optimizer=(FusedAdamW, options), **settings).train()
 
 
-def test_a_weight_decay_that_a_built_optimizer_drops_gets_a_warning(tmp_path):
+def test_a_weight_decay_that_a_built_optimizer_drops_is_refused(tmp_path):
     trainer = build(tmp_path, HFBridge(), max_steps=1, weight_decay=0.5)
     trainer.optimizer = FusedAdamW(trainer.model.parameters(), lr=0.05)
-    with pytest.warns(UserWarning, match=r"weight_decay=0\.5 \(it has 0\.01\)"):
+    with pytest.raises(ValueError, match=r"weight_decay=0\.5 \(it has 0\.01\)"):
         trainer.train()
 
 
@@ -284,12 +287,9 @@ def test_two_ranks(tmp_path):
     assert torchrun(2, __file__, tmp_path).stdout.count("passed") == 2
 
 
-def test_early_stopping_in_a_run_without_evaluation_gets_a_warning(tmp_path):
+def test_early_stopping_in_a_run_without_evaluation_is_refused(tmp_path):
     trainer = build(tmp_path, HFBridge([EarlyStoppingCallback()]), eval_strategy="no")
-    with (
-        pytest.warns(UserWarning, match="this run never validates"),
-        pytest.raises(ValueError, match="never logged"),
-    ):
+    with pytest.raises(ValueError, match="this run never validates"):
         trainer.train()
 
 

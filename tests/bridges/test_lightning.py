@@ -70,7 +70,7 @@ def test_a_checkpoint_after_validation_two_bridges_and_validating_alone(tmp_path
         bridges(),
         ModelCheckpoint(tmp_path, monitor="score", save_on_train_epoch_end=False),
     )
-    stopper = LightningBridge([EarlyStoppingCallback("score")])
+    stopper = LightningBridge([EarlyStoppingCallback("score", mode="min")])
     pl.Trainer(callbacks=[best, *first, stopper], max_epochs=1, **QUIET).fit(
         Module(), loader(), loader()
     )
@@ -237,13 +237,16 @@ def test_damage_to_our_state_in_its_file_is_found(tmp_path):
 
 def test_fused_adamw_resumes_exactly_and_its_masters_export(tmp_path, launches):
     def run(name, max_steps):
-        model, ema = Module(partial(FusedAdamW, lr=0.05, max_grad_norm=0.5)), EMACallback(0.9)
+        model, ema = (
+            Module(partial(FusedAdamW, lr=0.05, max_grad_norm=0.5)),
+            EMACallback(0.9, apply_at_end=False),
+        )
         settings = {"model": model, "precision": "bf16-true", "max_steps": max_steps}
         trainer = fit(tmp_path / name, LightningBridge([ema]), **settings)
         return [dict(model.state_dict()), trainer.optimizers[0].state_dict(), ema.state_dict()]
 
     unbroken = run("a", 6)
-    assert [op for op, _ in launches].count("average") == 3  # Updates 1, 2 and 4 are not fused.
+    assert [op for op, _ in launches].count("average") == 6  # Under a bridge, none is fused.
     run("b", 3)
     assert_same(run("b", 6), unbroken)
     masters = read_weights(tmp_path / "b/step=6.ckpt", masters=True)
@@ -364,8 +367,8 @@ def test_lbfgs_counts_once_however_often_it_evaluates_the_loss(tmp_path):
     assert averaging.ema.num_updates == STEPS
 
 
-def test_a_best_checkpoint_in_a_run_without_validation_gets_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="this run never validates"):
+def test_a_best_checkpoint_in_a_run_without_validation_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="this run never validates"):
         fit(tmp_path, LightningBridge([BestCheckpointCallback()]), limit_val_batches=0)
 
 

@@ -23,7 +23,7 @@ from olmo_core.train.callbacks import (
 from olmo_core.train.common import LoadStrategy, StepSkipRange
 from olmo_core.train.train_module import TransformerDataParallelConfig, TransformerTrainModuleConfig
 
-from corehooks import FunctionCallback, read_weights
+from corehooks import FunctionCallback, FusedAdamW, read_weights
 from corehooks.bridges.olmo import OlmoBridge
 from corehooks.callbacks import BestCheckpointCallback, EMACallback
 from corehooks.testing import Recorder
@@ -227,7 +227,7 @@ def test_the_logged_rate_is_that_of_the_step(tmp_path):
 @pytest.mark.parametrize(("every", "left"), [(3, {0, 3, 6, 7}), (100, {0, 6, 7})])
 def test_a_new_best_leaves_no_checkpoint_behind(tmp_path, every, left):
     score = FunctionCallback(on_validation_start=lambda run: run.record("mine", -run.iteration))
-    best = BestCheckpointCallback("mine")
+    best = BestCheckpointCallback("mine", mode="min")
     fit(tmp_path, OlmoBridge([score, best]), saver={"save_interval": every, "save_async": False})
     assert {int(path.name[4:]) for path in tmp_path.glob("step*")} == left
     assert list(map(str, tmp_path.glob("pinned/*/step-*"))) == [best.path]
@@ -254,6 +254,12 @@ def test_a_step_that_we_skip_leaves_its_real_norm_in_the_trainers_window(tmp_pat
     norms = trainer.train_module.optim._grad_norms
     assert len(norms) == STEPS
     assert min(norms) > 0
+
+
+def test_skip_spikes_behind_its_clip_is_refused(tmp_path):
+    optim = config_of(partial(FusedAdamW, skip_spikes=6))
+    with pytest.raises(ValueError, match=r"OLMo-core clips.*skip_spikes"):
+        fit(tmp_path, OlmoBridge(), optim=optim, clip=1.0)
 
 
 def test_a_step_that_its_own_optimizer_skips_is_not_averaged(tmp_path):

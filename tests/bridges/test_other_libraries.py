@@ -64,7 +64,7 @@ def test_half_a_run_goes_on_in_ours(library, had, line, form):
     torch.testing.assert_close(
         {name: found[name] for name in expected}, expected, rtol=0, atol=1e-6
     )
-    assert not torch.allclose(found["0.weight"], model[0].weight, atol=1e-4)
+    assert not torch.allclose(found["0.weight"], ours.state_dict()["raw"]["0.weight"], atol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore:.*(no saved state|the following callbacks)")

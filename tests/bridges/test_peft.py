@@ -30,7 +30,10 @@ def base():
 
 def train(folder, model, **given):
     data = [{"input_ids": row, "labels": row} for row in TOKENS]
-    args, averaging = arguments(folder, max_steps=3, eval_strategy="no"), EMACallback(0.5)
+    args, averaging = (
+        arguments(folder, max_steps=3, eval_strategy="no"),
+        EMACallback(0.5, apply_at_end=False),
+    )
     Trainer(model, args, train_dataset=data, callbacks=[HFBridge([averaging])], **given).train()
     return averaging.ema
 

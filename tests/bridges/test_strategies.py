@@ -78,7 +78,8 @@ def check(train, folder, norm=None):
     results = []
     ours = partial(FUSED_ADAMW, max_grad_norm=norm)
     for name, make in (("torch", TORCH_ADAMW), ("ours", ours)):
-        ema, resumed, replay = EMACallback(0.5), EMACallback(0.5), Replay()
+        ema, resumed = (EMACallback(0.5, apply_at_end=False) for _ in "ab")
+        replay = Replay()
         clips = [GradClipCallback(norm)] if norm and make is TORCH_ADAMW else []
         recorder = Recorder("on_before_optimizer_step", "on_log_metrics", "on_log_media")
         optimizer = partial(in_two_groups, make)
@@ -135,6 +136,7 @@ def hugging_face(**settings):
         # The Trainer calls a factory without arguments, and then its result with the model.
         factory = (lambda: lambda model: optimizer(list(model.parameters()))), {}
         trainer = in_hf.build(folder, HFBridge(callbacks), optimizer=factory, **options)
+        trainer.args.learning_rate = 0.01
         trainer.train(str(folder / "checkpoint-3") if resume else None)
         assert is_dtensor(trainer.model.net[0].weight) == ("fsdp" in settings)
         parameters = trainer.model.named_parameters()

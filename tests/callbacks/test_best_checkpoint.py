@@ -94,7 +94,10 @@ def test_a_run_that_was_copied_without_its_best_says_so(tmp_path):
     ("options", "message"),
     [
         ({"mode": "max"}, "saved with mode='min', and now has mode='max'.*pass mode='min'"),
-        ({"metric": "val/accuracy"}, "with metric='val/loss', and now has metric='val/accuracy'"),
+        (
+            {"metric": "val/accuracy", "mode": "min"},
+            "with metric='val/loss', and now has metric='val/accuracy'",
+        ),
     ],
 )
 def test_another_metric_or_mode_starts_a_new_ranking_and_deletes_nothing(
@@ -145,6 +148,22 @@ def test_early_stopping_resumes_with_the_settings_that_it_is_given(tmp_path, opt
 @pytest.mark.parametrize("kind", [BestCheckpointCallback, EarlyStoppingCallback])
 def test_having_nothing_to_score_is_said_before_the_first_step(tmp_path, kind):
     trainer = Trainer([kind()], max_iter=2, checkpoint_dir=tmp_path)
-    with pytest.raises(UserWarning, match="watches 'val/loss', but this run never validates"):
+    with pytest.raises(ValueError, match="watches 'val/loss', but this run never validates"):
         trainer.fit(small_model(), sgd, batches(), step=mse)
+    assert trainer.run.iteration == 0
+
+
+@pytest.mark.parametrize("kind", [BestCheckpointCallback, EarlyStoppingCallback])
+def test_only_a_loss_goes_without_a_mode(kind):
+    for loss in ("eval_loss", "val_loss_epoch", "Loss/val", "val_loss/dataloader_idx_0"):
+        kind(loss)
+    for other in ("val_acc", "loss/val_acc", "loss_scale", "glossary"):
+        with pytest.raises(ValueError, match="needs a mode"):
+            kind(other)
+
+
+def test_a_run_that_cannot_save_is_refused_before_its_first_step():
+    trainer = Trainer([BestCheckpointCallback()], max_iter=2)
+    with pytest.raises(ValueError, match="needs a checkpoint_dir"):
+        trainer.fit(small_model(), sgd, batches(), step=mse, val_loader=batches(1))
     assert trainer.run.iteration == 0

@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -6,13 +7,16 @@ from torch import nn
 from torch.amp import GradScaler
 
 from corehooks import (
+    CombinedOptimizer,
     FunctionCallback,
+    FusedAdamW,
     MasterWeightOptimizer,
     Trainer,
 )
-from corehooks.callbacks import EarlyStoppingCallback, GradClipCallback
+from corehooks.callbacks import EarlyStoppingCallback, EMACallback, GradClipCallback
 from corehooks.testing import Recorder
 from tests.helpers import (
+    assert_same,
     batches,
     mse,
     sgd,
@@ -66,7 +70,7 @@ def test_small_and_sparse_gradients():
 
 def fit(callback, scores, validate=True, **settings):
     scorer = FunctionCallback(
-        on_validation_end=lambda run: run.record("score", scores[run.iteration - 1])
+        on_validation_end=lambda run: run.record("my_loss", scores[run.iteration - 1])
     )
     settings |= {"validation_iter": 1} if validate else {}
     trainer = Trainer([callback, scorer], **{"max_iter": len(scores), **settings})
@@ -86,14 +90,14 @@ def fit(callback, scores, validate=True, **settings):
     ],
 )
 def test_early_stopping(options, scores, stop, best):
-    callback = EarlyStoppingCallback("score", 2, **options)
+    callback = EarlyStoppingCallback("my_loss", 2, **options)
     assert (fit(callback, scores), callback.best) == (stop, best)
 
 
 def test_patience_survives_a_resume_and_so_does_the_stop(tmp_path):
     ends = [
         fit(
-            EarlyStoppingCallback("score", 3),
+            EarlyStoppingCallback("my_loss", 3),
             [1, 2, 2, 2, 0, 0],
             max_iter=n,
             checkpoint_dir=tmp_path,
@@ -111,7 +115,7 @@ def test_a_metric_that_never_appears(validate):
 
 
 def test_a_second_fit_is_judged_by_itself():
-    callback = EarlyStoppingCallback("score", 2)
+    callback = EarlyStoppingCallback("my_loss", 2)
     assert [fit(callback, scores) for scores in ([1, 2, 3, 0], [9, 8, 7, 6])] == [3, 4]
 
 
@@ -148,3 +152,34 @@ def test_an_optimizer_that_unscales_by_itself_gets_the_clipped_gradient():
     )
     assert model.weight.item() == pytest.approx(-0.5)
     assert recorder.calls[0].arguments["metrics"]["optim/grad_norm"] == pytest.approx(3)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize(
+    ("make", "clips"),
+    [
+        (partial(FusedAdamW, max_grad_norm=1), False),
+        (partial(FusedAdamW, max_grad_norm=math.inf), False),
+        (lambda params: CombinedOptimizer([torch.optim.AdamW(params)], max_grad_norm=1), False),
+        (FusedAdamW, True),
+        (torch.optim.AdamW, True),
+        (partial(torch.optim.AdamW, fused=True), True),
+    ],
+)
+def test_a_step_whose_norm_is_not_finite_is_as_if_it_had_not_been(make, clips, bad):
+    def run(data):
+        torch.manual_seed(0)
+        model, averaging = small_model(), EMACallback(0.5, apply_at_end=False)
+        optimizer, stack = make(model.parameters()), [averaging, GradClipCallback(1)][: 1 + clips]
+        Trainer(stack, max_iter=len(data)).fit(model, optimizer, data, step=mse)
+        return [model.state_dict(), optimizer.state_dict()["state"], averaging.state_dict()]
+
+    good, poisoned = batches(3), [torch.ones(4, 4), torch.full((4, 1), bad)]
+    assert_same(run([poisoned, *good[:2], poisoned, good[2]]), run(good))
+
+
+def test_skip_spikes_behind_the_clip_is_refused():
+    with pytest.raises(ValueError, match=r"skip_spikes would never see.*max_grad_norm="):
+        Trainer([GradClipCallback(1)], max_iter=1).fit(
+            small_model(), partial(FusedAdamW, skip_spikes=6), batches(), step=mse
+        )

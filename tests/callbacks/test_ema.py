@@ -97,7 +97,10 @@ def test_the_average_equals_a_float64_replay(kind, options, skipped, updates):
 
 def test_a_due_update_shares_the_write_back_and_gives_the_bits_of_two_passes(launches):
     options = {"decay": 0.8, "update_iter": 3, "start_iter": 5}
-    fused, plain = EMACallback(**options, fuse=True), EMACallback(**options, fuse=False)
+    fused, plain = (
+        EMACallback(**options, fuse=True, apply_at_end=False),
+        EMACallback(**options, fuse=False, apply_at_end=False),
+    )
     results = []
     for callback in (plain, fused):
         torch.manual_seed(0)
@@ -125,7 +128,10 @@ def test_validation_uses_live_weights_until_the_average_has_started(position):
         def on_validation_end(self, model, iteration):
             assert_same(model[0].weight, seen[iteration])
 
-    callback, model = EMACallback(0.9, update_iter=3, start_iter=3), small_model()
+    callback, model = (
+        EMACallback(0.9, update_iter=3, start_iter=3, apply_at_end=False),
+        small_model(),
+    )
     with pytest.raises(RuntimeError, match="no average until training has reached iteration 3"):
         _ = callback.ema
     callbacks = [Watch()]
@@ -156,7 +162,7 @@ def test_an_error_in_validation_gives_the_raw_weights_back_before_on_error():
 
 @pytest.mark.usefixtures("backend")
 def test_state_that_comes_before_the_model_is_kept_whole():
-    first, second = EMACallback(update_iter=4), EMACallback(update_iter=4)
+    first, second = (EMACallback(update_iter=4, apply_at_end=False) for _ in "ab")
     fit([first], max_iter=6)
     state = copy.deepcopy(first.state_dict())
     second.load_state_dict(state)
@@ -262,7 +268,11 @@ def test_nothing_waits_for_the_gpu_and_the_bits_are_the_same(kind, options):
 @pytest.mark.parametrize("priority", [-9999, 9999])
 @pytest.mark.parametrize("hook", ["on_train_start", "on_epoch_start", "on_training_step_start"])
 def test_the_average_starts_from_the_weights_that_the_first_step_begins_with(hook, priority):
-    pretrained, model, averaging = small_model().state_dict(), small_model(), EMACallback(0.9)
+    pretrained, model, averaging = (
+        small_model().state_dict(),
+        small_model(),
+        EMACallback(0.9, apply_at_end=False),
+    )
 
     def load(model):
         for name, parameter in model.named_parameters():

@@ -1,5 +1,6 @@
 """The average ends up in the model, and training still goes on from the raw weights."""
 
+import copy
 from functools import partial
 
 import pytest
@@ -40,7 +41,7 @@ def test_apply_at_end_gives_the_average_and_training_still_goes_on_exactly(
         trainer.fit(model, optimizer, batches(dtype=dtype), step=mse)
         return dict(model.state_dict()), dict(averaging.ema.model_state_dict())
 
-    raw, average = run(None, 6)
+    raw, average = run(None, 6, apply_at_end=False)
     run(tmp_path, 3, apply_at_end=True)
     for _ in ("goes on", "has nothing left to do"):
         ended = run(tmp_path, 6, apply_at_end=True)
@@ -99,3 +100,49 @@ def test_a_buffer_that_changes_between_two_fits_does_not_cost_the_raw_weights():
         return [averaging.state_dict()["raw"][name] for name, _ in model.named_parameters()]
 
     assert_same(raw_weights(True), raw_weights(False))
+
+
+@pytest.mark.parametrize(
+    ("options", "ends_with"),
+    [
+        ([{}], 0),
+        ([{"apply_at_end": False}], "raw"),
+        ([{"validate_with": None}], "raw"),
+        ([{}, {}], 1),
+        ([{}, {"validate_with": None}], 0),
+        ([{}, {"apply_at_end": False}], "raw"),
+        ([{"apply_at_end": True}, {}], 0),
+    ],
+)
+def test_by_default_the_model_ends_with_what_validation_uses(tmp_path, options, ends_with):
+    stack = [EMACallback(0.5 + index / 4, **each) for index, each in enumerate(options)]
+    model, trainer = small_model(), Trainer(stack, max_iter=3, checkpoint_dir=tmp_path)
+    trainer.fit(model, sgd, batches(), step=mse)
+    raw = ends_with == "raw"
+    expected = read_weights(tmp_path) if raw else stack[ends_with].ema.model_state_dict()
+    assert_same(dict(model.state_dict()), dict(expected))
+
+
+@pytest.mark.parametrize("excluded", [("0", "2"), ((), "2"), ("2", ())], ids=str)
+def test_averages_of_several_parts_end_as_they_were_scored_and_train_on_exactly(excluded):
+    def run(*ends):
+        torch.manual_seed(0)
+        model, scored = small_model(), []
+        stack = [EMACallback(0.5 + i / 4, exclude=each) for i, each in enumerate(excluded)]
+        look = FunctionCallback(on_validation_step_start=lambda m: scored.append(copy.deepcopy(m)))
+        for steps in ends:
+            Trainer([*stack, look], max_iter=steps).fit(
+                model, sgd, batches(1), step=mse, val_loader=batches(1)
+            )
+            assert_same(model.state_dict(), scored[-1].state_dict())
+        return model.state_dict()
+
+    assert_same(run(2, 3), run(5))
+
+
+def test_weights_that_are_changed_after_training_are_scored_as_they_are():
+    model, averaging = small_model(), EMACallback(0.5)
+    Trainer([averaging], max_iter=2).fit(model, sgd, batches(), step=mse)
+    model[0].weight.data.zero_()
+    with averaging.scoring(model):
+        assert not model[0].weight.any()

@@ -44,13 +44,6 @@ def test_a_model_that_writes_its_weights_in_validation_leaves_the_average_alone(
     assert_same(averages_after_validations(write, start), averages_after_validations(write, 99))
 
 
-@pytest.mark.parametrize("options", [{}, {"apply_at_end": True}, {"validate_with": None}])
-def test_the_default_says_once_that_the_scores_were_the_averages(caplog, options):
-    trainer = Trainer([EMACallback(**options)], max_iter=4, validation_iter=2)
-    trainer.fit(small_model(), sgd, batches(), step=mse, val_loader=batches(1))
-    assert caplog.text.count("apply_at_end=True") == (not options)
-
-
 @pytest.mark.parametrize("decays", [(0.5, 0.9), (0.9, 0.5)])
 def test_of_two_averages_the_last_in_the_list_is_validated(decays):
     averages, scored = [EMACallback(decay) for decay in decays], []

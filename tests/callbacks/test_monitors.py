@@ -148,7 +148,11 @@ def test_the_best_outlast_keep_last_and_resumes(tmp_path, mode, best, kept, stop
 
 def test_a_metric_that_is_never_logged_is_named(tmp_path):
     with pytest.raises(ValueError, match="Did you mean 'val/loss'"):
-        rows_of(BestCheckpointCallback("val_loss"), fit={"val_loader": batches(1)})
+        rows_of(
+            BestCheckpointCallback("val_loss"),
+            checkpoint_dir=tmp_path,
+            fit={"val_loader": batches(1)},
+        )
 
 
 def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):

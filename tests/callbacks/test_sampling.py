@@ -50,7 +50,7 @@ def test_each_average_is_sampled_from_one_seed_and_training_does_not_notice(back
         return {"noise": torch.rand(1, 1, 2, 2), "words": f"{random.random()} {np.random.rand()}"}
 
     def train(*others):
-        model, averaging = noisy_model(dtype), EMACallback([0.5, 0.9])
+        model, averaging = noisy_model(dtype), EMACallback([0.5, 0.9], apply_at_end=False)
         Trainer([averaging, *others], max_iter=4).fit(
             model,
             FusedAdamW,

@@ -133,10 +133,16 @@ def test_equal_callbacks_are_told_apart_and_get_their_own_state():
 
 
 def test_state_for_a_callback_that_is_gone_or_new():
+    state = CallbackGroup({"gone": Counter(1), "kept": Counter(2)}).state_dict()
+    with pytest.warns(UserWarning, match="'gone'"):
+        CallbackGroup({"kept": Counter()}).load_state_dict(state)
     group = CallbackGroup({"kept": Counter(), "new": Counter(7)})
-    with pytest.warns(UserWarning) as caught:
-        group.load_state_dict(CallbackGroup({"gone": Counter(1), "kept": Counter(2)}).state_dict())
-    assert ["'gone'" in str(caught[0].message), "'new'" in str(caught[1].message)] == [True, True]
+    with pytest.raises(ValueError, match="'gone' would be lost, and 'new' has none"):
+        group.load_state_dict(state)
+    assert [member.count for member in group] == [0, 7]
+    group = CallbackGroup({**dict(group.items()), "gone": None})
+    with pytest.warns(UserWarning, match="'new'"):
+        group.load_state_dict(state)
     assert [member.count for member in group] == [2, 7]
     with pytest.raises(ValueError, match="Upgrade"):
         group.load_state_dict({"version": 99})

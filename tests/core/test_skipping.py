@@ -40,7 +40,7 @@ def poisoned(data, *indices):
 
 def train(data, optimizer, *others, scaler=None, device="cpu", **settings):
     torch.manual_seed(0)
-    model, averaging = small_model().to(device), EMACallback(0.5)
+    model, averaging = small_model().to(device), EMACallback(0.5, apply_at_end=False)
     optimizer, recorder = optimizer(model.parameters()), Recorder("on_log_metrics")
     steps = len(data) // settings.get("grad_accum_iter", 1)
     trainer = Trainer([averaging, recorder, *others], max_iter=steps, **settings)

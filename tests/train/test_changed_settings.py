@@ -310,7 +310,11 @@ def test_a_part_of_a_combined_optimizer_keeps_a_setting_that_its_state_needs(tmp
 
 
 def test_an_average_follows_another_exclude_and_says_so(tmp_path):
-    unbroken, resumed, model = EMACallback(0.5), EMACallback(0.5, exclude="2.bias"), small_model()
+    unbroken, resumed, model = (
+        EMACallback(0.5),
+        EMACallback(0.5, exclude="2.bias", apply_at_end=False),
+        small_model(),
+    )
     fit(tmp_path / "unbroken", 3, adam(), None, unbroken)
     fit(tmp_path, 2, adam(), None, EMACallback(0.5, exclude="0.bias"))
     bias = read_weights(tmp_path)["0.bias"]
@@ -331,7 +335,7 @@ def test_an_average_that_began_before_a_new_start_iter_goes_on_unless_it_is_rena
         fit(tmp_path, 4, adam(), None, later := EMACallback(0.5, start_iter=6))
     assert later.ema.num_updates == 3
     renamed = EMACallback(0.5, start_iter=6)
-    trainer = Trainer({"ema_2": renamed}, max_iter=8, checkpoint_dir=tmp_path)
+    trainer = Trainer({"EMACallback": None, "ema_2": renamed}, max_iter=8, checkpoint_dir=tmp_path)
     with pytest.warns(UserWarning, match=r"EMACallback|ema_2"):
         trainer.fit(small_model(), adam(), batches(), step=mse)
     assert renamed.ema.num_updates == 2

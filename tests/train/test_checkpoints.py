@@ -224,11 +224,10 @@ def test_callbacks_that_are_gone_or_new_are_named_and_wrappers_do_not_matter(tmp
     fit(tmp_path, job.PerRank(), model=(model := small_model()))
     other = small_model()
     other[0] = torch.compile(other[0], backend="eager")
-    with (
-        pytest.warns(UserWarning, match="'PerRank'"),
-        pytest.warns(UserWarning, match="'EMACallback'"),
-    ):
+    with pytest.raises(ValueError, match="'PerRank' would be lost, and 'EMACallback' has none"):
         fit(tmp_path, EMACallback(), model=other)
+    with pytest.warns(UserWarning, match="'PerRank'"):
+        fit(tmp_path, model=other)
     assert_same(list(other.parameters()), list(model.parameters()))
 
 

@@ -24,12 +24,11 @@ def run(ranks, folder, *cases):
 
 
 def test_two_ranks_resume_exactly_and_their_checkpoints_open_anywhere(tmp_path):
-    run(2, tmp_path, "resumes")
-    run(3, tmp_path, "loads_what_two_ranks_saved", "ema_on_shards")
+    run(2, tmp_path, "resumes", "goes_on_by_samples")
+    run(3, tmp_path, "loads_what_two_ranks_saved", "ema_on_shards", "goes_on_by_samples")
     for name in ("ddp", "fsdp"):
         expected = torch.load(tmp_path / f"{name}.pt")
-        with pytest.warns(UserWarning, match="from 2 ranks"):
-            loaded = job.train(tmp_path / name, seed=5)
+        loaded = job.train(tmp_path / name, seed=5)
         for part in ("model", "optimizer", "ema"):
             assert_same(loaded[part], expected[part])
         for options, weights in (([], expected["model"]), (["--ema", "1"], expected["exports"][1])):
@@ -45,6 +44,7 @@ CASES = {
     2: [
         "ranks_on_different_backends_get_a_warning",  # It must be the first use of a kernel.
         "syncs_once_a_window_and_tells_the_sampler",
+        "micro_batches_add_up_in_fp32",
         "metrics_equal_one_process_in_float64",
         "clipping_and_masters_on_dtensors",
         "the_norm_of_offloaded_shards_is_reduced_on_the_meshs_device",

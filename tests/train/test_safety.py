@@ -3,7 +3,6 @@
 import json
 import math
 import random
-import shutil
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -37,27 +36,55 @@ def poison_at(step):
 
 @pytest.mark.parametrize("async_save", [False, True])
 @pytest.mark.parametrize("every", ["save_iter", "ephemeral_save_iter"])
-def test_the_newest_finite_checkpoint_outlasts_any_policy(tmp_path, every, async_save):
+def test_nan_weights_stop_the_run_at_a_save_and_cost_no_checkpoint(tmp_path, every, async_save):
     settings = {every: 2, "keep_last": 1, "async_save": async_save}
-    with pytest.warns(
-        RuntimeWarning, match=r"iteration 6, model/0.w.*NaN.*step-00000004"
-    ) as caught:
+    with pytest.raises(FloatingPointError, match=r"iteration 6, model/0.w.*NaN"):
         fit(tmp_path, poison_at(4), max_iter=10, **settings)
-    assert (len(caught), saved(tmp_path)) == (1, ["4", "10"])
-    with pytest.warns(RuntimeWarning, match=r"00010, from which this run resumes.*step-00000004"):
-        fit(tmp_path, max_iter=12, **settings)
-    with pytest.warns(RuntimeWarning, match=r"00012 holds NaN.*step-00000004"):
-        read_weights(tmp_path)
-    shutil.rmtree(tmp_path / "step-00000012")
+    assert saved(tmp_path) == ["4"]
     fit(tmp_path, max_iter=8, **settings)
     assert saved(tmp_path) == ["8"]
-    assert all(weight.isfinite().all() for weight in read_weights(tmp_path).values())
+
+
+def save_nans(monkeypatch, folder, first_bad_step):
+    """As earlier releases did: marked as not finite."""
+    found = writer.StagedState.nonfinite
+    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning):
+        patch.setattr(writer.StagedState, "nonfinite", lambda s: ["optimizer/"][: len(found(s))])
+        fit(folder, poison_at(first_bad_step), max_iter=10, save_iter=2)
+
+
+def test_a_resume_and_an_export_pass_over_nan_checkpoints(tmp_path, monkeypatch):
+    save_nans(monkeypatch, tmp_path, 4)
+    with pytest.warns(UserWarning, match=r"00010 holds NaN, so .*00004 is used"):
+        assert_same(read_weights(tmp_path), read_weights(tmp_path / "step-00000004"))
+    with pytest.warns(RuntimeWarning, match="00010 holds NaN"):
+        read_weights(tmp_path / "step-00000010")
+    with pytest.warns(UserWarning, match=r"00004 is used"):
+        fit(tmp_path, max_iter=8, save_iter=2, keep_last=2)
+    assert saved(tmp_path) == ["6", "8", "10"]
+    assert read_weights(tmp_path / "step-00000006")["0.weight"].isfinite().all()
+
+
+def test_a_folder_with_only_nan_checkpoints_is_refused(tmp_path, monkeypatch):
+    save_nans(monkeypatch, tmp_path, 0)
+    for use in (read_weights, fit):
+        with pytest.raises(CheckpointError, match="no finite checkpoint"):
+            use(tmp_path)
+
+
+def test_an_infinite_moment_is_reported_and_does_not_cost_the_progress_since(tmp_path):
+    spike = FunctionCallback(on_after_backward=lambda model: model[0].bias.grad.fill_(1e30))
+    fit(tmp_path, optimizer=torch.optim.AdamW, max_iter=1)
+    with pytest.warns(RuntimeWarning, match="exp_avg_sq hold NaN or infinity"):
+        fit(tmp_path, spike, optimizer=torch.optim.AdamW, max_iter=3)
+    assert_same(read_weights(tmp_path), read_weights(tmp_path / "step-00000003"))
 
 
 @pytest.mark.filterwarnings("error")
 def test_a_masks_infinities_are_no_fault(tmp_path):
     model = small_model()
     model.register_buffer("mask", torch.tensor([0, -math.inf]))
+    model.register_buffer("unset", torch.tensor(math.nan))
     fit(tmp_path, EMACallback(), model=model, save_iter=1, keep_last=1)
     assert saved(tmp_path) == ["4"]
 
@@ -221,9 +248,9 @@ def test_after_a_resume_an_overflow_does_not_pass_for_a_mask(tmp_path):
         model = small_model()
         model.register_buffer("variance", torch.ones(2))
         spike = FunctionCallback(on_after_backward=overflow)
-        with pytest.warns(RuntimeWarning, match="step-00000002, is kept"):
+        with pytest.raises(FloatingPointError, match="model/variance"):
             fit(tmp_path, spike, model=model, max_iter=max_iter, save_iter=1, keep_last=1)
-        assert saved(tmp_path) == ["2", str(max_iter)]
+        assert saved(tmp_path) == ["2"]
 
 
 def test_a_nan_that_is_only_in_the_average_counts(tmp_path):
@@ -232,7 +259,7 @@ def test_a_nan_that_is_only_in_the_average_counts(tmp_path):
             averaging.ema.state_dict()["averages"]["0"]["0.weight"].fill_(torch.nan)
 
     stack = (averaging := EMACallback(0.5)), FunctionCallback(on_training_step_end=poison)
-    with pytest.warns(RuntimeWarning, match=r"averages/0/0\.weight.*step-00000002"):
+    with pytest.raises(FloatingPointError, match=r"averages/0/0\.weight"):
         trainer = Trainer(stack, max_iter=4, checkpoint_dir=tmp_path, save_iter=1, keep_last=1)
         trainer.fit(small_model(), sgd, batches(), step=mse)
-    assert saved(tmp_path) == ["2", "4"]
+    assert saved(tmp_path) == ["2"]

@@ -154,7 +154,7 @@ def test_mistakes_with_the_clock():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             ClockCallback(*arguments)
-    with pytest.raises(UserWarning, match="no checkpoint_dir"):
+    with pytest.raises(ValueError, match="no checkpoint_dir"):
         fit(ClockCallback(60), step=lambda model, batch: 1 / 0)
 
 

@@ -357,7 +357,7 @@ def test_the_tutorial_is_killed_resumes_on_other_ranks_and_exports(server, store
     server.fault = lambda request: None
     assert store.find(url + "/step-00000200")
     resumed = python(path, STEPS="300")
-    assert "from 2 ranks" in resumed.stderr
+    assert "Loaded iteration 100" in resumed.stdout + resumed.stderr
     assert names_in(store, url) == ["step-00000200", "step-00000300"]
     assert len(store.find(url)) == 8
     assert main(["export", url, "averaged.pt", "--ema", "--dtype", "bf16"]) == 0

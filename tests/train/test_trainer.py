@@ -9,8 +9,8 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 from torch.utils.data import DataLoader, IterableDataset
 
 from corehooks import Trainer
+from corehooks.run._batches import to_device
 from corehooks.testing import Recorder
-from corehooks.train._data import to_device
 from tests.helpers import assert_same, batches, cloned, mse, sgd, small_model
 
 MICRO = [

@@ -250,21 +250,6 @@ def test_the_trainer_resumes_it_exactly(tmp_path):
     assert_same(run("broken", 8), run("whole", 8))
 
 
-@pytest.mark.filterwarnings("error:The gradients of")
-def test_the_trainer_warns_where_many_micro_batches_add_up_in_bf16():
-    def fit(micro_batches):
-        trainer = Trainer(max_iter=1, grad_accum_iter=micro_batches)
-        trainer.fit(model, optimizer, batches(dtype=BF16), step=mse)
-
-    model, optimizer = pair()
-    fit(31)
-    with pytest.warns(UserWarning, match="grad_dtype = torch.float32"):
-        fit(32)
-    for parameter in model.parameters():
-        parameter.grad_dtype = torch.float32
-    fit(32)
-
-
 @pytest.mark.gpu
 def test_a_step_can_be_captured_in_a_cuda_graph():
     parameters = [nn.Parameter(torch.ones(9, device="cuda", dtype=BF16)) for _ in range(2)]

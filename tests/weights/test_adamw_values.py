@@ -170,9 +170,8 @@ def test_one_huge_gradient_leaves_the_weights_as_torch_does(kind, huge, max_norm
         twin.grad = parameter.grad.to("cpu", FP32, copy=True)
         ours.step()
         with torch.device("cpu"):
-            if max_norm:
-                nn.utils.clip_grad_norm_([twin], max_norm)
-            theirs.step()
+            if not max_norm or nn.utils.clip_grad_norm_([twin], max_norm).isfinite():
+                theirs.step()
     assert twin.isfinite().all()
     torch.testing.assert_close(weight_of(ours, parameter).cpu(), twin.detach())
 

@@ -55,7 +55,9 @@ def test_a_schedule_that_would_forget_the_loaded_average_is_refused():
 def test_start_from_is_the_start_and_a_resume_wins_over_it(tmp_path):
     def run(folder, max_iter, source):
         torch.manual_seed(0)
-        averaging = EMACallback(WarmupDecay(0.99), start_from=source, start_steps=50)
+        averaging = EMACallback(
+            WarmupDecay(0.99), start_from=source, start_steps=50, apply_at_end=False
+        )
         trainer = Trainer([averaging], max_iter=max_iter, checkpoint_dir=folder)
         trainer.fit(model := small_model(), sgd, batches(), step=mse)
         return model, averaging.ema

@@ -264,7 +264,7 @@ def test_a_distributed_load_that_leaves_the_moments_out_says_so_and_its_cure_wor
     train(model, optimizer, 3)
     dcp.save({"optimizer": optimizer}, checkpoint_id=tmp_path)
     model, fresh = pair()
-    with pytest.warns(RuntimeWarning, match="one step with zero gradients"):
+    with pytest.raises(RuntimeError, match="one step with zero gradients"):
         dcp.load({"optimizer": fresh}, checkpoint_id=tmp_path)
     for parameter in model.parameters():
         parameter.grad = torch.zeros_like(parameter)

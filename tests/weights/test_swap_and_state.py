@@ -156,12 +156,12 @@ def test_a_swap_ends_the_later_swaps_of_its_weights(dtype):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_an_average_that_a_distributed_load_leaves_out_gets_a_warning(tmp_path):
+def test_an_average_that_a_distributed_load_leaves_out_is_an_error(tmp_path):
     import torch.distributed.checkpoint as dcp
 
     dcp.save({"ema": EMA(model := small_model())}, checkpoint_id=tmp_path)
     model[0].bias.requires_grad_(False)
-    with pytest.warns(UserWarning, match=r"no average of 0\.bias"):
+    with pytest.raises(ValueError, match=r"no average of 0\.bias"):
         dcp.load({"ema": EMA(model)}, checkpoint_id=tmp_path)
 
 

@@ -16,7 +16,7 @@ from typing import Any
 from corehooks._checkpoint import embedded, folders, foreign
 from corehooks._checkpoint.export import names
 from corehooks._checkpoint.folders import CheckpointError
-from corehooks._checkpoint.reader import Checkpoint, RankState, open_checkpoint
+from corehooks._checkpoint.reader import Checkpoint, RankState, newest_without_nan, open_checkpoint
 from corehooks._storage._files import Location
 from corehooks._storage._urls import Url
 from corehooks._torch import _modules
@@ -86,10 +86,10 @@ def _has(folder: Location, pattern: str) -> bool:
 def _newest_in(directory: Location) -> Location:
     entries = directory.sizes()
     numbered = [(int(found[1]), name) for name in entries if (found := _NUMBERED.fullmatch(name))]
-    for _, name in sorted(numbered, reverse=True):
-        # One of ours has its folder before it is whole.
-        if not folders.STEP.fullmatch(name) or folders.is_checkpoint(directory / name):
-            return directory / name
+    if numbered and not folders.STEP.fullmatch(max(numbered)[1]):
+        return directory / max(numbered)[1]
+    if newest := newest_without_nan(folders.newest_first(directory, entries)):
+        return newest
     if isinstance(directory, Url) and not entries and not directory.top.exists():
         raise CheckpointError(f"{directory} cannot be read: there is no {directory.top}.")
     raise CheckpointError(
@@ -114,10 +114,8 @@ def _ours(folder: Location) -> list[Source]:
         raise CheckpointError(
             f"{folder} holds only the callbacks' state. Name the trainer's checkpoint."
         )
-    if not manifest.finite:
-        good = folders.newest_finite(folder.parent)
-        cure = f" The newest finite checkpoint is {good}." if good else ""
-        warnings.warn(f"{folder} holds NaN or infinity.{cure}", RuntimeWarning, stacklevel=2)
+    if checkpoint.has_nan_weights():
+        warnings.warn(f"{folder} holds NaN.", RuntimeWarning, stacklevel=2)
     return [_of_rank(each) for each in ranks]
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -130,8 +129,9 @@ def _average(source: Source, index: int) -> dict[str, Any]:
     if not ours[index][0]:
         raise CheckpointError(f"average {index} had not started yet. Choose another.")
     if not ours[index][0]["num_updates"]:
-        warnings.warn(
-            "This average was never updated: it is the weights at its start.", stacklevel=3
+        raise CheckpointError(
+            f"average {index} was never updated, and holds the weights as they were at its start. "
+            "Export the raw weights, or a later checkpoint."
         )
     return _overlaid(source, _stored_averages.tensors_of(*ours[index]))
 
@@ -166,8 +166,8 @@ def _overlaid(source: Source, others: Mapping[str, Tensor]) -> dict[str, Any]:
 
 def _raw(source: Source, masters: bool) -> dict[str, Any]:
     """After `apply_at_end` the model's entries are the average, and the raw ones lie beside it."""
-    state = next((each for each in _callback_states(source) if "raw" in each), None)
-    if state is None:
+    states = [each for each in _callback_states(source) if "raw" in each]
+    if not states:
         found = _masters_in(source) if masters else {}
         if masters and not found:
             raise CheckpointError(
@@ -175,10 +175,9 @@ def _raw(source: Source, masters: bool) -> dict[str, Any]:
                 "MasterWeightOptimizer can, under the Trainer, Lightning or Hugging Face."
             )
         return _with_masters(source, found)
-    raw = source.fetch(state["raw"])
-    raw |= {
-        alias: raw[name] for alias, name in state["ema"].get("aliases", {}).items() if name in raw
-    }
+    raw = source.fetch({name: value for each in states for name, value in each["raw"].items()})
+    aliases = [pair for each in states for pair in each["ema"].get("aliases", {}).items()]
+    raw |= {alias: raw[name] for alias, name in aliases if name in raw}
     weights = source.fetch(_overlaid(source, raw))
     if not masters:
         return _in_the_dtypes_of(weights, source.weights)

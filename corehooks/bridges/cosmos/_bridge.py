@@ -19,6 +19,7 @@ from typing_extensions import Self
 from corehooks._checkpoint import embedded
 from corehooks._storage._files import Location
 from corehooks._torch import _modules
+from corehooks._torch._optimizers import refuse_spikes_behind
 from corehooks.bridges import _storage
 from corehooks.bridges._base import Bridge, wrap
 from corehooks.bridges.cosmos._layout import Layout
@@ -89,7 +90,10 @@ class CosmosBridge(Bridge[M]):
             entries: Any = {key: without_deprecated(each, key) for key, each in callbacks.items()}
         else:
             entries = [without_deprecated(each, key) for key, each in enumerate(callbacks)]
-        Bridge.__init__(self, build_callbacks(entries), run, require, hooks=hooks)
+        built = build_callbacks(entries)
+        if isinstance(entries, Mapping):  # The group must know which are switched off.
+            built = {str(key): None for key in entries} | built
+        Bridge.__init__(self, built, run, require, hooks=hooks)
         self._warn_of("on_epoch_start", "on_epoch_end")
 
     @property
@@ -176,6 +180,8 @@ class CosmosBridge(Bridge[M]):
     def on_before_optimizer_step(
         self, model: Any, optimizer: Any, scheduler: Any, grad_scaler: Any, iteration: int = 0
     ) -> None:
+        if not self._last_step and "GradClip" in self._kinds_of_its_callbacks():
+            refuse_spikes_behind("Cosmos's GradClip", optimizer, "Remove that callback")
         self._last_step = optimizer, scheduler, grad_scaler
         self._before_step(optimizer, scheduler, grad_scaler, iteration)
 
@@ -263,7 +269,7 @@ class CosmosBridge(Bridge[M]):
     ) -> None:
         state, self._state, self._model = self._state, None, _modules.unwrap(model)
         if not iteration and checkpoint_path:  # Only the weights were loaded.
-            self._load_averages(None, checkpoint_path)
+            self._load_averages(None)
         if iteration:
             if state is not None:
                 embedded.verify(state, checkpoint_path)
@@ -281,6 +287,10 @@ class CosmosBridge(Bridge[M]):
     def on_app_end(self) -> None:
         self._report_saves()
         self._end()
+
+    def _kinds_of_its_callbacks(self) -> set[str]:
+        group = getattr(self._trainer, "callbacks", None)
+        return {type(each).__name__ for each in getattr(group, "_callbacks", ())}
 
     @property
     def _layout(self) -> Layout:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-import warnings
 from pathlib import Path
 from typing import Any
 
 from corehooks._checkpoint.embedded import KEY
+from corehooks._checkpoint.folders import CheckpointError
 from corehooks._storage._files import Location, check_writable, local_path, location
 from corehooks._storage._local import LocalPath
+from corehooks._storage._urls import without_secrets
 from corehooks._torch import _ranks
 from corehooks.run.run import Run
 
@@ -46,7 +47,7 @@ class Layout:
         return str(Path(self._job.path_local, "checkpoints", name))
 
     def writable_state_folder(self, run: Run) -> Location:
-        """The one in Cosmos's store if all ranks reach that, or else a local one. A collective."""
+        """The one beside Cosmos's checkpoints, in its store if it has one. A collective."""
         if url := self._url():
             problem = None
             try:
@@ -54,14 +55,9 @@ class Layout:
                 check_writable("The store", folder)
             except (ImportError, OSError, ValueError) as error:
                 problem = str(error)
-            problem = next(filter(None, _ranks.gather(run, problem)), None)
-            if problem is None:
-                return folder
-            warnings.warn(
-                f"Cosmos saves to {url}, but the callbacks' state goes to {self._local_folder()}. "
-                f"A resume needs that folder, on a file system that all ranks share. {problem}",
-                stacklevel=2,
-            )
+            if problem := next(filter(None, _ranks.gather(run, problem)), None):
+                raise CheckpointError(f"The callbacks' state cannot go to {url}. {problem}")
+            return folder
         if run.rank == 0:
             check_writable("job.path_local", self._local_folder().parent)
         return self._local_folder()
@@ -80,12 +76,9 @@ class Layout:
         try:
             return [_in_store(store, checkpoint).parent / KEY, self._local_folder()]
         except (ImportError, OSError, ValueError) as error:
-            warnings.warn(
-                f"The callbacks' state can be looked for only in {self._local_folder()}, and not "
-                f"beside {checkpoint}. {error}",
-                stacklevel=2,
-            )
-            return [self._local_folder()]
+            raise CheckpointError(
+                f"The callbacks' state cannot be read beside {without_secrets(checkpoint)}. {error}"
+            ) from error
 
     def _local_folder(self) -> LocalPath:
         return local_path("job.path_local", self._job.path_local) / "checkpoints" / KEY

@@ -8,7 +8,6 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
@@ -17,13 +16,17 @@ from lightning.pytorch.plugins import AsyncCheckpointIO
 from torch import Tensor
 
 from corehooks._checkpoint import embedded
+from corehooks._storage._files import location
 from corehooks._torch import _modules
+from corehooks._torch._optimizers import refuse_spikes_behind
 from corehooks._torch._swaps import holds_an_average
 from corehooks.bridges import _storage
 from corehooks.bridges._base import LOADING_HOOKS, LOSS_HOOKS, STEP_HOOKS, Bridge, Loaders, wrap
 from corehooks.bridges.lightning import _handover
 from corehooks.core.protocols import M
 from corehooks.run.run import Requests
+
+_WRITES_LATER = "AsyncCheckpointIO does not say when a save is whole. Save without that plugin."
 
 
 class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
@@ -53,6 +56,8 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         self._configure(trainer.log_every_n_steps, dict(pl_module.hparams))
         self._writes_later = isinstance(trainer.strategy.checkpoint_io, AsyncCheckpointIO)
         self._warn_of(*LOADING_HOOKS)
+        self._group.run.saves = True
+        self._group.run.cannot_keep = _WRITES_LATER if self._writes_later else None
         if self._writes_later:
             self._warn_of("on_save_checkpoint_success")
         self._wants_loss = self._wants(*LOSS_HOOKS, *STEP_HOOKS)
@@ -74,6 +79,8 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         self._group.run.validates = trainer.enable_validation
         for optimizer in trainer.optimizers:
             self._checks_steps(optimizer)
+            if trainer.gradient_clip_val:
+                refuse_spikes_behind("Lightning", optimizer, "Leave gradient_clip_val out")
         self._start_training(trainer.global_step)
         self._follow_requests(trainer.global_step)
 
@@ -173,6 +180,18 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         self._apply_loaded(trainer)
         self._finish_averages(self._model)
 
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        """For a fit that never reached its end."""
+        if self._guard is not None:
+            self._guard.enter_context(self._scoring(self._model, as_result=True))
+
+    on_predict_start = on_test_start
+
+    def on_test_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end()  # Before Lightning moves the model.
+
+    on_predict_end = on_test_end
+
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._end(exception)
 
@@ -221,7 +240,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         if self._session is not None:
             self._loaded = state, checkpoint.get("global_step", 0)
         else:
-            self._load_averages(state, trainer.ckpt_path)
+            self._load_averages(state)
         if not fitting:  # A fit waits for the optimizer, and for the model to reach its device.
             self._apply_loaded(trainer)
             self._finish_averages(self._model)
@@ -241,7 +260,8 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
     def _save(self, trainer: Any, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(save).bind(*args, **kwargs).arguments
         if given.get("weights_only"):  # That is no checkpoint to resume from.
-            save(*args, **kwargs)
+            with self._scoring(self._model):
+                save(*args, **kwargs)
             return
         self._start_save(trainer.global_step)
         save(*args, **kwargs)
@@ -257,8 +277,10 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         trainer = self._trainer
         folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
         path = os.path.join(folder, f"requested-step={iteration}.ckpt")
-        if requests.only_pinned and "://" not in path:
-            path = str(self._saves.pins.place_for(Path(folder), iteration, ".ckpt"))
+        if requests.only_pinned:
+            path = self._saves.pins.place_for(
+                location("dirpath", folder), iteration, ".ckpt"
+            ).address
         trainer.save_checkpoint(path)
 
 

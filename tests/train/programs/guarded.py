@@ -23,7 +23,7 @@ WRAPPERS = nn.parallel.DistributedDataParallel, fully_shard
 def train(wrap, optimizer, data, *others, **settings):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Dropout(settings.pop("dropout", 0)), small_model())
-    averaging = callbacks.EMACallback(0.5)
+    averaging = callbacks.EMACallback(0.5, apply_at_end=False)
     trainer = Trainer([averaging, *others], max_iter=len(data), **settings)
     trainer.fit(wrap(model), optimizer, data, step=mse)
     states = model.state_dict(), averaging.ema.model_state_dict()

@@ -123,7 +123,7 @@ def train(
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: np.cos(t / 100))
     scaler = torch.amp.GradScaler("cpu", growth_interval=5, enabled=not parallel)
     own = [
-        EMACallback([0.9, PowerDecay(0.1)], 2, buffers="average"),
+        EMACallback([0.9, PowerDecay(0.1)], 2, buffers="average", apply_at_end=False),
         PerRank(),
         GradClipCallback(1),
     ]

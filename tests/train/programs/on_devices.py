@@ -45,7 +45,11 @@ def train(wrap, folder, steps):
     torch.manual_seed(0)
     model, recorder = wrap(small_model().to(DEVICE)), Recorder("on_log_metrics")
     own = [[part[RANK::RANKS] for part in batch] for batch in DATA]
-    callbacks = [EMACallback(0.5), FunctionCallback(on_check_step=skip_on_the_last_rank), recorder]
+    callbacks = [
+        EMACallback(0.5, apply_at_end=False),
+        FunctionCallback(on_check_step=skip_on_the_last_rank),
+        recorder,
+    ]
     optimizer = FusedAdamW(model.parameters(), 0.01, max_grad_norm=0.1)
     trainer = Trainer(callbacks, max_iter=steps, checkpoint_dir=folder, async_save=True)
     trainer.fit(model, optimizer, own, step=mse, val_loader=own[:1])

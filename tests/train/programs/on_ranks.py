@@ -4,6 +4,7 @@ import datetime
 import gc
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 
 from corehooks import (
     EMA,
@@ -26,6 +27,7 @@ from corehooks import (
     read_weights,
     reconstruct_ema,
 )
+from corehooks._torch import _ranks
 from corehooks._torch._tensors import local
 from corehooks.testing import Recorder
 from tests.helpers import assert_same, batches, mse, sgd, small_model
@@ -52,14 +54,55 @@ def resumes():
 
 def loads_what_two_ranks_saved():
     for saved, parallel in (("fsdp", "fsdp"), ("fsdp", "ddp"), ("ddp", "fsdp")):
-        with pytest.warns(UserWarning, match="from 2 ranks"):
-            loaded = job.train(FOLDER / saved, parallel=parallel, seed=5)
+        loaded = job.train(FOLDER / saved, parallel=parallel, seed=5)
         expected = torch.load(FOLDER / f"{saved}.pt")
         for state in (loaded, expected):  # These two differ by rank.
             for tensors in state["ema"]["ema"]["averages"].values():
                 for name in ("mean", "var") if RANK else ():
                     del tensors[f"body.1.running_{name}"]
         assert_same([loaded["ema"], loaded["optimizer"]], [expected["ema"], expected["optimizer"]])
+
+
+def goes_on_by_samples():
+    """Two ranks take 26 samples. Then three pass over 24 of those, and so stay in step."""
+
+    def fit(steps, size, seed=0):
+        def step(model, batch):
+            seen.extend(int(each) for each in batch)
+            return model(batch).mean()
+
+        seen, data = [], torch.arange(60.0)[:, None]
+        sampler = torch.utils.data.DistributedSampler(data, seed=seed)
+        loader = torch.utils.data.DataLoader(data, size, sampler=sampler)
+        trainer = Trainer(max_iter=steps, checkpoint_dir=FOLDER / "samples")
+        trainer.fit(nn.Linear(1, 1), sgd, loader, step=step)
+        return [sample for each in _ranks.gather(trainer.run, seen) for sample in each]
+
+    order = torch.randperm(60, generator=torch.Generator().manual_seed(0)).tolist()
+    if dist.get_world_size() == 2:
+        assert sorted(fit(1, 13)) == sorted(order[:26])
+        return
+    with pytest.raises(CheckpointError, match="another order"):
+        fit(2, 4, seed=1)
+    assert sorted(fit(2, 4) + fit(4, 4)) == sorted(order[24:])
+
+
+def micro_batches_add_up_in_fp32():
+    data = torch.randint(1, 200, (256, 2, 4), generator=torch.Generator().manual_seed(0)).bfloat16()
+    expected = data.double().mean((0, 1))
+    shard = partial(fully_shard, mesh=init_device_mesh("cpu", (2,)))
+    for wrap, dtype in (
+        (nn.parallel.DistributedDataParallel, torch.bfloat16),
+        (shard, torch.bfloat16),
+        (partial(shard, mp_policy=MixedPrecisionPolicy(torch.bfloat16)), torch.float32),
+    ):
+        model, seen = nn.Linear(4, 2, bias=False, dtype=dtype), []
+        look = FunctionCallback(on_before_optimizer_step=lambda m, s=seen: s.append(m.weight.grad))
+        Trainer([look], max_iter=2, grad_accum_iter=256).fit(
+            wrap(model), sgd, data[:, RANK], step=lambda m, x: m(x).float().sum()
+        )
+        for gradient in seen:
+            torch.testing.assert_close(local(gradient)[0].double(), expected, rtol=0.008, atol=0)
 
 
 def syncs_once_a_window_and_tells_the_sampler():
@@ -205,10 +248,11 @@ def a_nan_or_damage_on_one_rank_reaches_all():
         trainer.fit(model, sgd, batches(), step=mse)
 
     folder = FOLDER / "nan"
-    train()
-    assert sorted(path.name[-1] for path in folder.glob("step-*")) == ["2", "3"]
+    with pytest.raises(FloatingPointError, match=r"model/0\.weight"):
+        train()
+    assert sorted(path.name[-1] for path in folder.glob("step-*")) == ["2"]
     if RANK:
-        (shard,) = folder.glob("step-00000003/*/__1_0.distcp")
+        (shard,) = folder.glob("step-00000002/*/__1_0.distcp")
         shard.write_bytes(shard.read_bytes()[::-1])
     dist.barrier()
     with pytest.raises(CheckpointError, match="checksum of __1_0"):

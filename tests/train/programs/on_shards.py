@@ -185,7 +185,10 @@ def combined_optimizer_equals_one_process_in_float64():
         else:
             fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
         ours = CombinedOptimizer(parts(model, FusedAdamW), max_grad_norm=0.3, skip_spikes=6)
-        averaging, theirs = callbacks.EMACallback(0.5), parts(twin, torch.optim.AdamW)
+        averaging, theirs = (
+            callbacks.EMACallback(0.5, apply_at_end=False),
+            parts(twin, torch.optim.AdamW),
+        )
         Trainer([averaging], max_iter=4).fit(model, ours, data[RANK::2], step=mse)
         average = copy.deepcopy(twin.state_dict())
         for step in (0, 2, 3):
@@ -215,7 +218,7 @@ def muon_and_stochastic_adamw_resume_exactly_on_shards():
         muon = MasterWeightOptimizer([first], torch.optim.Muon)
         adamw = FusedAdamW(others, 0.01, moment_dtype=torch.bfloat16, master_weights=False)
         optimizer = CombinedOptimizer([muon, adamw], max_grad_norm=0.3, skip_spikes=6)
-        averaging = callbacks.EMACallback(0.5)
+        averaging = callbacks.EMACallback(0.5, apply_at_end=False)
         trainer = Trainer([averaging], max_iter=max_iter, checkpoint_dir=FOLDER / name)
         trainer.fit(model, optimizer, batches(dtype=torch.bfloat16)[RANK::2], step=mse)
         return job.whole([model.state_dict(), optimizer.state_dict(), averaging.state_dict()])
@@ -258,7 +261,10 @@ def a_warm_up_from_0_runs_although_one_rank_has_read_the_state():
 def one_ranks_word_skips_the_step_for_all():
     for kind in (FusedAdamW, torch.optim.AdamW):
         model = fully_shard(small_model(), mesh=init_device_mesh("cpu", (2,)))
-        optimizer, averaging = kind(model.parameters()), callbacks.EMACallback(0.5)
+        optimizer, averaging = (
+            kind(model.parameters()),
+            callbacks.EMACallback(0.5, apply_at_end=False),
+        )
         skip = FunctionCallback(on_check_step=lambda step, iteration: step.skip(iteration == RANK))
         Trainer([averaging, skip], max_iter=5).fit(model, optimizer, batches(), step=mse)
         assert {entry["step"].item() for entry in optimizer.state.values()} == {3}

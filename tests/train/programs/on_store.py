@@ -37,7 +37,10 @@ def train_many_layers(name, layers=12, width=256, is_sharded=True):
     model = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
     if is_sharded:
         fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
-    optimizer, averaging = torch.optim.AdamW(model.parameters()), EMACallback(0.5)
+    optimizer, averaging = (
+        torch.optim.AdamW(model.parameters()),
+        EMACallback(0.5, apply_at_end=False),
+    )
     trainer = Trainer([averaging], max_iter=1, checkpoint_dir=f"{URL}/{name}")
     trainer.fit(model, optimizer, [torch.ones(width)], step=lambda m, x: m(x).sum())
     return job.whole([model.state_dict(), optimizer.state_dict()["state"], averaging.state_dict()])

@@ -1,0 +1,59 @@
+"""Refuses Hugging Face's TrainingArguments that one of our optimizers would not obey."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from corehooks._torch._optimizers import inner_optimizers
+
+
+def check(optimizer: Any, options: Mapping[str, Any] | None, args: Any) -> None:
+    """`options` are those from which the Trainer has built the optimizer, if it has."""
+    kind = type(optimizer).__name__
+    settings = ("max_grad_norm", "skip_spikes")
+    given = [name for name in settings if vars(optimizer).get(name) is not None]
+    if args.max_grad_norm and given:
+        raise ValueError(
+            f"The Trainer clips the gradients to {args.max_grad_norm:g} before {kind}'s {given[0]} "
+            "sees their norm. Pass TrainingArguments(max_grad_norm=0), and clip with "
+            f"{kind}(max_grad_norm=...)."
+        )
+    if options and options.get("weight_decay", args.weight_decay) != args.weight_decay:
+        raise ValueError(
+            f"The Trainer replaces {kind}'s weight_decay={options['weight_decay']:g} by "
+            f"{args.weight_decay:g}. Set it in the TrainingArguments."
+        )
+    # An argument at its default was not set, unless the optimizer was given no rate either.
+    defaults = {field.name: field.default for field in dataclasses.fields(args)}
+    if options is not None and "lr" not in options:
+        del defaults["learning_rate"]
+    ignored = [
+        f"{name}={wanted:g} (it has {max(values):g})"
+        for name, values in _values_in(optimizer).items()
+        if (wanted := getattr(args, name)) != defaults.get(name)
+        # Groups may differ on purpose, so one that agrees is enough.
+        and values
+        and not any(math.isclose(value, wanted, rel_tol=1e-6) for value in values)
+    ]
+    if ignored:
+        raise ValueError(
+            f"{kind} would ignore the TrainingArguments' {', '.join(ignored)}. Give both the same "
+            "values, as in lr=args.learning_rate."
+        )
+
+
+def _values_in(optimizer: Any) -> dict[str, list[float]]:
+    """By the argument's name. The defaults count too, as a resume has replaced the groups'."""
+    groups = [*optimizer.param_groups, *(each.defaults for each in inner_optimizers(optimizer))]
+    of_adam = [group for group in groups if "betas" in group]
+    found = {
+        "learning_rate": [g.get("initial_lr", g["lr"]) for g in groups if "lr" in g],
+        "weight_decay": [group["weight_decay"] for group in groups if "weight_decay" in group],
+        "adam_beta1": [group["betas"][0] for group in of_adam],
+        "adam_beta2": [group["betas"][1] for group in of_adam],
+        "adam_epsilon": [group["eps"] for group in of_adam if "eps" in group],
+    }
+    return {name: list(map(float, values)) for name, values in found.items()}

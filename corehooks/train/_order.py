@@ -1,0 +1,120 @@
+"""Follows which samples a DataLoader draws, so that a resume can tell whether it repeats them."""
+
+from __future__ import annotations
+
+import operator
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from numbers import Integral
+from typing import Any
+
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+from corehooks.train._workers import forget_workers, iterate
+
+MODULUS = 1 << 61
+
+
+def can_follow(loader: Any) -> bool:
+    """Whether it is torch's own way of loading by indices."""
+    return (
+        isinstance(loader, DataLoader)
+        and type(loader).__iter__ is DataLoader.__iter__
+        and not isinstance(loader.dataset, IterableDataset)
+    )
+
+
+def fingerprint(indices: Iterable[Any]) -> int:
+    """A sum, and so the same however the samples are dealt out to batches and ranks."""
+    try:
+        numbers = list(map(operator.index, indices))
+    except TypeError:
+        numbers = list(map(_as_number, indices))
+    return sum(map(operator.mul, numbers, numbers)) + sum(numbers)
+
+
+def _as_number(index: Any) -> int:
+    """Any other kind of index may hold a seed for augmentations, and is not compared."""
+    if isinstance(index, str):
+        return zlib.crc32(index.encode(errors="surrogatepass"))
+    return int(index) if isinstance(index, Integral) else 0
+
+
+class Draws:
+    """Stands between a DataLoader and its sampler while a pass begins.
+
+    Attributes:
+        passed: The size and the fingerprint of what the pass has passed over.
+        following: The fingerprint of the one sample after that.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+        self._attribute = "sampler" if loader.batch_sampler is None else "batch_sampler"
+        self._sampler = getattr(loader, self._attribute)
+        self._skip = 0
+        self._batches: deque[tuple[int, int]] = deque()
+        self.passed, self.following = (0, 0), 0
+
+    def begin(self, skip: int) -> Iterator[Any]:
+        """A pass over the loader, without its first `skip` samples, which are not loaded."""
+        self._skip, kept = skip, getattr(self._loader, "_iterator", None)
+        if getattr(kept, "_index_sampler", self) is not self:
+            forget_workers(self._loader)  # Someone else has started them, on the sampler itself.
+        vars(self._loader)[self._attribute] = self
+        try:
+            return iterate(self._loader)
+        finally:
+            vars(self._loader)[self._attribute] = self._sampler
+
+    def take(self) -> tuple[int, int]:
+        """The size and the fingerprint of the batch that the loader has just given."""
+        return self._batches.popleft()
+
+    def close(self) -> None:
+        forget_workers(self._loader)
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        self._batches.clear()
+        self.passed, self.following = (0, 0), 0
+        loader = self._loader
+        if not self._skip:
+            batches = iter(self._sampler)
+        elif loader.batch_size is None:
+            batches = self._after_whole_batches()
+        else:
+            batches = iter(BatchSampler(self._after_samples(), loader.batch_size, loader.drop_last))
+        return map(self._note, batches)
+
+    def _note(self, batch: Any) -> Any:
+        indices = _indices_in(batch)
+        self._batches.append((len(indices), fingerprint(indices)))
+        return batch
+
+    def _pass_over(self, indices: list[Any]) -> None:
+        self.passed = self.passed[0] + len(indices), self.passed[1] + fingerprint(indices)
+
+    # These are generators, as a sampler must draw its order when the first batch is asked for.
+
+    def _after_samples(self) -> Iterator[Any]:
+        indices = iter(self._loader.sampler)
+        while piece := list(islice(indices, min(1 << 16, self._skip - self.passed[0]))):
+            self._pass_over(piece)
+        self.following = fingerprint(following := list(islice(indices, 1)))
+        yield from chain(following, indices)
+
+    def _after_whole_batches(self) -> Iterator[Any]:
+        for batch in self._sampler:
+            if self.passed[0] < self._skip:
+                self._pass_over(_indices_in(batch))
+            else:
+                yield batch
+
+
+def _indices_in(batch: Any) -> list[Any]:
+    return batch if isinstance(batch, list) else [batch]
