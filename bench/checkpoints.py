@@ -4,6 +4,7 @@ It works in a temporary folder, and on an S3 server on loopback if moto is insta
 `--place`, it makes a folder at that path or URL instead, and deletes it again.
 """
 
+import gc
 import itertools
 import secrets
 import tempfile
@@ -54,6 +55,7 @@ class Job:
             on_train_start=mark("resumed"),
         )
         trainer = Trainer([self.averaging, clock], max_iter=1, checkpoint_dir=folder)
+        gc.collect()
         trainer.fit(self.model, self.optimizer, [None], step=step)
         return times
 
@@ -68,6 +70,7 @@ class Job:
 
 
 def timed(function: Callable[[], object]) -> float:
+    gc.collect()  # Or it would pay for an earlier contender's garbage.
     start = time.perf_counter()
     function()
     return time.perf_counter() - start

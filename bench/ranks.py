@@ -7,15 +7,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
 from bench.report import Options
-from corehooks import EMA, FunctionCallback, Trainer
-from corehooks._checkpoint.reader import open_checkpoint
+from corehooks import EMA, FunctionCallback, FusedAdamW, Trainer, read_weights
 from corehooks.callbacks import EMACallback
 from corehooks.cli._bench.cases import Row
 from corehooks.cli._bench.measure import CPU, memory_of, print_table, race
@@ -45,8 +43,8 @@ def memory(ranks: int) -> int:
     return json.loads(subprocess.check_output([*launcher, *loopback, "-m", __name__], env=env))
 
 
-def save_seconds(async_save: bool) -> tuple[float, float, float]:
-    """How long training stood still, how long until it was whole, and its checksums' part."""
+def save_seconds(async_save: bool) -> tuple[float, float]:
+    """How long training stood still, and how long until it was whole."""
     marks = []
     clock = FunctionCallback(
         on_save_checkpoint_start=lambda: marks.append(time.perf_counter()),
@@ -64,11 +62,25 @@ def save_seconds(async_save: bool) -> tuple[float, float, float]:
                 [torch.ones(1024)],
                 step=lambda m, x: m(x).sum(),
             )
-        before = time.perf_counter()
-        open_checkpoint(next(Path(folder).glob("step-*"))).verify()
-        checksums = time.perf_counter() - before
     start, end, whole = marks
-    return end - start, whole, checksums
+    return end - start, whole
+
+
+def peaks_over_the_state() -> dict[str, float]:
+    """The most memory in tensors: of a resume over its state, and of an export over its result."""
+
+    def fit(folder: str) -> object:
+        model, averaging = make_model(), EMACallback(apply_at_end=False)
+        optimizer = FusedAdamW(model.parameters())
+        trainer = Trainer([averaging], max_iter=1, checkpoint_dir=folder)
+        trainer.fit(model, optimizer, [torch.ones(1024)], step=lambda m, x: m(x).sum())
+        return model, optimizer, averaging
+
+    with tempfile.TemporaryDirectory() as folder:
+        fit(folder)
+        actions = {"Resume": lambda: fit(folder), "Export": lambda: read_weights(folder, ema=0)}
+        measured = {name: memory_of(action, CPU) for name, action in actions.items()}
+    return {name: peak / kept for name, (_, kept, peak) in measured.items()}
 
 
 def many_small_tensors(rounds: int) -> list[Row]:
@@ -104,14 +116,17 @@ def run(options: Options) -> list[Row]:
     title, lines = "Saving that model, AdamW and one average (400 MB)", []
     rounds = [[save_seconds(False), save_seconds(True)] for _ in range(1 if options.quick else 7)]
     for name, samples in zip(("blocking", "async_save"), zip(*rounds, strict=True), strict=True):
-        blocked, whole, checksums = map(statistics.median, zip(*samples, strict=True))
+        blocked, whole = map(statistics.median, zip(*samples, strict=True))
         rows.append(
             {"case": title, "contender": name, "blocked_seconds": blocked, "seconds": whole}
         )
-        rows[-1]["checksum_seconds"] = checksums
-        lines.append([name, *(f"{each * 1e3:.0f}" for each in (blocked, whole, checksums))])
-    columns = ["Save", "ms that training waits", "ms until it is on disk", "ms for checksums"]
+        lines.append([name, *(f"{each * 1e3:.0f}" for each in (blocked, whole))])
+    columns = ["Save", "ms that training waits", "ms until it is on disk"]
     print_table(title, columns, lines)
+
+    title, ratios = "Peak memory of loading that, over what is kept", peaks_over_the_state()
+    print_table(title, ["Action", "Peak"], [[n, f"{each:.2f}x"] for n, each in ratios.items()])
+    rows += [{"case": title, "contender": name, "peak": each} for name, each in ratios.items()]
     return rows + ([] if options.quick else many_small_tensors(3))
 
 

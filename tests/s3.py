@@ -35,7 +35,10 @@ class Server:
         self.log = []
         """Each request, with the bytes of its answer."""
         self.fault = lambda request: None
-        """Returns "refuse", or "lose the answer" to carry the request out and report a failure."""
+        """Returns "refuse", or "lose the answer" to carry the request out and report a failure.
+
+        "stumble" is the latter with an error after which clients try again.
+        """
 
     def environment(self, key="dummy"):
         """With these a client looks for no real keys, and reaches nothing but this server."""
@@ -64,8 +67,11 @@ class Server:
         environ["wsgi.input"] = io.BytesIO(
             environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
         )
-        if (fault := self.fault(request)) == "lose the answer":
+        if (fault := self.fault(request)) in ("lose the answer", "stumble"):
             list(self._application(environ, lambda *_: None))
+        if fault == "stumble":
+            start_response("500 Internal Server Error", [("Content-Type", "application/xml")])
+            return [b"<Error><Code>InternalError</Code><Message>Try again</Message></Error>"]
         if fault:
             start_response("403 Forbidden", [("Content-Type", "application/xml")])
         parts = [_DENIED] if fault else list(self._application(environ, start_response))

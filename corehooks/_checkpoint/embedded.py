@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from corehooks._checkpoint.checksums import crc32
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._storage._urls import without_secrets
 from corehooks._torch._tensors import has_memory, raw_bytes
@@ -32,7 +32,7 @@ def verify(state: Mapping[str, Any], where: object) -> None:
 
 def _checksum(value: Any, running: int) -> int:
     if type(value) is Tensor and value.layout == torch.strided and has_memory(value):
-        return zlib.crc32(raw_bytes(value), _checksum((str(value.dtype), *value.shape), running))
+        return crc32(raw_bytes(value), _checksum((str(value.dtype), *value.shape), running))
     if isinstance(value, dict | list | tuple) and type(value).__module__ == "builtins":
         for part in value.items() if isinstance(value, dict) else value:
             running = _checksum(part, running)
@@ -40,4 +40,4 @@ def _checksum(value: Any, running: int) -> int:
     if isinstance(value, dict) and type(value).__module__ == "collections":
         return _checksum(dict(value), running)
     plain = type(value) in (str, int, float, bool, bytes, type(None))
-    return zlib.crc32(ascii(value).encode(), running) if plain else running
+    return crc32(ascii(value).encode(), running) if plain else running

@@ -1,6 +1,6 @@
 """Checkpoint folders: their names, and listing, committing and deleting them.
 
-Nothing is renamed or overwritten, as a store cannot do that atomically. Each attempt at a save
+Nothing is renamed, as a store cannot do that atomically. Each attempt at a save
 writes to a subfolder of its own, and the checkpoint exists once the manifest names that subfolder.
 While files are written or deleted, a marker beside the folder says so. That tells the leftovers of
 a killed job, which are swept, from a checkpoint that has lost its manifest, which is reported.
@@ -12,7 +12,7 @@ import pickle
 import re
 import secrets
 import shutil
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -35,6 +35,7 @@ _ATTEMPT = re.compile(r"data-[0-9a-f]{12}")
 _MARKER = re.compile(rf"\.corehooks-partial-(step-\d{{8,}})-({_ATTEMPT.pattern})?(?:all)?")
 _OUR_FILE = re.compile(r"rank-\d+\.pt|__\d+_\d+\.distcp|\.metadata")
 _FORMAT_2_SCRATCH = re.compile(r"\.corehooks-(partial|deleted)-step-\d{8,}")
+_RECENT = 4
 
 
 class CheckpointError(RuntimeError):
@@ -141,25 +142,13 @@ def _whole_manifest(folder: Location) -> Manifest | NewerFormat | None:
         return None
 
 
-def manifests_of(
-    checkpoints: list[Location], known: Mapping[Location, Manifest]
-) -> dict[Location, Manifest]:
-    """Reads those that are not `known`, and leaves out those that cannot be read."""
-    found = {}
-    for folder in checkpoints:
-        with suppress(PermissionError):
-            if isinstance(manifest := known.get(folder) or _whole_manifest(folder), Manifest):
-                found[folder] = manifest
-    return found
-
-
 def new_attempt() -> str:
     return f"data-{secrets.token_hex(6)}"
 
 
 def mark(folder: Location, attempt: str) -> None:
     """Says that the attempt's files are leftovers, unless the manifest names them."""
-    _marker_for(folder, attempt).create_empty()
+    _marker_for(folder, attempt).write()
     folder.parent.sync()
 
 
@@ -167,14 +156,21 @@ def unmark(folder: Location, attempt: str) -> None:
     _marker_for(folder, attempt).unlink(missing_ok=True)
 
 
-def commit(folder: Location, manifest: Manifest) -> None:
-    """Makes the attempt, which every rank has finished, the checkpoint."""
+def commit(folder: Location, manifest: Manifest, check_claim: Callable[[], object]) -> None:
+    """Makes the attempt, which every rank has finished, the checkpoint.
+
+    The first try replaces nothing, since it may land after a newer job's.
+    """
     data_of(folder, manifest.data).sync()
     try:
         (folder / MANIFEST).create(manifest.encoded())
-    except StoreError:
-        if _whole_manifest(folder) != manifest:  # Or it was only the answer that got lost.
-            raise
+    except OSError:
+        # Only the answer was lost, or another attempt is there, or the store has no conditions.
+        if (other := _whole_manifest(folder)) != manifest:
+            check_claim()
+            if isinstance(other, Manifest):
+                mark(folder, other.data)
+            (folder / MANIFEST).write([manifest.encoded()])
     folder.sync()
     folder.parent.sync()
 
@@ -190,15 +186,24 @@ def missing_from(folder: Location, manifest: Manifest) -> str | None:
     return None
 
 
-def sweep(directory: Location, names: Collection[str]) -> None:
-    """Removes what killed saves and deletions left among `names`, a listing of the directory."""
+def sweep(directory: Location, names: Collection[str], before: int | None = None) -> None:
+    """Removes what killed saves and deletions left among `names`, a listing of the directory.
+
+    Where another job may be at work, pass the iteration of a whole checkpoint as `before`. What is
+    left of earlier steps can then never be needed, whatever requests are still on their way.
+    """
     for name in names:
         if found := _MARKER.fullmatch(name):
-            clear(directory / found[1], found[2] or "")
-        elif name.startswith(_files.PROBE):
+            if before is None or _iteration_of(found[1]) < before:
+                clear(directory / found[1], found[2] or "")
+        elif before is None and name.startswith(_files.PROBE):
             (directory / name).unlink(missing_ok=True)
-        elif _FORMAT_2_SCRATCH.fullmatch(name) and isinstance(directory, Path):
+        elif before is None and _FORMAT_2_SCRATCH.fullmatch(name) and isinstance(directory, Path):
             shutil.rmtree(directory / name, ignore_errors=True)
+
+
+def _iteration_of(name: str) -> int:
+    return int(name.removeprefix("step-"))
 
 
 def clear(folder: Location, attempt: str) -> None:
@@ -211,7 +216,7 @@ def clear(folder: Location, attempt: str) -> None:
     if isinstance(manifest, NewerFormat):
         return
     if not is_committed(manifest):
-        _delete_our_files(data_of(folder, attempt))
+        delete_our_files(data_of(folder, attempt))
         manifest = _whole_manifest(folder)
         # It was cut short, or an older job has committed those files in the meantime.
         if (manifest is None and (folder / MANIFEST).exists()) or is_committed(manifest):
@@ -221,7 +226,7 @@ def clear(folder: Location, attempt: str) -> None:
     unmark(folder, attempt)
 
 
-def _delete_our_files(data: Location) -> None:
+def delete_our_files(data: Location) -> None:
     def listed() -> list[str]:
         return [name for name in data.sizes() if _OUR_FILE.fullmatch(name)]
 
@@ -253,15 +258,38 @@ def attempts_in(folder: Location) -> tuple[set[str], bool]:
 
 
 def prune(
-    checkpoints: Mapping[Location, Manifest], keep_last: int | None, pinned: Collection[int]
+    checkpoints: list[Location],
+    known: dict[Location, Manifest | None],
+    keep_last: int | None,
+    pinned: Collection[int],
 ) -> None:
-    """Deletes outdated checkpoints, but none that holds anything that we did not write."""
-    lasting = [folder for folder, manifest in checkpoints.items() if not manifest.ephemeral]
-    finite = [folder for folder, manifest in checkpoints.items() if manifest.finite]
-    kept = {*lasting[-(keep_last or 0) :], *list(checkpoints)[-1:], *finite[-1:]}
-    for folder, manifest in checkpoints.items():
-        is_link = isinstance(folder, Path) and folder.is_symlink()
-        if folder not in kept and manifest.iteration not in pinned and not is_link:
+    """Deletes what the last checkpoint makes outdated, but none with files that are not ours.
+
+    `known` has the manifests that were read, and gains more. Only a recent checkpoint can be
+    ephemeral, or one that such a one has pinned, so the others are read only to be deleted.
+    """
+
+    def read(folder: Location) -> Manifest | None:
+        if folder not in known:
+            known[folder] = None
+            with suppress(PermissionError):
+                found = _whole_manifest(folder)
+                known[folder] = found if isinstance(found, Manifest) else None
+        return known[folder]
+
+    recent = filter(None, map(read, checkpoints[-_RECENT:]))
+    were_pinned = {iteration for manifest in recent for iteration in manifest.pinned}
+    for folder in checkpoints:
+        if (iteration := _iteration_of(folder.name)) in were_pinned and iteration not in pinned:
+            read(folder)
+    passing = {folder for folder, manifest in known.items() if not manifest or manifest.ephemeral}
+    lasting = [folder for folder in checkpoints if folder not in passing]
+    kept = {*lasting[-(keep_last or 0) :], *checkpoints[-1:]}
+    for folder in checkpoints:
+        if folder in kept or _iteration_of(folder.name) in pinned:
+            continue
+        if not (isinstance(folder, Path) and folder.is_symlink()) and (manifest := read(folder)):
             attempts, is_all_ours = attempts_in(folder)
             if is_all_ours:
                 delete(folder, attempts | {manifest.data})
+                del known[folder]

@@ -8,11 +8,14 @@ from collections import OrderedDict
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from corehooks._checkpoint.distcp_reader import Files
 from corehooks._checkpoint.folders import CheckpointError
+from corehooks._checkpoint.manifest import METADATA
 from corehooks._storage._files import Location
 from corehooks._storage._urls import StoreError
+
+_DATACLASSES = ("TensorStorageMetadata", "ChunkStorageMetadata", "MetadataIndex", "_StorageInfo")
 
 
 class _Inert:
@@ -25,6 +28,7 @@ class _Inert:
         pass
 
     def __setstate__(self, state: Any) -> None:
+        self.state = state
         for part in state if isinstance(state, tuple) else [state]:
             vars(self).update(part if isinstance(part, dict) else {})
 
@@ -54,12 +58,16 @@ def _shell_for(name: str) -> Any:
     )
 
 
+class _Record:
+    """Stands in for a dataclass, whose fields pickle sets without calling anything."""
+
+
 class _Metadata(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         known = vars(torch).get(name) if module == "torch" else None
         if known is torch.Size or isinstance(known, torch.dtype):
             return known
-        return type(name, (_Inert,), {})
+        return type(name, (_Record if name in _DATACLASSES else _Inert,), {})
 
 
 def parse_metadata(content: bytes) -> Any:
@@ -69,29 +77,14 @@ def parse_metadata(content: bytes) -> Any:
 
 def load_distributed(folder: Location, prefix: str = "") -> dict[str, Any]:
     """The entries of a torch.distributed.checkpoint whose keys have this prefix, each whole."""
-    from corehooks._checkpoint import distcp
-
     try:
-        metadata = parse_metadata((folder / ".metadata").read_bytes())
-        places = {
-            i: place for i, place in metadata.storage_data.items() if i.fqn.startswith(prefix)
-        }
-        state: dict[str, Any] = {}
-        for index, content in distcp.read_items(folder, places):
-            part = torch.load(io.BytesIO(content), "cpu", weights_only=True)
-            _put(state, index, part, metadata.state_dict_metadata[index.fqn])
-    except (OSError, RuntimeError, AttributeError, EOFError, pickle.UnpicklingError) as error:
+        return Files(folder, parse_metadata((folder / METADATA).read_bytes())).whole(prefix)
+    except (
+        OSError,
+        RuntimeError,
+        ValueError,
+        AttributeError,
+        EOFError,
+        pickle.PickleError,
+    ) as error:
         raise CheckpointError(f"The checkpoint {folder} cannot be read: {error!r}") from error
-    return {index.fqn.removeprefix(prefix): state[index.fqn] for index in places}
-
-
-def _put(state: dict[str, Any], index: Any, part: Any, described: Any) -> None:
-    if not isinstance(part, Tensor) or part.shape == getattr(described, "size", part.shape):
-        state[index.fqn] = part
-        return
-    if index.fqn not in state:
-        state[index.fqn] = part.new_empty(described.size)
-    spans = (
-        slice(start, start + size) for start, size in zip(index.offset, part.shape, strict=True)
-    )
-    state[index.fqn][tuple(spans)] = part

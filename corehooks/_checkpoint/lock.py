@@ -3,6 +3,8 @@
 A file system's lock refuses a second job. A store has no lock, and a dead job cannot be told from a
 live one there, so the newer job takes over: each puts a numbered file into the folder, and deletes
 those of earlier jobs. A job commits and deletes checkpoints only while its file is the highest.
+Since an ousted job's requests may still land, it deletes only its own files, and what a checkpoint
+that it has completed makes outdated.
 """
 
 from __future__ import annotations
@@ -41,7 +43,9 @@ class Claim:
     directory: Location
     job_file: str | None = None
     """None where a host trainer, and not we, keeps other jobs away."""
-    manifests: dict[Location, Manifest] = field(default_factory=dict)
+    is_alone: bool = True
+    """Whether no other job can be at work there, and no request can land late."""
+    manifests: dict[Location, Manifest | None] = field(default_factory=dict)
     """Those read so far. They never change, so a long run reads each once."""
 
     def listing(self) -> Collection[str]:
@@ -59,8 +63,8 @@ class Claim:
 def claimed(directory: Location, run: _ranks.Ranks) -> Iterator[Claim]:
     """Checks that every rank can use the directory, takes it, and sweeps it. A collective."""
     with ExitStack() as held:
-        job_file = on_all_ranks(run, lambda: None if run.rank else _take(directory, held))[0]
-        claim = Claim(directory, job_file)
+        taken = on_all_ranks(run, lambda: (None, False) if run.rank else _take(directory, held))[0]
+        claim = Claim(directory, *taken)
         if run.world_size > 1:
             on_all_ranks(run, lambda: _check_shared(claim, run.rank))
         yield claim
@@ -90,24 +94,26 @@ def _as_checkpoint_error(directory: Location) -> Iterator[None]:
         raise CheckpointError(f"The run cannot start. {error}") from error
 
 
-def _take(directory: Location, held: ExitStack) -> str:
+def _take(directory: Location, held: ExitStack) -> tuple[str | None, bool]:
+    """Returns the job's file, and whether it holds the lock."""
     with _as_checkpoint_error(directory):
         _files.check_writable("checkpoint_dir", directory)
-        if isinstance(directory, Path):
-            _lock(directory / _LOCK, held)
+        is_alone = isinstance(directory, Path) and _lock(directory / _LOCK, held)
         names: Collection[str] = directory.sizes()
         if MANIFEST in names:
             raise CheckpointError(f"{directory} is one checkpoint. Pass the folder above it.")
         number = max((int(found[1]) for n in names if (found := _JOB.fullmatch(n))), default=0) + 1
         job_file = f".corehooks-job-{number:08d}-{secrets.token_hex(6)}"
         held.callback(_release, directory / job_file)
-        (directory / job_file).create(b"")  # As a manifest is, so that is tried too.
+        (directory / job_file).write()
         names = Claim(directory, job_file).listing()
-        for name in names:
-            if _JOB.fullmatch(name) and name != job_file:
-                (directory / name).unlink(missing_ok=True)
-        folders.sweep(directory, names)
-    return job_file
+    for name in filter(_JOB.fullmatch, names):
+        if name != job_file:
+            _release(directory / name)  # Or that job would be the newest again when this one ends.
+    if is_alone:
+        with suppress(OSError):  # It is tried again after each save.
+            folders.sweep(directory, names)
+    return job_file, is_alone
 
 
 def _release(job_file: Location) -> None:
@@ -126,8 +132,8 @@ def _check_shared(claim: Claim, rank: int) -> None:
             _files.check_writable(f"On rank {rank}, checkpoint_dir", claim.directory)
 
 
-def _lock(path: LocalPath, held: ExitStack) -> None:
-    """Holds a lock of the operating system's, which ends with its process however that ends."""
+def _lock(path: LocalPath, held: ExitStack) -> bool:
+    """Holds a lock of the operating system's, which ends with its process, if there are such."""
     from filelock import FileLock, Timeout  # Slow to import.
 
     # A soft lock is only a file, which a killed job would leave in the way of its restart.
@@ -148,3 +154,4 @@ def _lock(path: LocalPath, held: ExitStack) -> None:
             stacklevel=1,
         )
     held.callback(_release, path)  # While it is still ours.
+    return lock.is_locked

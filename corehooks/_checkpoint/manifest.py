@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-import zlib
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
+from corehooks._checkpoint.checksums import crc32
 from corehooks._storage._files import Location
 
 _PIECE = 1 << 24
@@ -37,6 +37,7 @@ class Manifest:
     """Their sizes."""
     # Format 1 has none of the rest.
     checksums: dict[str, int] = field(default_factory=dict)
+    """Of whole files. Those of the tensors have their own in the metadata."""
     finite: bool = True
     pinned: list[int] = field(default_factory=list)
     """The iterations that were pinned when this one was saved."""
@@ -68,12 +69,12 @@ def _manifest_of(entries: dict[str, Any]) -> Manifest:
 
 def _checksum(entries: dict[str, Any]) -> int:
     # Of the values, so that an editor may change the layout and the line ends.
-    return zlib.crc32(json.dumps(entries, sort_keys=True).encode())
+    return crc32(json.dumps(entries, sort_keys=True).encode())
 
 
 def checksum_of(path: Location, size: int) -> int:
     checksum = 0
     for start in range(0, size, _PIECE):
-        (piece,) = path.read_ranges([(start, min(start + _PIECE, size))])
-        checksum = zlib.crc32(piece, checksum)
+        path.read_into(start, [piece := memoryview(bytearray(min(_PIECE, size - start)))])
+        checksum = crc32(piece, checksum)
     return checksum

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import io
-import pickle
 import warnings
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -16,7 +13,10 @@ from torch import Tensor
 
 from corehooks._checkpoint import folders, subclasses
 from corehooks._checkpoint._trees import map_leaves
+from corehooks._checkpoint.checksums import crc32
+from corehooks._checkpoint.distcp_reader import Files
 from corehooks._checkpoint.folders import CheckpointError
+from corehooks._checkpoint.foreign import parse_metadata
 from corehooks._checkpoint.lock import on_all_ranks
 from corehooks._checkpoint.manifest import METADATA, WrongChecksum, checksum_of
 from corehooks._storage._files import Location
@@ -67,8 +67,8 @@ class Checkpoint:
         self.folder, self.manifest = folder, folders.read_manifest(folder)
         self._data = folders.data_of(folder, self.manifest.data)
 
-    def verify(self, share: slice = slice(None)) -> None:
-        """Reads every byte of the files, or of a share of them."""
+    def verify(self, share: slice) -> None:
+        """Reads every byte of a share of the files."""
         with self._reading():
             for name, checksum in sorted(self.manifest.checksums.items())[share]:
                 if checksum_of(self._data / name, self.manifest.files[name]) != checksum:
@@ -95,18 +95,16 @@ class Checkpoint:
         return states[0]
 
     def fill(self, tensors: dict[str, Tensor]) -> None:
-        from corehooks._checkpoint import distcp
-
         with self._reading():
-            distcp.load(tensors, self._data, self._metadata)
+            self._files.fill(tensors)
 
     @cached_property
-    def _metadata(self) -> Any:
-        return pickle.loads(self._read(METADATA))
+    def _files(self) -> Files:
+        return Files(self._data, parse_metadata(self._read(METADATA)))
 
     def _read(self, name: str) -> bytes:
         content = (self._data / name).read_bytes()
-        if name in self.manifest.checksums and zlib.crc32(content) != self.manifest.checksums[name]:
+        if name in self.manifest.checksums and crc32(content) != self.manifest.checksums[name]:
             raise WrongChecksum(name)
         return content
 
@@ -124,8 +122,8 @@ class RankState:
 
     def __init__(self, checkpoint: Checkpoint, content: bytes, same_ranks: bool) -> None:
         self._checkpoint, self._same_ranks = checkpoint, same_ranks
-        outer = torch.load(io.BytesIO(content), weights_only=True)
-        inner = torch.load(io.BytesIO(outer["skeleton"]), weights_only=True)
+        outer = subclasses.loaded(content)
+        inner = subclasses.loaded(outer["skeleton"])
         self._keys: dict[str, str] = outer["keys"]
         metas = {}
         for record in inner["tensors"]:

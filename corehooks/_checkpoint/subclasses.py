@@ -1,30 +1,96 @@
-"""Tensor subclasses, such as quantized weights and 8-bit moments, as the bytes of their pickle."""
+"""State that is stored as its pickle: the skeleton, and subclasses such as quantized weights."""
 
 from __future__ import annotations
 
 import io
 import pickle
+import zipfile
+from collections import Counter, OrderedDict
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from corehooks._checkpoint.folders import CheckpointError
+from corehooks._torch._signals import deferred_signals
 from corehooks._torch._tensors import has_memory, raw_bytes
+
+_UNLOADABLE = (pickle.PickleError, TypeError, AttributeError, RuntimeError)
+# All that a skeleton of plain values names.
+_PLAIN_GLOBALS = {
+    "torch.Size": torch.Size,
+    "collections.OrderedDict": OrderedDict,
+    "collections.Counter": lambda counts: Counter(counts),  # A pickle could alter the class itself.
+    "__builtin__.bytes": lambda: b"",
+    "_codecs.encode": lambda text, encoding: str.encode(text, "latin1"),
+    **{str(each): each for each in vars(torch).values() if isinstance(each, torch.dtype)},
+}
+
+
+class _NotPlain(Exception):
+    pass
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if f"{module}.{name}" not in _PLAIN_GLOBALS:
+            raise _NotPlain
+        return _PLAIN_GLOBALS[f"{module}.{name}"]
+
+    def persistent_load(self, identity: Any) -> Any:
+        raise _NotPlain
 
 
 def serialised(value: object) -> bytes:
     buffer = io.BytesIO()
-    torch.save(value, buffer)
+    with deferred_signals():  # torch would report Ctrl-C as an error of its own.
+        torch.save(value, buffer)
     return buffer.getvalue()
+
+
+def loaded(content: bytes) -> Any:
+    """As `torch.load` with `weights_only=True`, whose unpickler is ten times as slow."""
+    with suppress(_NotPlain, zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(content)) as archive:
+        name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
+        return _PlainUnpickler(io.BytesIO(archive.read(name))).load()
+    return torch.load(io.BytesIO(content), weights_only=True)
+
+
+def serialised_if_loadable(value: object, state: Mapping[str, Any]) -> bytes:
+    """Loads it back, so that no checkpoint counts that a resume could not open.
+
+    The error names the part of `state` that is to blame.
+    """
+    try:
+        loaded(content := serialised(value))
+    except _UNLOADABLE:
+        for key, part in state.items():
+            _check_parts(part, key)
+        check_loadable(value, "as a whole")
+        raise
+    return content
+
+
+def _check_parts(value: Any, path: str) -> None:
+    if isinstance(value, Mapping):
+        for key, part in value.items():
+            check_loadable(key, f"{path} has a key that")
+            _check_parts(part, f"{path}/{key}")
+    elif isinstance(value, list | tuple):
+        for index, part in enumerate(value):
+            _check_parts(part, f"{path}/{index}")
+    if type(value) not in (dict, list, tuple, int, float, str, torch.Size):
+        check_loadable(value, path)
 
 
 def check_loadable(value: object, path: str) -> None:
     try:
-        loaded = torch.load(io.BytesIO(serialised(value)), weights_only=True)
-        if isinstance(value, Tensor) and type(loaded) is not type(value):
-            raise TypeError(f"it comes back as a {type(loaded).__name__}")
-    except (pickle.PickleError, TypeError, AttributeError, RuntimeError) as error:
+        back = torch.load(io.BytesIO(serialised(value)), weights_only=True)
+        if isinstance(value, Tensor) and type(back) is not type(value):
+            raise TypeError(f"it comes back as a {type(back).__name__}")
+    except _UNLOADABLE as error:
         raise CheckpointError(
             f"The state {path} is a {type(value).__name__}, which cannot be loaded without running "
             "code. Use tensors, numbers, text, lists and dicts, or allow the type with "

@@ -49,9 +49,14 @@ def check_writable(name: str, folder: Location) -> None:
                 f"{name} needs the folder {folder}, but {blocking} is a file. Move it, or choose "
                 "another place."
             )
+    else:
+        try:
+            folder.check_query()
+        except StoreError as error:
+            raise StoreError(f"{name} cannot be used: {error}. Rename {folder}.") from error
     probe = folder / f"{PROBE}{secrets.token_hex(8)}"
     try:
-        probe.create_empty()
+        probe.write()
         try:
             probe.read_bytes()
         finally:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import shutil
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     _Path = Path
 else:
     _Path = type(Path())
+
+_BUFFER_BYTES = 1 << 17
 
 
 class LocalPath(_Path):
@@ -31,36 +34,30 @@ class LocalPath(_Path):
                     sizes[entry.name] = None if entry.is_dir() else entry.stat().st_size
         return sizes
 
-    def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-        """The bytes from each start to its end."""
-        results = []
-        with self.open("rb") as file:
-            for start, end in ranges:
-                file.seek(start)
-                results.append(file.read(end - start))
-        return results
+    def read_into(self, start: int, buffers: Sequence[memoryview]) -> None:
+        """Fills the buffers with the bytes that follow each other from `start` on."""
+        with io.BufferedReader(io.FileIO(self), _BUFFER_BYTES) as file:
+            file.seek(start)
+            if sum(map(file.readinto, buffers)) < sum(map(len, buffers)):
+                raise EOFError(f"{self.name} is too short")
 
     @contextmanager
     def local_copy(self) -> Iterator[Path]:
         """For a library that reads only local files."""
         yield self
 
-    def create_empty(self) -> None:
-        """Makes an empty file, and its folder."""
-        self.parent.mkdir(parents=True, exist_ok=True)
-        self.write_bytes(b"")
+    def write(self, parts: Sequence[bytes | memoryview] = ()) -> None:
+        """Writes the file, and makes its folder. A failure may leave a part of it."""
+        self._write(parts, "wb")
 
     def create(self, content: bytes) -> None:
-        """Writes a new file. It fails if there is one of that name."""
-        with self.creating() as file:
-            file.write(content)
+        """As `write`, but it fails if there is a file of that name."""
+        self._write([content], "xb")
 
-    @contextmanager
-    def creating(self) -> Iterator[Any]:
-        """Gives a new file to write from start to end. A failure may leave a part of it."""
+    def _write(self, parts: Sequence[bytes | memoryview], mode: str) -> None:
         self.parent.mkdir(parents=True, exist_ok=True)
-        with self.open("xb") as file:
-            yield file
+        with self.open(mode, buffering=_BUFFER_BYTES) as file:
+            file.writelines(parts)
             file.flush()
             if file.tell():
                 os.fsync(file.fileno())

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import errno
 import glob
+import io
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path, PurePosixPath
@@ -97,6 +98,13 @@ class Url:
     def with_name(self, name: str) -> Url:
         return self.parent / name
 
+    def check_query(self) -> None:
+        """Raises if the store would take the query for a part of each file's name."""
+        with self._request() as (_, path):
+            is_in_the_name = self.tail.startswith("?") and "?" in path
+        if is_in_the_name and not self.scheme.startswith("http"):
+            raise StoreError("its ? begins a URL's query, which this store does not take")
+
     def exists(self) -> bool:
         return self._kind() is not None
 
@@ -128,15 +136,12 @@ class Url:
     def read_text(self, encoding: str) -> str:
         return self.read_bytes().decode(encoding)
 
-    def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-        """Reads from each start to its end, at the same time where the store can."""
-        starts, ends = map(list, zip(*ranges, strict=True))
+    def read_into(self, start: int, buffers: Sequence[memoryview]) -> None:
+        size = sum(map(len, buffers))
         with self._request() as (system, path):
-            results: list[bytes] = system.cat_ranges([path] * len(ranges), starts, ends)
-            for result in results:
-                if isinstance(result, Exception):
-                    raise result
-        return results
+            content = io.BytesIO(system.cat_file(path, start=start, end=start + size))
+        if sum(map(content.readinto, buffers)) < size:
+            raise EOFError(f"{self.name} is too short")
 
     @contextmanager
     def open(self, mode: str) -> Iterator[Any]:
@@ -154,31 +159,16 @@ class Url:
                 system.get_file(path, str(copy := Path(scratch, self.name)))
             yield copy
 
-    def create_empty(self) -> None:
-        self._write(b"", "overwrite")
+    def write(self, parts: Sequence[bytes | memoryview] = ()) -> None:
+        self._write(b"".join(parts), "overwrite")
 
     def create(self, content: bytes) -> None:
-        """The store refuses to replace a file, if it is able to."""
+        """A store that has no such condition either passes it over, or refuses the request."""
         self._write(content, "create")
 
     def _write(self, content: bytes, mode: str) -> None:
         with self._request() as (system, path):
             _in_its_folder(system, path, lambda: system.pipe_file(path, content, mode=mode))
-
-    @contextmanager
-    def creating(self) -> Iterator[Any]:
-        """Gives a file that is uploaded as it is written. A failure may leave a part of it."""
-        with self._request() as (system, path):
-            file = _in_its_folder(system, path, lambda: system.open(path, "wb"))
-            try:
-                yield file
-                file.close()
-            except BaseException:
-                with suppress(Exception):  # Or the parts of the upload would be kept, and billed.
-                    file.discard()
-                with suppress(Exception):
-                    file.close()
-                raise
 
     @contextmanager
     def replacing(self) -> Iterator[Path]:

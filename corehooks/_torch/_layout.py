@@ -12,8 +12,6 @@ from corehooks._torch._tensors import address, local, placement, shard_for, shar
 LOW_PRECISION = (torch.bfloat16, torch.float16)
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
 def laid_out_like(
     values: Sequence[Tensor],
     like: Tensor,
@@ -28,6 +26,27 @@ def laid_out_like(
     """
     target = local(like)
     dtype, device = dtype or _average_dtype(target), device or target.device
+    if reuse and like.is_contiguous() and all(_fits(v, like, dtype, device) for v in values):
+        return list(values)
+    return _laid_out(values, like, dtype, device, reuse)
+
+
+def _fits(value: Tensor, like: Tensor, dtype: torch.dtype, device: torch.device) -> bool:
+    """The usual case of plain tensors, found quickly."""
+    return (
+        type(value) is Tensor
+        and (value.dtype, value.device, value.stride()) == (dtype, device, like.stride())
+        and not value.requires_grad
+        and 0 != address(like) != address(value)
+    )
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def _laid_out(
+    values: Sequence[Tensor], like: Tensor, dtype: torch.dtype, device: torch.device, reuse: bool
+) -> list[Tensor]:
+    target = local(like)
     strides = torch.empty_like(target, device="meta").stride()
     result = []
     for value in values:

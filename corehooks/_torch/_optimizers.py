@@ -186,3 +186,11 @@ def refresh_foreign_masters(optimizer: Any) -> None:
     """After the parameters were written."""
     if is_deepspeeds(optimizer) and hasattr(optimizer, "refresh_fp32_params"):
         optimizer.refresh_fp32_params()
+
+
+def restore_dtypes(live: dict[str, Any], saved: Mapping[str, Any]) -> None:
+    """Undoes the cast of one parameter's state that torch's `load_state_dict` has made."""
+    for name, value in saved.items():
+        loaded = live.get(name)
+        if isinstance(value, Tensor) and isinstance(loaded, Tensor) and loaded.dtype != value.dtype:
+            live[name] = value.to(loaded.device)

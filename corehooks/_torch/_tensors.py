@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
@@ -124,7 +124,7 @@ def address(tensor: Tensor) -> int:
 
 def raw_bytes(tensor: Tensor) -> memoryview:
     """Its bytes in row-major order, without numpy. For a contiguous CPU tensor, its own memory."""
-    values = tensor.detach().cpu().resolve_conj().contiguous()
+    values = tensor.cpu().resolve_conj().resolve_neg().contiguous()
     if not values.nbytes:
         return memoryview(bytearray())
     if not values.data_ptr():
@@ -139,6 +139,22 @@ def is_finite(tensor: Tensor) -> bool:
     if not (tensor.is_floating_point() and has_memory(tensor) and tensor.itemsize > 1):
         return True
     return not tensor.numel() or all(map(math.isfinite, map(float, tensor.detach().aminmax())))
+
+
+def not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
+    """The names of those that hold NaN or infinity. It waits once for each device."""
+    sums: dict[torch.device, dict[str, Tensor]] = {}
+    for name, tensor in tensors.items():
+        if tensor.is_floating_point() and tensor.itemsize > 1 and has_memory(tensor):
+            sums.setdefault(tensor.device, {})[name] = tensor.detach().sum()
+    # A finite sum has only finite terms. Any other may have overflowed.
+    doubtful = (
+        name
+        for own in sums.values()
+        for name, is_ok in zip(own, torch.stack([*own.values()]).isfinite().tolist(), strict=True)
+        if not is_ok
+    )
+    return [name for name in doubtful if not is_finite(tensors[name])]
 
 
 def placed_like(gradient: Tensor, parameter: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from corehooks._checkpoint._trees import map_leaves
 from corehooks._checkpoint.lock import Claim, on_all_ranks
 from corehooks._checkpoint.manifest import MANIFEST
 from corehooks._checkpoint.reader import open_checkpoint
-from corehooks._checkpoint.writer import Save, StagedState
+from corehooks._checkpoint.staging import StagedState
+from corehooks._checkpoint.writer import Save
 from corehooks._storage._files import Location
 from corehooks._torch import _modules, _ranks
 from corehooks._torch._tensors import is_dtensor, raw_bytes, whole
@@ -71,7 +73,7 @@ def write_folder(
         )
     ):
         return
-    save = Save(run, Claim(directory), iteration)
+    save = Save(run, Claim(directory, is_alone=isinstance(directory, Path)), iteration)
     on_all_ranks(run, lambda: None if run.rank else _make_way(save.folder))
     save.write(StagedState(state, _modules.live_tensors(model), copy=False), keep_last=None)
     if save.error is not None:

@@ -44,9 +44,9 @@ class OurOptimizer(Optimizer):
         self.step_skipped: Tensor | None = None
         """Not 0 if the device skipped the last step. None if it could not have."""
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: dict[str, Any], *, assign: bool = False) -> None:
         """Also takes the state of a plain optimizer. No parameter is written, so the model may be
-        loaded before or after.
+        loaded before or after. With `assign`, it may keep the given tensors in place of copies.
         """
         # torch's own would round all state to the parameters' dtype.
         state_dict = state_dict.copy()
@@ -67,11 +67,11 @@ class OurOptimizer(Optimizer):
         for key, entry in entries.items():
             for name, value in entry.items():
                 check_own_shard(f"{name} of parameter {key}", value)
-        self._load({**state_dict, "state": entries, "param_groups": groups})
+        self._load({**state_dict, "state": entries, "param_groups": groups}, assign)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
-    def _load(self, state: dict[str, Any]) -> None:
+    def _load(self, state: dict[str, Any], assign: bool) -> None:
         """Loads a state that has an entry for each parameter, in the order of the groups."""
         raise NotImplementedError
 

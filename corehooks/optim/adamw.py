@@ -243,7 +243,7 @@ class FusedAdamW(ClippingOptimizer):
             return STOCHASTIC_FORMAT
         return FORMAT if self.master_pairs() else None
 
-    def _load(self, state: dict[str, Any]) -> None:
+    def _load(self, state: dict[str, Any], assign: bool) -> None:
         groups = state["param_groups"]
         self._take_format(groups)
         norms = groups[0].pop(RECENT_NORMS, ())
@@ -266,7 +266,9 @@ class FusedAdamW(ClippingOptimizer):
             if entry:
                 # Anything but our own is copied, or two optimizers would step the same moments.
                 ours = own is not None and address(entry.get("step", 0)) == address(own)
-                self.state[parameter] = state_for(parameter, entry, self._format, reuse=ours)
+                self.state[parameter] = state_for(
+                    parameter, entry, self._format, reuse=ours or assign
+                )
         for group, saved_group in zip(self.param_groups, settings, strict=True):
             group.update(saved_group, params=group["params"])
         self._load_window(norms)

@@ -207,7 +207,7 @@ class CombinedOptimizer(ViewsState, ClippingOptimizer):
         self._save_window(joined["param_groups"])
         return joined
 
-    def _load(self, state: dict[str, Any]) -> None:
+    def _load(self, state: dict[str, Any], assign: bool) -> None:
         norms, groups = state["param_groups"][0].pop(RECENT_NORMS, ()), iter(state["param_groups"])
         loaded: list[tuple[Optimizer, dict[str, Any]]] = []
         try:
@@ -220,7 +220,8 @@ class CombinedOptimizer(ViewsState, ClippingOptimizer):
                 )
                 # Only a later part's refusal needs the earlier ones' states back.
                 before = part.state_dict() if part is not self.optimizers[-1] else {}
-                part.load_state_dict({**others, "state": entries, "param_groups": own})
+                options = {"assign": assign} if is_ours(part) else {}
+                part.load_state_dict({**others, "state": entries, "param_groups": own}, **options)
                 loaded.append((part, before))
         except Exception:
             for part, before in loaded:

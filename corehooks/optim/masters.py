@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from corehooks._torch._fused import FusedUpdate
 from corehooks._torch._layout import LOW_PRECISION
-from corehooks._torch._optimizers import Pairs
+from corehooks._torch._optimizers import Pairs, restore_dtypes
 from corehooks._torch._signals import deferred_signals
 from corehooks._torch._skipping import request_skip, requested_skip
 from corehooks._torch._swaps import holds_an_average
@@ -252,8 +252,8 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
         masters = set(map(id, self._masters))
         return self._parameters + [each for each in self._stepped() if id(each) not in masters]
 
-    def _load(self, state: dict[str, Any]) -> None:
-        entries = state["state"]
+    def _load(self, state: dict[str, Any], assign: bool) -> None:
+        entries, is_of_masters = state["state"], state["param_groups"][0].get(FORMAT_KEY) == FORMAT
         self._take_format(state["param_groups"])
         for (key, entry), tensor in zip(entries.items(), self._stepped(), strict=True):
             check_saved_shapes(key, tensor, entry, MASTER)
@@ -265,11 +265,16 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
             for tensor, entry in zip(self._stepped(), entries.values(), strict=True)
             if (saved := entry.pop(MASTER, None)) is not None and id(tensor) in masters
         ]
+        by_position = list(entries.values())
         entries = {key: entry for key, entry in entries.items() if entry}
         if not entries:
             self._check_moments_were_not_left_out(loaded)
         self._call_inner(self._inner.load_state_dict, {**state, "state": entries})
         self._adopt_inner()
+        for tensor, entry in zip(
+            self._stepped(), by_position if is_of_masters else (), strict=False
+        ):
+            restore_dtypes(self._inner.state.get(tensor, {}), entry)
         with torch.no_grad():
             for master, saved in loaded:
                 master.copy_(saved)

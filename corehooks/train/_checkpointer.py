@@ -11,17 +11,19 @@ from typing import Any
 from typing_extensions import Self
 
 from corehooks._checkpoint import folders
+from corehooks._checkpoint._collector import collector_paused
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.lock import Claim, on_all_ranks
 from corehooks._checkpoint.reader import newest_without_nan, open_checkpoint
 from corehooks._checkpoint.writer import Save
 from corehooks._storage._files import Location, location
-from corehooks._torch import _random, _ranks
+from corehooks._torch import _modules, _random, _ranks
 from corehooks.core import _checks
 from corehooks.core._dispatch import note_failure
 from corehooks.run.run import Requests
 from corehooks.train import _state
 from corehooks.train._data import OrderLost
+from corehooks.train._frozen import Base
 from corehooks.train._loop import Loop
 from corehooks.train._settings import ScriptSettings
 
@@ -33,14 +35,16 @@ class SavePolicy:
     keep_last: int | None
     ephemeral_save_iter: int | None
     async_save: bool
+    save_frozen: bool = True
 
     def __post_init__(self) -> None:
         for name in ("save_iter", "keep_last", "ephemeral_save_iter"):
             _checks.optional_count(name, getattr(self, name))
-        asked = [name for name, value in vars(self).items() if value]
+        asked = [name for name, value in vars(self).items() if value and name != "save_frozen"]
         if self.directory is None and asked:
             raise ValueError(f"{asked[0]} is set, but there is no checkpoint_dir to save to.")
         _checks.flag("async_save", self.async_save)
+        _checks.flag("save_frozen", self.save_frozen)
         self.folder()
 
     def folder(self) -> Location | None:
@@ -56,6 +60,7 @@ class Checkpointer:
         self._claim = claim
         if claim is not None:
             self._settings = ScriptSettings(loop)
+        self._base: Base | None = None
         self._finite: set[str] = set()
         self._warned = False
         self._pending: Save | None = None
@@ -76,12 +81,15 @@ class Checkpointer:
             if self._claim is not None:
                 self._settings.remember()
 
+    @collector_paused()
     def resume(self, max_iter: int, *, restart_epoch: bool) -> None:
         if self._claim is None:
             return
         loop, run, claim = self._loop, self._run, self._claim
         stateful = sorted(self._group.stateful())
         _ranks.agree(run, "their stateful callbacks", stateful, _ranks.SAME_CALLBACKS)
+        if not self._policy.save_frozen:
+            self._base = Base(_modules.plain_state(loop.model))
         name = on_all_ranks(run, lambda: None if run.rank else _newest_name(claim))[0]
         if name is None:
             return
@@ -90,7 +98,7 @@ class Checkpointer:
         if not checkpoint.manifest.finite:
             self.note_what_is_finite()  # Now, or its infinities would pass for masks.
         state, ranks = (
-            _state.restore(loop, self._settings, checkpoint),
+            _state.restore(loop, self._settings, checkpoint, self._base),
             checkpoint.manifest.world_size,
         )
         self._random_state = state["random"] if ranks == run.world_size else None
@@ -142,6 +150,7 @@ class Checkpointer:
     def _is_due(self, interval: int | None) -> bool:
         return interval is not None and self._loop.iteration % interval == 0
 
+    @collector_paused()
     def _save(self, *, ephemeral: bool) -> None:
         loop, policy = self._loop, self._policy
         if self._claim is None:
@@ -157,7 +166,7 @@ class Checkpointer:
         extras: dict[str, Any] = {}
         self._group.on_save_checkpoint(loop.model, extras)
         staged = _state.stage(
-            loop, self._settings, extras, copy=policy.async_save, finite=self._finite
+            loop, self._settings, extras, self._base, copy=policy.async_save, finite=self._finite
         )
         if policy.async_save:
             # No daemon: one that is inside torch when Python exits aborts the process.

@@ -75,8 +75,15 @@ class ScriptSettings:
         else:
             changes, scheduled = self._reschedule(saved_groups, saved_scheduler, earlier, iteration)
         live_groups = self._loop.optimizer.param_groups
-        taken = set() if scheduled is None else scheduled | _SCHEDULE_KEYS
         for index, (saved, live) in enumerate(zip(saved_groups, live_groups, strict=True)):
+            taken = set() if scheduled is None else scheduled | _SCHEDULE_KEYS
+            if "momentum" in taken & saved.keys() and _needs_other_state(saved, "momentum"):
+                if "max_momentum" in live:
+                    raise CheckpointError(
+                        "The saved optimizer has no momentum for this scheduler to cycle. Give the "
+                        "scheduler cycle_momentum=False."
+                    )
+                taken.discard("momentum")
             for key in sorted(changes[index] - taken):
                 if self._takes_effect(index, key, saved, earlier):
                     saved[key] = live[key]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.lock import on_all_ranks
 from corehooks._checkpoint.reader import Checkpoint
-from corehooks._checkpoint.writer import StagedState
+from corehooks._checkpoint.staging import StagedState
 from corehooks._storage._files import Location
 from corehooks._torch import _modules, _random, _ranks
 from corehooks._torch._optimizers import (
@@ -21,10 +21,12 @@ from corehooks._torch._optimizers import (
     kind_of,
     optimized_names,
     parameters_of,
+    restore_dtypes,
 )
 from corehooks._torch._stored_averages import is_of_ema_callback
 from corehooks._torch._tensors import is_finite, local, shard_for, sharded_like
 from corehooks.core import _checks
+from corehooks.train._frozen import Base
 from corehooks.train._loop import Loop
 from corehooks.train._settings import ScriptSettings
 
@@ -32,9 +34,15 @@ _KEYS_THAT_IDENTIFY_AN_OPTIMIZER = {"betas", "momentum", "alpha", "rho", "lr_dec
 
 
 def stage(
-    loop: Loop, settings: ScriptSettings, extras: dict[str, Any], *, copy: bool, finite: set[str]
+    loop: Loop,
+    settings: ScriptSettings,
+    extras: dict[str, Any],
+    base: Base | None,
+    *,
+    copy: bool,
+    finite: set[str],
 ) -> StagedState:
-    """All that a checkpoint holds of this rank."""
+    """All that a checkpoint holds of this rank. With `base`, frozen parameters are left out."""
     model = _modules.plain_state(loop.model)
     tensors = _modules.live_tensors(loop.model) | model
     state: dict[str, Any] = {
@@ -42,6 +50,7 @@ def stage(
         "optimizer": loop.optimizer.state_dict(),
         "optimized": optimized_names(loop.optimizer, tensors),
         "optimizer_kind": kind_of(loop.optimizer),
+        "optimizer_parts": _kinds_of_parts(loop.optimizer),
         "scheduler": {type(loop.scheduler).__name__: loop.scheduler.state_dict()},
         "scaler": loop.scaler.state_dict(),
         "settings": settings.state_dict(),
@@ -50,6 +59,10 @@ def stage(
         "data": loop.stream.state_dict(loop.group.run),
         "random": _random.get_state(loop.device),
     }
+    if base is not None:
+        with_state = {name for name, _ in _state_by_name(state)}
+        state["frozen"] = base.to_leave_out(model, with_state, loop.group.run)
+        state["model"] = {name: v for name, v in model.items() if name not in state["frozen"]}
     finite = finite | _paths_of_averages(state["callbacks"], finite)
     return StagedState(state, tensors, copy=copy, finite=finite)
 
@@ -93,16 +106,26 @@ def _is_mask(tensor: Tensor) -> bool:
     return not is_finite(shard) and not (isinstance(tensor, nn.Parameter) and shard.isnan().any())
 
 
-def restore(loop: Loop, settings: ScriptSettings, checkpoint: Checkpoint) -> dict[str, Any]:
-    """Returns all that it has read. "extras", "data" and "random" are still to be used."""
+def restore(
+    loop: Loop, settings: ScriptSettings, checkpoint: Checkpoint, base: Base | None
+) -> dict[str, Any]:
+    """Returns what is still to be used: "extras", "data" and "random"."""
     run, manifest = loop.group.run, checkpoint.manifest
     model, stored = _modules.plain_state(loop.model), checkpoint.state_for(run)
     state: dict[str, Any] = {}
+    frozen = stored.skeleton.get("frozen", {})
+    other_base = (base or Base(model, frozen)).differing(frozen)
 
     def read() -> None:
         skeleton, tensors = dict(stored.skeleton), _modules.live_tensors(loop.model) | model
         _check_fit(checkpoint.folder, skeleton, model, loop)
-        for name, meta in _shaped_like_the_model(skeleton):
+        if other_base:
+            raise CheckpointError(
+                f"The checkpoint {checkpoint.folder} leaves the frozen parameters out, and was "
+                f"trained on other values of {_checks.some_of(other_base)}. Load the same base "
+                "model, in the same dtype, before fit()."
+            )
+        for name, meta in (*skeleton["model"].items(), *_state_by_name(skeleton)):
             stored.shard_like(meta, name, tensors)
         # These two are copied into tensors that exist, so they need no room on the device.
         state.update(stored.read({k: skeleton.pop(k) for k in ("model", "optimizer")}, tensors))
@@ -112,28 +135,21 @@ def restore(loop: Loop, settings: ScriptSettings, checkpoint: Checkpoint) -> dic
     on_all_ranks(run, read)  # No rank loads anything unless all have read their part.
     settings.apply_to(state, manifest.iteration)
 
-    target = _modules.own_state(loop.model)
-    for key, live in target.items():
-        target[key] = _laid_out_like(state["model"][_modules.plain_name(loop.model, key)], live)
-    loop.model.load_state_dict(target)
-    same_dtypes = all(
-        getattr(v, "dtype", None) == getattr(state["model"][n], "dtype", None)
-        for n, v in model.items()
-    )
-    _load_optimizer(loop, state["optimizer"], same_dtypes)
+    # Each part is let go once it is loaded, so that few are in memory twice.
+    same_dtypes = _load_model(loop.model, state.pop("model"))
+    _load_optimizer(loop, state.pop("optimizer"), same_dtypes)
     if state["scheduler"] is not None:
         loop.scheduler.load_state_dict(state["scheduler"])
     if state["scaler"]:
         loop.scaler.load_state_dict(state["scaler"])
     run.pinned |= set(manifest.pinned)
-    loop.group.load_state_dict(state["callbacks"])
+    loop.group.load_state_dict(state.pop("callbacks"))
     loop.iteration = manifest.iteration
     return state
 
 
-def _shaped_like_the_model(skeleton: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """The weights, the optimizer's state and the averages, each with its name in the model."""
-    yield from skeleton["model"].items()
+def _state_by_name(skeleton: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The optimizer's state and the averages, each with its name in the model."""
     optimizer = skeleton["optimizer"]
     for group, names in zip(optimizer["param_groups"], skeleton["optimized"], strict=True):
         for key, name in zip(group.get("params", ()), names, strict=True):
@@ -148,7 +164,9 @@ def _check_fit(
     saved, optimizer = skeleton["model"], loop.optimizer
     tensors = _modules.live_tensors(loop.model) | dict(model)
     problems = {
-        "Not in the checkpoint": [name for name in model if name not in saved],
+        "Not in the checkpoint": [
+            n for n in model if n not in saved and n not in skeleton.get("frozen", ())
+        ],
         "Not in the model": [name for name in saved if name not in model],
         "Of another shape": [
             f"{name} (saved {tuple(saved[name].shape)}, here {tuple(live.shape)})"
@@ -158,7 +176,8 @@ def _check_fit(
     }
     lines = [f"{title}: {_checks.some_of(items)}" for title, items in problems.items() if items]
     if not lines and (other := _other_kind(skeleton, optimizer)):
-        lines = [f"Its optimizer was {other}, and this run's is {kind_of(optimizer)}."]
+        own = " and ".join(_kinds_of_parts(optimizer))
+        lines = [f"Its optimizer was {other}, and this run's is {own}."]
     # Format 2 gave no name to a parameter that the model's state dict has a copy of.
     names = optimized_names(optimizer, tensors), optimized_names(optimizer, model)
     if not lines and skeleton["optimized"] not in names:
@@ -175,9 +194,17 @@ def _other_kind(skeleton: Mapping[str, Any], optimizer: Any) -> str | None:
         groups = skeleton["optimizer"]["param_groups"][0], optimizer.param_groups[0]
         differing = _KEYS_THAT_IDENTIFY_AN_OPTIMIZER & (groups[0].keys() ^ groups[1].keys())
         return "of another class" if differing else None
+    theirs, own = skeleton.get("optimizer_parts"), _kinds_of_parts(optimizer)
+    if theirs is None:
+        theirs, own = [saved], [ours]
     # Gaining masters loses nothing.
-    fits = {ours, ours.removesuffix(WITH_MASTERS)}
-    return None if saved in fits else str(saved)
+    pairs = zip(theirs, own, strict=False)
+    fits = len(theirs) == len(own) and all(a in (b, b.removesuffix(WITH_MASTERS)) for a, b in pairs)
+    return None if fits else " and ".join(theirs)
+
+
+def _kinds_of_parts(optimizer: Any) -> list[str]:
+    return list(map(kind_of, inner_optimizers(optimizer) if is_ours(optimizer) else [optimizer]))
 
 
 def _laid_out_like(value: Any, like: Any) -> Any:
@@ -186,6 +213,17 @@ def _laid_out_like(value: Any, like: Any) -> Any:
     if local(like) is like:
         return shard_for(value, like)
     return sharded_like(shard_for(value, like).to(local(like).device), like)
+
+
+def _load_model(model: nn.Module, saved: Mapping[str, Any]) -> bool:
+    """Returns whether the model has the dtypes that were saved."""
+    target, same_dtypes = _modules.own_state(model), True
+    for key, live in target.items():
+        value = saved.get(_modules.plain_name(model, key), live)
+        same_dtypes &= getattr(value, "dtype", None) == getattr(live, "dtype", None)
+        target[key] = live if value is live else _laid_out_like(value, live)
+    model.load_state_dict(target)
+    return same_dtypes
 
 
 def _load_optimizer(loop: Loop, state: dict[str, Any], same_dtypes: bool) -> None:
@@ -198,7 +236,7 @@ def _load_optimizer(loop: Loop, state: dict[str, Any], same_dtypes: bool) -> Non
         )
     for group, live_group in zip(state["param_groups"], loop.optimizer.param_groups, strict=True):
         keep_settings_on_their_devices(group, live_group)
-    loop.optimizer.load_state_dict(state)
+    loop.optimizer.load_state_dict(state, **{"assign": True} if is_ours(loop.optimizer) else {})
     # torch casts all state to its parameter's dtype, which would round fp32 moments and integers.
     others = [loop.optimizer]
     if is_ours(loop.optimizer):
@@ -207,11 +245,4 @@ def _load_optimizer(loop: Loop, state: dict[str, Any], same_dtypes: bool) -> Non
         saved = {id(t): state["state"].get(key, {}) for key, t in zip(keys, tensors, strict=True)}
         for optimizer in others:
             for tensor in parameters_of(optimizer):
-                _restore_dtypes(optimizer.state.get(tensor, {}), saved.get(id(tensor), {}))
-
-
-def _restore_dtypes(live: dict[str, Any], saved: Mapping[str, Any]) -> None:
-    for name, value in saved.items():
-        loaded = live.get(name)
-        if isinstance(value, Tensor) and isinstance(loaded, Tensor) and loaded.dtype != value.dtype:
-            live[name] = value.to(loaded.device)
+                restore_dtypes(optimizer.state.get(tensor, {}), saved.get(id(tensor), {}))

@@ -49,6 +49,7 @@ class Trainer(Generic[M]):
         keep_last: Delete all but so many of those checkpoints.
         ephemeral_save_iter: Also save every so many steps, keeping only the newest of these.
         async_save: Write in the background, from a copy in CPU memory.
+        save_frozen: With False, a checkpoint has only a checksum of each frozen parameter.
         restart_epoch: If a resume cannot go on in the data where it was, start that epoch again.
             By default that is an error.
         signals: With a `checkpoint_dir`, these finish the step, save and end `fit`.
@@ -83,6 +84,7 @@ class Trainer(Generic[M]):
         signals: int | str | Iterable[int | str] = ("SIGTERM",),
         validate_last: bool = False,
         restart_epoch: bool = False,
+        save_frozen: bool = True,
     ) -> None:
         if autocast not in (None, torch.bfloat16, torch.float16):
             raise ValueError(
@@ -94,7 +96,7 @@ class Trainer(Generic[M]):
         self._restart_epoch = _checks.flag("restart_epoch", restart_epoch)
         self._autocast, self._signals = autocast, as_signals(signals)
         self._policy = SavePolicy(
-            checkpoint_dir, save_iter, keep_last, ephemeral_save_iter, async_save
+            checkpoint_dir, save_iter, keep_last, ephemeral_save_iter, async_save, save_frozen
         )
         self.run: Run = Run(
             max_iter=max_iter,

@@ -318,11 +318,11 @@ def test_a_rank_of_a_larger_job_reads_and_checks_only_its_rows(
     table, model = torch.randn(1001, 1001).to(dtype), small_model()
     model.register_buffer("table", table := table.T if transposed else table)
     fit(tmp_path, model=model, max_iter=1)
-    sizes, read = [], LocalPath.read_ranges
+    sizes, read = [], LocalPath.read_into
 
-    def counting(path, ranges):
-        sizes.extend(end - start for start, end in ranges)
-        return read(path, ranges)
+    def counting(path, start, buffers):
+        sizes.append(sum(map(len, buffers)))
+        return read(path, start, buffers)
 
     def part_of(rank, dim):
         torch.distributed.init_process_group("fake", rank=rank, world_size=3, store=FakeStore())
@@ -334,12 +334,11 @@ def test_a_rank_of_a_larger_job_reads_and_checks_only_its_rows(
         finally:
             torch.distributed.destroy_process_group()
 
-    monkeypatch.setattr(LocalPath, "read_ranges", counting)
+    monkeypatch.setattr(LocalPath, "read_into", counting)
     for dim in (1, 0):
         for rank in range(3):
             assert_same(part_of(rank, dim), table.chunk(3, dim)[rank])
-    # The rows of a transposed tensor do not lie together.
-    assert transposed or max(sizes[3:]) < table.nbytes / 3 + 2 * 2**16
+    assert max(sizes[3:]) < table.nbytes / 3 + 2 * 2**16
     content = bytearray((path := file_of(tmp_path, "*.distcp")).read_bytes())
     content[len(content) // 2] ^= 1
     path.write_bytes(content)

@@ -61,7 +61,7 @@ CASES = {
         "differences_that_would_hang_are_errors",
         "byol_on_shards",
         "other_layers_on_each_rank",
-        "packs_that_differ_by_rank_are_read_once_each",
+        "frozen_shards_are_left_out_and_checked_on_any_sharding",
         "a_nan_or_damage_on_one_rank_reaches_all",
         "the_monitors",
         "our_collectives_obey_the_users_timeout",

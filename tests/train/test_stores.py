@@ -56,7 +56,13 @@ def url():
 
 
 def names_in(store, url):
-    return sorted(path.rpartition("/")[2] for path in store.ls(url))
+    """Without the empty markers that a failed save leaves, until a later one sweeps them."""
+    names = (path.rpartition("/")[2] for path in store.ls(url))
+    return sorted(name for name in names if not name.startswith(".corehooks-"))
+
+
+def files_in(store, url):
+    return [path for path in store.find(url) if "/.corehooks-" not in path]
 
 
 def fit(url, max_iter, *callbacks, model=None, step=mse, **settings):
@@ -150,10 +156,22 @@ def test_a_failure_at_each_request_in_turn_loses_nothing(server, store, url, fau
         watcher = FunctionCallback(
             on_train_start=lambda iteration, to=resumed: to.append(iteration)
         )
-        weights = fit(place, 0, watcher)  # Which only loads and sweeps.
+        weights = fit(place, 0, watcher)  # Which only loads.
         assert resumed[0] >= max(steps, default=1)
         assert_same(weights, expected[resumed[0]])
-        assert len(store.find(place)) in (4, 8), seen[moment - 1]
+        fit(place, 3, keep_last=1)
+        assert len(files_in(store, place)) == 4, seen[moment - 1]
+        assert not [path for path in store.find(place) if "partial" in path]
+
+
+def test_a_write_that_is_stored_but_answered_with_an_error_is_repeated(server, url):
+    def once_each(request):
+        is_new = request.method == "PUT" and request.path not in seen
+        seen.add(request.path if is_new else None)
+        return "stumble" if is_new and "step-" in request.path else None
+
+    seen, server.fault = set(), once_each
+    assert_same(fit(url, 1), read_weights(url))
 
 
 @pytest.mark.parametrize("right", ["bucket", "list", "read", "write", "delete"])
@@ -216,7 +234,9 @@ def test_a_newer_job_takes_over_and_the_older_stops(server, store, url, moment, 
     )
     with pytest.raises(CheckpointError, match="Another job has taken over"):
         fit(url, 2, *stack, keep_last=1)
-    assert_same(read_weights(url), results[0])
+    is_committed = moment == "corehooks.json" and not newer_saves
+    assert_same(read_weights(url), fit(None, 2) if is_committed else results[0])
+    fit(url, 3, keep_last=1)
     assert len(store.find(url)) == 4
 
 
@@ -234,21 +254,27 @@ def test_requests_do_not_grow_with_the_tensors_or_the_checkpoints(server, url):
         for n in (2, 60)
     ]
     assert counts[0] == counts[1]
+    for older in (10, 40):
+        fit(f"{url}-{older}", older, save_iter=1)
+    first_saves = [requests(lambda n=n: fit(f"{url}-{n}", n + 1)) for n in (10, 40)]
+    assert first_saves[0] == first_saves[1]
     marks = []
     counting = FunctionCallback(on_save_checkpoint_success=lambda: marks.append(len(server.log)))
     fit(url, 6, counting, save_iter=1)
     assert len({after - before for before, after in itertools.pairwise(marks)}) == 1
 
 
-def test_a_large_checkpoint_goes_in_parts_and_its_export_reads_only_the_weights(server, store, url):
+def test_a_large_checkpoint_needs_no_upload_in_parts_and_its_export_reads_only_the_weights(
+    server, store, url
+):
     def model():
-        return nn.Sequential(nn.Linear(4, 2200), nn.Linear(2200, 2200))
+        return nn.Sequential(nn.Linear(4, 3000), nn.Linear(3000, 3000))
 
-    server.fault = lambda request: "refuse" if "partNumber=2" in request.query else None
+    server.fault = lambda request: "refuse" if request.path.endswith("__0_1.distcp") else None
     with pytest.raises(CheckpointError, match="Access Denied"):
         fit(url, 1, model=model())
-    assert store.find(url) == store.list_multipart_uploads("bucket") == []
-    server.fault = lambda request: None
+    assert files_in(store, url) == []
+    server.fault = lambda request: "refuse" if "upload" in request.query else None
     weights = fit(url, 1, model=model())
     server.log.clear()
     assert_same(read_weights(url), weights)
@@ -261,7 +287,7 @@ def test_damage_is_reported(store, url, name):
     fit(url, 2, save_iter=1)
     path = next(path for path in store.find(url + "/step-00000002") if path.endswith(name))
     content = bytearray(store.cat_file(path))
-    content[len(content) // 2] ^= 1
+    content[-5 if name.endswith("json") else len(content) // 2] ^= 1
     for harm in (lambda: store.pipe_file(path, bytes(content)), lambda: store.rm_file(path)):
         harm()
         with pytest.raises(CheckpointError, match=r"(?s)00002 is damaged.*from step-00000001"):

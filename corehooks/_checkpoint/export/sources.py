@@ -16,10 +16,11 @@ from typing import Any
 from corehooks._checkpoint import embedded, folders, foreign
 from corehooks._checkpoint.export import names
 from corehooks._checkpoint.folders import CheckpointError
-from corehooks._checkpoint.reader import Checkpoint, RankState, newest_without_nan, open_checkpoint
+from corehooks._checkpoint.reader import RankState, newest_without_nan, open_checkpoint
 from corehooks._storage._files import Location
 from corehooks._storage._urls import Url
 from corehooks._torch import _modules
+from corehooks.core import _checks
 
 _NUMBERED = re.compile(r"(?:step-?|checkpoint-|iter_)(\d+)(?:\.pt)?")
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -98,16 +99,8 @@ def _newest_in(directory: Location) -> Location:
     )
 
 
-def _open(folder: Location) -> Checkpoint:
-    checkpoint = open_checkpoint(folder)
-    # From a store, the optimizer's state is not downloaded just to be checked.
-    if checkpoint.manifest.format >= 3 and not isinstance(folder, Url):
-        checkpoint.verify()
-    return checkpoint
-
-
 def _ours(folder: Location) -> list[Source]:
-    checkpoint = _open(folder)
+    checkpoint = open_checkpoint(folder)
     manifest = checkpoint.manifest
     ranks = [checkpoint.state_of(rank) for rank in range(manifest.world_size)]
     if "model" not in ranks[0].skeleton:
@@ -116,6 +109,12 @@ def _ours(folder: Location) -> list[Source]:
         )
     if checkpoint.has_nan_weights():
         warnings.warn(f"{folder} holds NaN.", RuntimeWarning, stacklevel=2)
+    if frozen := list(ranks[0].skeleton.get("frozen", ())):
+        warnings.warn(
+            f"{folder} has only what was trained, and not {_checks.some_of(frozen, 2)}. Load it "
+            "over the base model, with strict=False.",
+            stacklevel=2,
+        )
     return [_of_rank(each) for each in ranks]
 
 
@@ -129,7 +128,7 @@ def _beside(weights: dict[str, Any], folder: Location | None) -> Source:
     """With a bridge's own folder, if there is one."""
     if folder is None or not folders.is_checkpoint(folder):
         return Source(weights, [])
-    stored = _open(folder).state_of(0)
+    stored = open_checkpoint(folder).state_of(0)
     return Source(weights, [stored.skeleton], stored=stored)
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from corehooks._checkpoint import folders
+from corehooks._checkpoint._collector import collector_paused
 from corehooks._checkpoint.export.sources import Source, sources_at
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._storage._files import location
@@ -24,6 +25,7 @@ from corehooks.core import _checks
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
+@collector_paused()
 def read_weights(
     path: str | os.PathLike[str],
     ema: int | None = None,

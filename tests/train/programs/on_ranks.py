@@ -188,7 +188,7 @@ def differences_that_would_hang_are_errors():
         pytest.raises(CheckpointError, match="ZeroDivision"),
     ):
         if RANK:
-            patch.setattr("corehooks._storage._local.LocalPath.create", lambda *_: 1 / 0)
+            patch.setattr("corehooks._checkpoint.distcp_writer.RankWriter.write", lambda *_: 1 / 0)
         Trainer(max_iter=1, checkpoint_dir=FOLDER / "failing").fit(
             small_model(), sgd, batches(), step=mse
         )
@@ -220,20 +220,22 @@ def other_layers_on_each_rank():
         train("layer", None, callbacks.EMASnapshotCallback(FOLDER / "clashing", 2))
 
 
-def packs_that_differ_by_rank_are_read_once_each():
-    from corehooks._checkpoint import distcp, writer
+def frozen_shards_are_left_out_and_checked_on_any_sharding():
+    def fit(wrap, steps, seed=0):
+        torch.manual_seed(seed)
+        (model := small_model())[0].requires_grad_(False)
+        trainer = Trainer(max_iter=steps, checkpoint_dir=FOLDER / "frozen", save_frozen=False)
+        trainer.fit(wrap(model), sgd, batches(), step=mse)
+        return model
 
-    model = nn.ParameterList(torch.ones(4) for _ in range(50))
-    model.register_buffer("running_mean", torch.tensor(float(RANK)))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(writer, "_MANY", 10)
-        trainer = Trainer(max_iter=1, checkpoint_dir=FOLDER / "packed")
-        trainer.fit(model, sgd, [None], step=lambda m, _: m[0].sum())
-        loads, load = [], distcp.load
-        patch.setattr(distcp, "load", lambda *given: loads.append(load(*given)))
-        weights = read_weights(FOLDER / "packed")
-    assert (len(loads), weights["running_mean"]) == (3, 0)
-    assert_same(weights["0"], model[0].detach())
+    shard = partial(fully_shard, mesh=init_device_mesh("cpu", (2,)))
+    fit(shard, 1)
+    with pytest.raises(CheckpointError, match="other values"):
+        fit(shard, 2, seed=1)
+    model = fit(nn.parallel.DistributedDataParallel, 2)
+    with pytest.warns(UserWarning, match="only what was trained"):
+        weights = read_weights(FOLDER / "frozen")
+    assert_same(weights, dict(model[2:].state_dict()))
 
 
 def a_nan_or_damage_on_one_rank_reaches_all():

@@ -1,0 +1,133 @@
+"""Splits any nested state into tensors for torch.distributed.checkpoint, and the rest.
+
+That format changes keys and dtypes, drops empty dicts, and keeps one rank's copy of whatever is
+not sharded. So it gets a flat dict of tensors alone. Each rank saves the rest as a skeleton: its
+state, with placeholders for the tensors.
+"""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from corehooks._checkpoint import subclasses
+from corehooks._checkpoint._trees import builtin, map_leaves
+from corehooks._checkpoint.checksums import crc32
+from corehooks._checkpoint.folders import CheckpointError
+from corehooks._torch._tensors import (
+    is_dtensor,
+    local,
+    not_finite,
+    placement,
+    raw_bytes,
+    sharded_like,
+)
+
+
+class StagedState:
+    """One rank's state, ready to write. With `copy`, it is safe from further training.
+
+    Args:
+        finite: The paths, or their beginnings, at which NaN or infinity means a run gone wrong.
+    """
+
+    def __init__(
+        self,
+        state: dict[str, Any],
+        model: Mapping[str, Any],
+        *,
+        copy: bool,
+        finite: Collection[str] = (),
+    ) -> None:
+        self._copy, self._finite = copy, finite
+        self._sharded = {name: tensor for name, tensor in model.items() if is_dtensor(tensor)}
+        self._like = {(placement(t), t.shape): name for name, t in self._sharded.items()}
+        self._tensors: dict[str, Tensor] = {}
+        self._records: dict[str, dict[str, Any]] = {}
+        self._placeholders: dict[int, tuple[object, torch.Size]] = {}
+        self._loadable: set[type] = set()
+        self._skeleton = {key: map_leaves(self._take, part, key) for key, part in state.items()}
+
+    def contents(self, ranks: int) -> tuple[bytes, dict[str, Tensor]]:
+        """This rank's own file, and the tensors by their keys."""
+        tensors = self._tensors
+        keys = {
+            # Ranks whose values agree get the same key, and so the tensor is stored once.
+            name: name if ranks == 1 or is_dtensor(tensor) else f"{name}#{_checksum(tensor):08x}"
+            for name, tensor in tensors.items()
+        }
+        inner = {"state": self._skeleton, "tensors": list(self._records.values())}
+        outer = {"keys": keys, "skeleton": subclasses.serialised_if_loadable(inner, self._skeleton)}
+        return subclasses.serialised(outer), {keys[name]: t for name, t in tensors.items()}
+
+    def nonfinite(self) -> list[str]:
+        watched = {
+            name: local(tensor)
+            for name, tensor in self._tensors.items()
+            if name in self._finite or name.partition("/")[0] in self._finite
+        }
+        return not_finite(watched)
+
+    def _take(self, value: Any, path: str) -> Any:
+        if id(value) in self._placeholders:  # Tied weights are stored once.
+            return self._placeholders[id(value)][1]
+        if (plain := builtin(value)) is not value:
+            return plain
+        numpy = sys.modules.get("numpy")
+        is_array = numpy and type(value) is numpy.ndarray and value.dtype.kind in "biufc"
+        tensor = torch.from_numpy(value.copy()) if is_array else value
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta:
+            return copy.deepcopy(value) if self._copy else value
+        tensor = tensor.detach()
+        if is_dtensor(tensor) and any(each.is_partial() for each in tensor.placements):
+            tensor = tensor.full_tensor()
+        while path in self._tensors:  # The keys 0 and "0", say.
+            path += "'"
+        placeholder = torch.Size(list(tensor.shape))  # Known again by its identity.
+        record = self._records[path] = {
+            "name": path,
+            "placeholder": placeholder,
+            "dtype": tensor.dtype,
+            "kind": "numpy" if is_array else local(tensor).device.type,
+            **({"parameter": True} if isinstance(value, nn.Parameter) else {}),
+            **self._sharding(tensor),
+        }
+        if subclasses.is_more_than_values(local(tensor), path):
+            tensor = self._pickled(local(tensor), record)
+        elif self._copy:
+            tensor = sharded_like(local(tensor).to("cpu", copy=True), tensor)
+        self._tensors[path] = tensor
+        self._placeholders[id(value)] = value, placeholder
+        return placeholder
+
+    def _pickled(self, tensor: Tensor, record: dict[str, Any]) -> Tensor:
+        if "mesh_of" in record:
+            raise CheckpointError(
+                f"The state {record['name']} has shards of a {type(tensor).__name__}, and is "
+                "sharded like no tensor of the model, so it could not be loaded. Store it plain."
+            )
+        if type(tensor) not in self._loadable:
+            subclasses.check_loadable(tensor, record["name"])
+            self._loadable.add(type(tensor))
+        content = subclasses.as_bytes(tensor)
+        record["bytes"] = len(content)
+        return content
+
+    def _sharding(self, tensor: Tensor) -> dict[str, Any]:
+        """Said in terms of the model's tensors, as the next run may have another mesh."""
+        if not is_dtensor(tensor):
+            return {}
+        if like := self._like.get((placement(tensor), tensor.shape)):
+            return {"like": like}
+        meshed = (name for name, t in self._sharded.items() if t.device_mesh == tensor.device_mesh)
+        dims = [getattr(each, "dim", None) for each in tensor.placements]
+        return {"mesh_of": next(meshed, None), "dims": dims}
+
+
+def _checksum(tensor: Tensor) -> int:
+    return crc32(raw_bytes(tensor), crc32(f"{tensor.dtype}{tensor.shape}".encode()))
