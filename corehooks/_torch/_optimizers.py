@@ -150,7 +150,7 @@ def has_modes(optimizer: Any) -> bool:
 def rest(optimizer: Any) -> list[Any]:
     """Has schedule-free optimizers put in their weights for evaluation. Returns those that did."""
     with_modes = filter(has_modes, inner_optimizers(optimizer))
-    training = [each for each in with_modes if each.param_groups[0].get("train_mode")]
+    training = [each for each in with_modes if each.param_groups[0].get("train_mode", True)]
     for each in training:
         each.eval()
     return training

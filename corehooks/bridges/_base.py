@@ -15,12 +15,13 @@ from corehooks._torch import _modules
 from corehooks._torch._optimizers import is_ours, optimized_names
 from corehooks._torch._skipping import check_can_skip
 from corehooks._torch._swaps import holds_an_average
+from corehooks.bridges._loggers import TrainersLoggers
 from corehooks.bridges._pins import Keeping, Pins
-from corehooks.bridges._protocols import OwnsWeights
 from corehooks.bridges._saves import SaveTracker
 from corehooks.core import _checks
 from corehooks.core.protocols import M
 from corehooks.run._batches import length_of
+from corehooks.run._protocols import OwnsWeights
 from corehooks.run._stand_ins import ConstantSchedule, disabled_scaler
 from corehooks.run.group import METRIC_HOOKS, CallbackGroup, Callbacks
 from corehooks.run.run import Requests, Run
@@ -139,13 +140,15 @@ class Bridge(Generic[M]):
                 message = f"{self._HOST} cannot fire {hook}, which callback {name!r} has."
                 warnings.warn(message, stacklevel=3)
 
-    def _begin(self) -> ExitStack:
+    def _begin(self, loggers: TrainersLoggers | None = None) -> ExitStack:
         """Opens a run. Whatever is wrapped through the result is undone at its end."""
         self._session = session = ExitStack()
         self._epoch = self._open_section = None
         self._losses = ()
         self._saves.reset()
         session.callback(self._group.run.drop_requests)
+        self._group.trainers_loggers = loggers
+        session.callback(setattr, self._group, "trainers_loggers", None)
         session.enter_context(self._group)
         self._group.trust_the_loop()
         return session
@@ -222,13 +225,25 @@ class Bridge(Generic[M]):
             norm = torch.as_tensor(found)  # That of a step that overflowed must not swamp the mean.
             self._group.run.record("optim/grad_norm", norm.nan_to_num(0, 0), norm.isfinite())
 
-    def _record_all(self, metrics: Mapping[str, Any]) -> None:
-        """Adds the host's own results to the next metrics, for loggers and early stopping."""
-        for name, value in metrics.items():
+    def _end_validation(self, theirs: Mapping[str, Any], iteration: int) -> None:
+        """Adds the host's own results to the metrics, for loggers and early stopping."""
+        group, loggers = self._group, self._group.trainers_loggers
+        for name, value in theirs.items() if group.logs_metrics else ():
             single = isinstance(value, int | float) or getattr(value, "shape", None) == ()
             # Our train/loss may just have been logged, and the host's is that of one batch.
-            if single and name != "train/loss" and name not in self._group.metrics.store:
-                self._group.run.record(name, value, reduce="last")
+            if single and name != "train/loss" and name not in group.metrics.store:
+                group.metrics.store.record(name, value, reduce="last")
+                loggers.theirs.add(name)
+        group.on_validation_end(self._model, iteration)
+        if not group.logs_metrics:
+            group.metrics.log(iteration)
+
+    def _log_if_due(self, iteration: int) -> None:
+        """After a poll. Where no callback takes the metrics, the group would not log them."""
+        group, run = self._group, self._group.run
+        is_due = iteration % run.logging_iter == 0 or iteration == run.max_iter
+        if is_due and run.any_rank_records and not group.logs_metrics:
+            group.metrics.log(iteration)
 
     def _close_section(self, section: Section, iteration: int) -> bool:
         """Fires the hook that ends this section, if it is open. Returns whether it was."""

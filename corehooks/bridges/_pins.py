@@ -14,8 +14,8 @@ from corehooks._storage._files import Location, location
 from corehooks._storage._local import LocalPath
 from corehooks._storage._urls import Url
 from corehooks._torch import _ranks
-from corehooks.bridges._protocols import RanksCheckpoints
 from corehooks.core import _checks
+from corehooks.run._protocols import RanksCheckpoints
 from corehooks.run.group import CallbackGroup
 
 _FOLDER, _RECORD, _VERSION = "pinned", "best.json", 1

@@ -18,8 +18,8 @@ from corehooks._torch._skipping import expect_requests
 from corehooks._torch._tensors import local
 from corehooks.bridges import _base, _storage
 from corehooks.bridges._base import Bridge, Loaders, wrap
-from corehooks.bridges._protocols import RanksCheckpoints
 from corehooks.core.protocols import M
+from corehooks.run._protocols import RanksCheckpoints
 from corehooks.run.run import Requests
 
 __all__ = ["OlmoBridge"]
@@ -199,6 +199,8 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
     def _evaluate(
         self, callback: Any, evaluate: Callable[..., None], *args: Any, **kwargs: Any
     ) -> None:
+        if self._group.run.out_of_time:
+            return
         if str(args[0] if args else kwargs.get("prefix")).endswith("merged"):
             evaluate(*args, **kwargs)  # The model merger scores its own average, and not ours.
             return

@@ -28,6 +28,7 @@ class ClockCallback(Attached):
 
     needed_hooks = ("on_training_step_end",)
     optional_hooks = ("on_save_checkpoint_success",)
+    _is_up = _is_saving = _saves_overlap = False
 
     def __init__(
         self,
@@ -50,7 +51,7 @@ class ClockCallback(Attached):
         self._longest_step = self._longest_save = 0.0
 
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
-        self._saved_at, self._stepped_at = monotonic(), None
+        self._saved_at, self._stepped_at, self._is_up = monotonic(), None, False
         if self._run.saves is False and self._save_every:
             raise ValueError("ClockCallback has save_every, but the Trainer has no checkpoint_dir.")
 
@@ -62,7 +63,7 @@ class ClockCallback(Attached):
         now = monotonic()
         if self._stepped_at is not None:
             self._longest_step = max(self._longest_step, now - self._stepped_at)
-        self._stepped_at = now
+        self._stepped_at, self._saves_overlap = now, self._saves_overlap or self._is_saving
         self._make_requests()
 
     def on_validation_end(self, model: Any, iteration: int = 0) -> None:
@@ -70,13 +71,13 @@ class ClockCallback(Attached):
             self._make_requests()
 
     def on_save_checkpoint_start(self, model: Any, iteration: int = 0) -> None:
-        self._saved_at = monotonic()
+        self._saved_at, self._is_saving = monotonic(), True
 
     def on_save_checkpoint_end(self, model: Any, iteration: int = 0) -> None:
         self._saved_at = monotonic()
 
     def on_save_checkpoint_success(self, iteration: int = 0, elapsed_time: float = 0) -> None:
-        self._longest_save = max(self._longest_save, elapsed_time)
+        self._longest_save, self._is_saving = max(self._longest_save, elapsed_time), False
 
     def on_train_end(self, model: Any, iteration: int = 0) -> None:
         reason, run = self._run.out_of_time or "", self._run
@@ -93,8 +94,13 @@ class ClockCallback(Attached):
 
     def _make_requests(self) -> None:
         now, run = monotonic(), self._run
-        needed = now - self._made_at + self._longest_step + self._longest_save
+        # In the background, the last save may first have to wait for another.
+        saving = self._longest_save * (2 if self._saves_overlap else 1)
+        needed = now - self._made_at + self._longest_step + saving
+        if self._is_up or run.out_of_time:
+            return
         if self._stop_after is not None and needed >= self._stop_after:
+            self._is_up = True
             self._request_save()
             run.request_stop(f"{_REASON} of {self._stop_after:g} s is near", out_of_time=True)
         # One clock decides, or each rank might ask for a save of its own, a step apart.
@@ -104,7 +110,7 @@ class ClockCallback(Attached):
 
     def _request_save(self) -> None:
         if self._run.saves is not False:
-            self._run.request_checkpoint()
+            self._run.request_checkpoint(only_to_resume=True)
 
 
 def _seconds(name: str, value: float | timedelta | None) -> float | None:

@@ -34,9 +34,8 @@ class IterationLoggerCallback(Attached):
             )
             if name in metrics
         ]
-        validation = [
-            f"{name} {value:.5g}" for name, value in metrics.items() if name.startswith("val/")
-        ]
+        names = (name for name in metrics if name.startswith("val/") and name != "val/objective")
+        validation = [f"{name} {metrics[name]:.5g}" for name in names]
         for parts in (training, validation):
             if parts:
                 say(f"Iteration {iteration}{total}: {', '.join(parts)}")

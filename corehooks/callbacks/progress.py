@@ -88,7 +88,9 @@ class ProgressBarCallback(Attached):
         if self._run.rank != 0:
             return None
         options: dict[str, Any] = {"dynamic_ncols": True}
-        if not sys.stderr.isatty() and "ipykernel" not in sys.modules:
+        if type(sys.stderr).__module__.startswith("ipykernel."):
+            options["position"] = 0  # Without widgets, a notebook cannot go back up a line.
+        elif not sys.stderr.isatty():
             options = {
                 "file": _Lines(sys.stderr),
                 "ncols": 0,

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from corehooks._torch import _modules, _ranks
 from corehooks._torch._evaluation import evaluating
+from corehooks._torch._optimizers import resting
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks.ema import EMACallback
 from corehooks.core import _checks
@@ -33,6 +34,7 @@ class SamplingCallback(Attached):
     """
 
     needed_hooks = ("on_training_step_end",)
+    _optimizer: Any = None  # Within a step.
 
     def __init__(
         self,
@@ -50,6 +52,8 @@ class SamplingCallback(Attached):
         self._sample, self._name = sample, name
         self._every = _checks.count("every", every)
         self._seed = _checks.count("seed", seed, 0)
+        if self._seed >= 2**64:
+            raise ValueError(f"seed must be below 2**64, not {seed}. Pass seed % 2**64.")
 
     def on_train_start(self, model: nn.Module, iteration: int = 0) -> None:
         run = self._run
@@ -67,11 +71,20 @@ class SamplingCallback(Attached):
                 stacklevel=1,
             )
 
+    def on_before_zero_grad(
+        self, model: nn.Module, optimizer: Any, scheduler: Any, iteration: int = 0
+    ) -> None:
+        self._optimizer = optimizer
+
     def on_training_step_end(
         self, model: nn.Module, data_batch: Any, output_batch: Any, loss: Any, iteration: int = 0
     ) -> None:
-        if iteration % self._every:
-            return
+        optimizer, self._optimizer = self._optimizer, None
+        if iteration % self._every == 0:
+            with resting(optimizer):
+                self._sample_all(model)
+
+    def _sample_all(self, model: nn.Module) -> None:
         samples: dict[str, Tensor | str] = {}
         for label, weights in self._weights_to_sample(model).items():
             with evaluating(model, self._seed), weights:

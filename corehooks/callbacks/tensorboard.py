@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numbers
 import os
-import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,11 +12,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from corehooks._storage._files import check_writable, local_path
 from corehooks.callbacks._attached import Attached
+from corehooks.run._dashboards import write_to_tensorboard
 
 _SUFFIX = ".corehooks"  # Tells our event files from those of the user's own writer.
 
@@ -58,12 +57,7 @@ class TensorBoardCallback(Attached):
     def on_log_media(self, media: dict[str, Tensor | str], iteration: int = 0) -> None:
         if self._run.rank == 0:
             with self._surviving_failure():
-                writer = self._writer or self._open()
-                for name, value in media.items():
-                    if isinstance(value, str):
-                        writer.add_text(name, _as_code_block(value), iteration)
-                    else:  # The writer would round down.
-                        writer.add_images(name, (value * 255).round().to(torch.uint8), iteration)
+                write_to_tensorboard(self._writer or self._open(), media, iteration)
 
     def on_app_end(self) -> None:
         if self._writer is not None:
@@ -109,9 +103,3 @@ def _mark_restart(earlier: Path, first_new_step: int) -> None:
         # Twice, as the server takes a folder's first start for the beginning of the run.
         for event in (events.Event(file_version="brain.Event:2"), start, start):
             records.RecordWriter(file).write(event.SerializeToString())
-
-
-def _as_code_block(text: str) -> str:
-    """TensorBoard reads text as Markdown, but for what stands in a fence."""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}\n{text}\n{fence}"

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import html
 import warnings
 from collections.abc import Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._console import say
 from corehooks.callbacks._redacting import redacted
 from corehooks.core import _checks
+from corehooks.run._dashboards import for_wandb
 
 _STATE_VERSION = 1
 
@@ -51,7 +50,7 @@ class WandBCallback(Attached):
             say(f"Iteration {iteration}: train/loss {metrics['train/loss']:.5g}")
         self._open()
         try:
-            self._log(metrics, iteration)
+            self._log(self._without_the_trainers(metrics), iteration)
         except Exception as error:
             self._warn(error)
 
@@ -60,7 +59,7 @@ class WandBCallback(Attached):
             return
         self._open()
         try:
-            self._log({name: _as_wandb_media(value) for name, value in media.items()}, iteration)
+            self._log(for_wandb(self._without_the_trainers(media)), iteration)
         except Exception as error:
             self._warn(error)
 
@@ -72,7 +71,11 @@ class WandBCallback(Attached):
         try:
             if wandb_run is not None and self._is_ours:
                 wandb_run.finish(exit_code=int(self._aborted))
-            elif wandb_run is not None and self._logs_alone and wandb_run.step == self._last_row[0]:
+            elif (
+                wandb_run is not None
+                and self._logs_alone
+                and _step_of(wandb_run) == self._last_row[0]
+            ):
                 wandb_run.log({}, commit=True)
         except Exception as error:
             self._warn(error)
@@ -94,7 +97,7 @@ class WandBCallback(Attached):
             return
         wandb = import_module("wandb")
         self._is_ours, self._aborted = wandb.run is None, False
-        arguments = dict(self._init_arguments)
+        arguments = {name: each for name, each in self._init_arguments.items() if each is not None}
         arguments["config"] = {**redacted(self._run.config), **redacted(arguments.get("config"))}
         if self._id is not None and not {"fork_from", "resume_from"} & set(arguments):
             arguments = {"id": self._id, "resume": "allow", **arguments}
@@ -111,7 +114,12 @@ class WandBCallback(Attached):
         if self._is_ours:
             self._wandb_run.define_metric("*", step_metric="iteration")
 
+    def _without_the_trainers(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {k: v for k, v in values.items() if k not in self._run.in_trainers_wandb}
+
     def _log(self, values: Mapping[str, Any], iteration: int) -> None:
+        if not values.keys() - {"iteration"}:
+            return
         if self._is_ours:  # Not as step=: W&B drops rows whose step went back, as on a resume.
             self._wandb_run.log({**values, "iteration": iteration})
         else:
@@ -122,8 +130,11 @@ class WandBCallback(Attached):
         for name in metrics.keys() - self._defined - {"iteration"}:
             self._wandb_run.define_metric(name, step_metric="iteration")
             self._defined.add(name)
-        self._logs_alone &= self._wandb_run.step == max(self._last_row[0], 0)
-        step = max(iteration, self._wandb_run.step)
+        if (open_step := _step_of(self._wandb_run)) is None:
+            self._wandb_run.log({**metrics, "iteration": iteration})
+            return
+        self._logs_alone &= open_step == max(self._last_row[0], 0)
+        step = max(iteration, open_step)
         step += step == self._last_row[0] and iteration != self._last_row[1]
         self._wandb_run.log({**metrics, "iteration": iteration}, step=step)
         self._last_row = step, iteration
@@ -134,11 +145,9 @@ class WandBCallback(Attached):
             warnings.warn(f"W&B failed, and training goes on: {error!r}", stacklevel=2)
 
 
-def _as_wandb_media(value: Tensor | str) -> Any:
-    wandb = import_module("wandb")
-    if isinstance(value, str):
-        start = '<meta charset="utf-8"><pre style="white-space: pre-wrap">\n'
-        return wandb.Html(f"{start}{html.escape(value)}</pre>", inject=False)
-    # W&B would stretch each tensor to the full range, and so hide a sample that has faded.
-    pixels = (value * 255).round().to(torch.uint8).permute(0, 2, 3, 1).squeeze(-1).numpy()
-    return [wandb.Image(import_module("PIL.Image").fromarray(image)) for image in pixels]
+def _step_of(wandb_run: Any) -> int | None:
+    """None in shared mode, where the server numbers the rows."""
+    try:
+        return int(wandb_run.step)
+    except RuntimeError:
+        return None

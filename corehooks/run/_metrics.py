@@ -6,6 +6,7 @@ A group runs this only if somebody takes the metrics.
 from __future__ import annotations
 
 import math
+import re
 import warnings
 from collections.abc import Callable, Mapping
 from time import perf_counter
@@ -28,6 +29,15 @@ _VALIDATION_RATIOS = {
 _OPTIMIZERS_NORM = "optim/grad_norm of the optimizer"
 _SKIPPED = "optim/skipped_steps"
 _SECOND_NAMES = {"train/loss": "train/loss_avg", "val/loss": "val/objective"}
+_STANDARD = re.compile(
+    r"iteration|train/loss(_avg)?|val/(loss|objective|token_ce)|optim/(lr(_\d+)?|grad_scale)"
+    r"|timer/(dataloading|forward|backward|optimizer_step|iteration)"
+)
+
+
+def is_standard(name: str) -> bool:
+    """Whether it is a loss, a rate or a time that any trainer knows by itself."""
+    return bool(_STANDARD.fullmatch(name))
 
 
 class Settings(_ranks.Ranks, Protocol):
@@ -39,6 +49,8 @@ class Settings(_ranks.Ranks, Protocol):
 
 class Loggers(Protocol):
     """What this module needs of a CallbackGroup."""
+
+    trainers_loggers: Any
 
     def has_listeners(self, *hooks: str) -> bool: ...
     def on_before_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None: ...
@@ -221,6 +233,8 @@ class StandardMetrics:
         else:
             metrics = {"iteration": iteration, **metrics}
             self._group.on_before_log_metrics(metrics, iteration)
+            if self._group.trainers_loggers is not None:
+                self._group.trainers_loggers.send(metrics)
             self._group.on_log_metrics(metrics, iteration)
 
     def _add_time(self, name: str, start: float) -> None:

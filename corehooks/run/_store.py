@@ -103,6 +103,9 @@ class Metrics:
     def __contains__(self, name: str) -> bool:
         return name in self._series
 
+    def names(self) -> list[str]:
+        return list(self._series)
+
     def add_totals(self, totals: Totals) -> None:
         """Goes on from what `totals()` gave."""
         for name, (reduce, total, weight) in totals.items():

@@ -27,7 +27,7 @@ _PICKLE_VERSION = 1
 # The attributes that a pickle leaves out, or stores in a form of its own.
 _INTERNALS = {
     *("_require", "_hooks", "_members", "_ended", "_compiled", "_found", "_numbers"),
-    *("_member_ids", "_hooks_in_use", "metrics", "_trainer_logs"),
+    *("_member_ids", "_hooks_in_use", "metrics", "_trainer_logs", "trainers_loggers"),
 }
 
 
@@ -47,6 +47,8 @@ class CallbackGroup(Group, Callback[M], Generic[M]):
     """
 
     run: Run
+    trainers_loggers: Any = None
+    """While a bridge runs: the `TrainersLoggers` that get what callbacks record."""
     _always_watches_skips = _trainer_logs = _trusts_the_loop = False
 
     @overload

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -22,6 +22,7 @@ from corehooks.run._batches import first_dimension
 T = TypeVar("T")
 _PICKLE_VERSION = 1
 NO_MEDIA_LISTENER = "Add a TensorBoardCallback, a WandBCallback, or a callback with on_log_media."
+_KINDS_OF_REQUEST = ("stop", "checkpoint", "to resume", "pin", "callback's pin")
 _NO_REASON = "a callback asked to stop"
 
 
@@ -36,9 +37,23 @@ class Requests:
     """The checkpoint is wanted only for as long as it stays pinned."""
     stop_reason: str | None = field(default=None, compare=False)
     """With `stop`, the reason that was given for it."""
+    only_to_resume: bool = field(default=False, compare=False)
+    """The checkpoint is wanted only until there is a newer one."""
 
     def __bool__(self) -> bool:
         return self.stop or self.checkpoint
+
+    def __or__(self, later: Requests) -> Requests:
+        """Those of two polls in one step."""
+        saves = [each for each in (self, later) if each.checkpoint]
+        return Requests(
+            self.stop or later.stop,
+            bool(saves),
+            later.ephemeral_blocked,
+            bool(saves) and all(each.only_pinned for each in saves),
+            self.stop_reason or later.stop_reason,
+            bool(saves) and all(each.only_to_resume for each in saves),
+        )
 
 
 _NO_REQUESTS = Requests()
@@ -71,6 +86,10 @@ class Run:
     """The name of the trainer's own average, if it validates with one."""
     out_of_time: str | None = None
     """The reason of the agreed stop, if the job is about to be killed and should only save."""
+    in_trainers_wandb: Set[str] = frozenset()
+    """Of the metrics or media that are being logged, those that the trainer gives W&B itself."""
+    any_rank_records = _has_recorded = False
+    """Whether any had recorded a metric by the last poll."""
 
     def __init__(
         self,
@@ -130,8 +149,11 @@ class Run:
         """Adds to a metric, without waiting for its device. `weight` counts in a mean or a sum."""
         for reference in self._group_references:
             # Each group has its own store, so none takes away what another has yet to log.
-            if (group := reference()) is not None and group.logs_metrics:
+            if (group := reference()) is not None and (
+                group.trainers_loggers or group.logs_metrics
+            ):
                 group.metrics.store.record(name, value, weight, reduce)
+                self._has_recorded = True
 
     def record_media(self, name: str, value: Tensor | str | Mapping[str, Any]) -> None:
         """Hands images or text to this rank's `on_log_media`, at once. The loggers take rank 0's.
@@ -143,6 +165,8 @@ class Run:
         if not self.logs_media() and self.rank == 0:
             warnings.warn(f"{name!r} is not logged. {NO_MEDIA_LISTENER}", stacklevel=2)
         for group in self.groups() if media else ():
+            if group.trainers_loggers is not None:
+                group.trainers_loggers.send_media(media, self.iteration)
             group.on_log_media(dict(media), self.iteration)
 
     def find(self, kind: type[T]) -> T:
@@ -166,12 +190,16 @@ class Run:
             self._stops.append((reason or _NO_REASON, out_of_time))
         self._requested.add("stop")
 
-    def request_checkpoint(self, *, only_while_kept: bool = False) -> None:
+    def request_checkpoint(
+        self, *, only_while_kept: bool = False, only_to_resume: bool = False
+    ) -> None:
         """Asks the loop to save after this step, on every rank.
 
-        With `only_while_kept`, the checkpoint goes once its iteration has left `kept`.
+        With `only_while_kept`, the checkpoint goes once its iteration has left `kept`. With
+        `only_to_resume`, a trainer that has no rule for that deletes it once there is a newer one.
         """
-        self._requested.add("callback's pin" if only_while_kept else "checkpoint")
+        kind = "to resume" if only_to_resume else "checkpoint"
+        self._requested.add("callback's pin" if only_while_kept else kind)
 
     def pin_checkpoint(self) -> None:
         """Asks the loop to save after this step, and to keep that while it is in `pinned`."""
@@ -191,26 +219,29 @@ class Run:
         """Returns what was requested since the last poll. Call it after each step, on all ranks."""
         seen = set(self._requested)
         self._requested -= seen  # Only those, as a signal handler may add one at any moment.
-        flags = [name in seen for name in ("stop", "checkpoint", "pin", "callback's pin")]
-        flags.append(bool(self._blockers))
+        flags = [name in seen for name in _KINDS_OF_REQUEST]
+        flags += [bool(self._blockers), self._has_recorded]
         if self.world_size > 1:
             agreed = torch.tensor(flags, dtype=torch.int32, device="cpu")
             dist.all_reduce(agreed, dist.ReduceOp.MAX, group=_ranks.side_group(self.process_group))
             flags = agreed.bool().tolist()
+        self.any_rank_records = flags.pop()
         if not any(flags):
             return _NO_REQUESTS
-        stop, checkpoint, users_pin, callbacks_pin, blocked = flags
+        stop, lasting, to_resume, users_pin, callbacks_pin, blocked = flags
         if users_pin or (callbacks_pin and self.iteration not in self.kept):
             self.pinned.add(self.iteration)
-        pin = users_pin or callbacks_pin
+        pin, checkpoint = users_pin or callbacks_pin, lasting or to_resume
         reason = self._agree_on_stop() if stop else None
-        return Requests(stop, checkpoint or pin, blocked, pin and not checkpoint, reason)
+        only_pinned, only_to_resume = pin and not checkpoint, to_resume and not lasting
+        return Requests(stop, checkpoint or pin, blocked, only_pinned, reason, only_to_resume)
 
     def __repr__(self) -> str:
         return f"Run(iteration={self.iteration}, max_iter={self.max_iter}, rank={self.rank})"
 
     def __getstate__(self) -> dict[str, Any]:
-        own = ("pinned", "_requested", "_stops", "_blockers", "_group_references")
+        own = {"pinned", "_requested", "_stops", "_blockers", "_group_references"}
+        own.add("in_trainers_wandb")
         attributes = {name: value for name, value in vars(self).items() if name not in own}
         if self.batch_size is first_dimension:
             del attributes["batch_size"]
@@ -250,18 +281,20 @@ class Run:
         return [group for group in groups if group is not None]
 
     def logs_media(self) -> bool:
-        return any(group.has_listeners("on_log_media") for group in self.groups())
+        theirs = filter(None, (group.trainers_loggers for group in self.groups()))
+        has_listener = any(group.has_listeners("on_log_media") for group in self.groups())
+        return has_listener or any(loggers.takes_media() for loggers in theirs)
 
     def _agree_on_stop(self) -> str:
         """Of all ranks' reasons, picks the first that is a lack of time, or else the first."""
         own, self._stops = self._stops, []
         stops = [stop for of_rank in _ranks.gather(self, own) for stop in of_rank]
         reason, out_of_time = max(stops, key=lambda stop: stop[1], default=(_NO_REASON, False))
-        self.out_of_time = reason if out_of_time else None
-        return reason
+        self.out_of_time = self.out_of_time or (reason if out_of_time else None)
+        return self.out_of_time or reason
 
     def drop_requests(self) -> None:
         """Forgets requests that came after a loop's last poll, so the next loop sees none."""
         self._requested.clear()
         self._stops.clear()
-        self.out_of_time = None
+        self.out_of_time, self.in_trainers_wandb = None, frozenset()

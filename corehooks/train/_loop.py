@@ -1,52 +1,38 @@
-"""One optimizer step and one validation pass, with their hooks in the contract's order."""
+"""One optimizer step, with its hooks in the contract's order."""
 
 from __future__ import annotations
 
-import itertools
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from corehooks._torch import _modules, _random
-from corehooks._torch._evaluation import evaluating
-from corehooks._torch._optimizers import has_modes, leaf_optimizers
 from corehooks._torch._skipping import expect_requests
 from corehooks.run._batches import to_device
-from corehooks.run.group import CallbackGroup
 from corehooks.run.step import StepCheck
 from corehooks.train._accumulation import Accumulation
 from corehooks.train._data import END, Stream
-from corehooks.train._workers import forget_workers, iterate
-
-_DEAD_WORKERS = (RuntimeError, OSError, EOFError)
-Step = Callable[[Any, Any], Tensor | tuple[Any, Tensor]]
+from corehooks.train._passes import DEAD_WORKERS, Passes, Step
 
 
-@dataclass
-class Loop:
-    group: CallbackGroup
-    wrapped: nn.Module
-    optimizer: Optimizer
-    scheduler: LRScheduler
-    scaler: GradScaler
-    stream: Stream
-    device: torch.device
-    autocast: torch.dtype | None
-    signalled: list[str]
-    iteration: int = 0
+class Loop(Passes):
+    owes_validation = False
+    """Whether one was due at this step, and there was no time for it."""
 
-    def __post_init__(self) -> None:
-        self.model = _modules.unwrap(self.wrapped)
-        expect_requests(self.optimizer)
-        self._ddp = _modules.ddp_wrapper(self.wrapped)
+    def prepare(
+        self, optimizer: Optimizer, scheduler: LRScheduler, scaler: GradScaler, stream: Stream
+    ) -> None:
+        self.optimizer, self.scheduler, self.scaler, self.stream = (
+            optimizer,
+            scheduler,
+            scaler,
+            stream,
+        )
+        expect_requests(optimizer)
         self._accumulation = Accumulation(self.wrapped, self.group.run.grad_accum_iter)
 
     def close(self) -> None:
@@ -60,10 +46,6 @@ class Loop:
 
     def end_epoch(self) -> None:
         self.group.on_epoch_end(self.model, self.stream.epoch, self.iteration)
-
-    def set_mode(self, *, training: bool) -> None:
-        for optimizer in filter(has_modes, leaf_optimizers(self.optimizer)):
-            optimizer.train() if training else optimizer.eval()
 
     def train_step(self, step: Step) -> None:
         group, model, iteration = self.group, self.model, self.iteration
@@ -91,48 +73,6 @@ class Loop:
         self.iteration += 1
         group.on_training_step_end(model, batch, output, loss, self.iteration)
 
-    def validate(self, step: Step, loader: Iterable[Any]) -> None:
-        group, model, iteration = self.group, self.model, self.iteration
-        with self._evaluating():
-            group.on_validation_start(model, loader, iteration)
-            for fetched in itertools.islice(
-                self._validation_batches(loader), group.run.max_val_iter
-            ):
-                batch = to_device(fetched, self.device)
-                group.on_validation_step_start(model, batch, iteration)
-                output, loss = self._forward(step, batch)
-                group.on_validation_step_end(model, batch, output, loss, iteration)
-            _modules.reshard(model)
-            group.on_validation_end(model, iteration)
-
-    def _validation_batches(self, loader: Any) -> Iterator[Any]:
-        """Half a validation gives a wrong score, so it goes on if a signal kills the workers."""
-        start, done, survived = _random.get_state(self.device), 0, 0
-        batches: Iterable[Any] | None = loader
-        while True:
-            try:
-                if batches is None:
-                    batches = self._again(loader, start, done)
-                for batch in iterate(batches):
-                    yield batch
-                    done += 1
-                return
-            except _DEAD_WORKERS:
-                if len(self.signalled) == survived:
-                    raise
-                batches, survived = None, len(self.signalled)
-
-    def _again(self, loader: Any, start: dict[str, Any], done: int) -> Iterator[Any]:
-        """A new pass in the same order, without the batches that are done."""
-        now = _random.get_state(self.device)
-        _random.set_state(start, self.device)
-        try:
-            forget_workers(loader)
-            deque(itertools.islice(batches := iterate(loader), done), maxlen=0)
-        finally:
-            _random.set_state(now, self.device)
-        return batches
-
     def _next_batch(self) -> Any:
         if self._surviving_signal(self.stream.has_run_out):
             self._next_epoch()
@@ -151,7 +91,7 @@ class Loop:
                 if survived:
                     self.stream.restart_workers()  # They got the signal too.
                 return fetch()
-            except _DEAD_WORKERS:
+            except DEAD_WORKERS:
                 if len(self.signalled) == survived:
                     raise
                 survived = len(self.signalled)
@@ -160,18 +100,6 @@ class Loop:
         self.end_epoch()
         self.stream.start_epoch(self.stream.epoch + 1)
         self.start_epoch()
-
-    def _forward(self, step: Step, batch: Any) -> tuple[Any, Tensor]:
-        with torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext():
-            result = step(self.wrapped, batch)
-        output, loss = result if isinstance(result, tuple) and len(result) == 2 else ({}, result)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise TypeError(
-                "step must return the loss, or (output_batch, loss), and the loss must be a tensor "
-                f"of one element. In its place came {got}."
-            )
-        return output, loss
 
     def _optimizer_step(self, loss_to_check: Tensor | None) -> None:
         if loss_to_check is not None:
@@ -184,19 +112,3 @@ class Loop:
         self.scheduler.step()
         self.group.on_before_zero_grad(*arguments, self.iteration)
         self.optimizer.zero_grad()
-
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        """Leaves no trace on training: modes and random state come back as they were."""
-        # DDP would broadcast its buffers, and hang if a rank has no validation batch.
-        syncs_buffers = self._ddp is not None and self._ddp.require_forward_param_sync
-        if self._ddp is not None:
-            self._ddp.require_forward_param_sync = False
-        try:
-            with evaluating(self.wrapped):
-                self.set_mode(training=False)  # Before any average is swapped in.
-                yield
-        finally:
-            if self._ddp is not None:
-                self._ddp.require_forward_param_sync = syncs_buffers
-        self.set_mode(training=True)  # After an error, an average may still be in the model.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
@@ -13,6 +13,17 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from corehooks._torch import _modules
 from corehooks._torch._optimizers import leaf_optimizers, parameters_of
 from corehooks.run._stand_ins import ConstantSchedule
+
+
+def check(model: nn.Module, step: object, val_loader: object) -> None:
+    _modules.check_model(model)
+    if not callable(step):
+        raise TypeError(f"step must be a function of the model and a batch, not {step!r}.")
+    if isinstance(val_loader, Mapping):
+        raise TypeError(
+            "val_loader is a dict, but Trainer validates on one loader. Join the data sets, as "
+            "with ConcatDataset, or use a trainer that takes several."
+        )
 
 
 def build_optimizer(given: Optimizer | Callable[..., Optimizer], model: nn.Module) -> Optimizer:

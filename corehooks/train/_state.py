@@ -28,6 +28,7 @@ from corehooks._torch._tensors import is_finite, local, shard_for, sharded_like
 from corehooks.core import _checks
 from corehooks.train._frozen import Base
 from corehooks.train._loop import Loop
+from corehooks.train._passes import Passes
 from corehooks.train._settings import ScriptSettings
 
 _KEYS_THAT_IDENTIFY_AN_OPTIMIZER = {"betas", "momentum", "alpha", "rho", "lr_decay"}
@@ -57,6 +58,7 @@ def stage(
         "callbacks": loop.group.state_dict(),
         "extras": extras,
         "data": loop.stream.state_dict(loop.group.run),
+        "owes_validation": loop.owes_validation,
         "random": _random.get_state(loop.device),
     }
     if base is not None:
@@ -111,28 +113,8 @@ def restore(
 ) -> dict[str, Any]:
     """Returns what is still to be used: "extras", "data" and "random"."""
     run, manifest = loop.group.run, checkpoint.manifest
-    model, stored = _modules.plain_state(loop.model), checkpoint.state_for(run)
-    state: dict[str, Any] = {}
-    frozen = stored.skeleton.get("frozen", {})
-    other_base = (base or Base(model, frozen)).differing(frozen)
-
-    def read() -> None:
-        skeleton, tensors = dict(stored.skeleton), _modules.live_tensors(loop.model) | model
-        _check_fit(checkpoint.folder, skeleton, model, loop)
-        if other_base:
-            raise CheckpointError(
-                f"The checkpoint {checkpoint.folder} leaves the frozen parameters out, and was "
-                f"trained on other values of {_checks.some_of(other_base)}. Load the same base "
-                "model, in the same dtype, before fit()."
-            )
-        for name, meta in (*skeleton["model"].items(), *_state_by_name(skeleton)):
-            stored.shard_like(meta, name, tensors)
-        # These two are copied into tensors that exist, so they need no room on the device.
-        state.update(stored.read({k: skeleton.pop(k) for k in ("model", "optimizer")}, tensors))
-        state.update(stored.read(skeleton, tensors, loop.device))
-
-    loop.group.check_names(stored.skeleton.get("callbacks", {}).get("callbacks", {}))
-    on_all_ranks(run, read)  # No rank loads anything unless all have read their part.
+    state = _read(loop, checkpoint, base)
+    loop.owes_validation = state.get("owes_validation", False)
     settings.apply_to(state, manifest.iteration)
 
     # Each part is let go once it is loaded, so that few are in memory twice.
@@ -148,6 +130,44 @@ def restore(
     return state
 
 
+def restore_for_scoring(passes: Passes, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Loads the model and the callbacks' state. Returns what `on_save_checkpoint` added."""
+    state = _read(passes, checkpoint, None)
+    _load_model(passes.model, state.pop("model"))
+    passes.group.load_state_dict(state["callbacks"])
+    passes.iteration = checkpoint.manifest.iteration
+    extras: dict[str, Any] = state["extras"]
+    return extras
+
+
+def _read(passes: Passes, checkpoint: Checkpoint, base: Base | None) -> dict[str, Any]:
+    """Checks and reads, on all ranks or none. Without an optimizer, only what scoring needs."""
+    model, stored = _modules.plain_state(passes.model), checkpoint.state_for(passes.group.run)
+    skeleton, tensors = dict(stored.skeleton), _modules.live_tensors(passes.model) | model
+    frozen, state = skeleton.get("frozen", {}), {}
+    other_base = (base or Base(model, frozen)).differing(frozen)
+
+    def read() -> None:
+        _check_fit(checkpoint.folder, skeleton, model, passes)
+        if other_base:
+            raise CheckpointError(
+                f"The checkpoint {checkpoint.folder} leaves the frozen parameters out, and was "
+                f"trained on other values of {_checks.some_of(other_base)}. Load the same base "
+                "model first, in the same dtype."
+            )
+        for name, meta in (*skeleton["model"].items(), *_state_by_name(skeleton)):
+            stored.shard_like(meta, name, tensors)
+        if passes.optimizer is None:
+            skeleton["optimizer"] = None
+        # These two are copied into tensors that exist, so they need no room on the device.
+        state.update(stored.read({k: skeleton.pop(k) for k in ("model", "optimizer")}, tensors))
+        state.update(stored.read(skeleton, tensors, passes.device))
+
+    passes.group.check_names(skeleton.get("callbacks", {}).get("callbacks", {}))
+    on_all_ranks(passes.group.run, read)
+    return state
+
+
 def _state_by_name(skeleton: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """The optimizer's state and the averages, each with its name in the model."""
     optimizer = skeleton["optimizer"]
@@ -159,10 +179,9 @@ def _state_by_name(skeleton: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _check_fit(
-    folder: Location, skeleton: Mapping[str, Any], model: Mapping[str, Any], loop: Loop
+    folder: Location, skeleton: Mapping[str, Any], model: Mapping[str, Any], passes: Passes
 ) -> None:
-    saved, optimizer = skeleton["model"], loop.optimizer
-    tensors = _modules.live_tensors(loop.model) | dict(model)
+    saved = skeleton["model"]
     problems = {
         "Not in the checkpoint": [
             n for n in model if n not in saved and n not in skeleton.get("frozen", ())
@@ -175,16 +194,32 @@ def _check_fit(
         ],
     }
     lines = [f"{title}: {_checks.some_of(items)}" for title, items in problems.items() if items]
-    if not lines and (other := _other_kind(skeleton, optimizer)):
-        own = " and ".join(_kinds_of_parts(optimizer))
-        lines = [f"Its optimizer was {other}, and this run's is {own}."]
-    # Format 2 gave no name to a parameter that the model's state dict has a copy of.
-    names = optimized_names(optimizer, tensors), optimized_names(optimizer, model)
-    if not lines and skeleton["optimized"] not in names:
-        lines = ["The optimizer has other parameters or groups, or has them in another order."]
+    if not lines and (problem := _problem_of_optimizer(skeleton, model, passes)):
+        lines = [problem]
     if lines:
         heading = f"The checkpoint {folder} does not fit this run. For a new run, use a new folder."
         raise CheckpointError("\n  ".join([heading, *lines]))
+
+
+def _problem_of_optimizer(
+    skeleton: Mapping[str, Any], model: Mapping[str, Any], passes: Passes
+) -> str | None:
+    if (optimizer := passes.optimizer) is None:
+        is_between = skeleton["optimizer"]["param_groups"][0].get("train_mode")
+        if is_between and not _averages_in(skeleton["callbacks"]):
+            return (
+                "Only its schedule-free optimizer can make the weights to score. Call fit() with "
+                "max_iter=0 and a val_loader."
+            )
+        return None
+    if other := _other_kind(skeleton, optimizer):
+        own = " and ".join(_kinds_of_parts(optimizer))
+        return f"Its optimizer was {other}, and this run's is {own}."
+    # Format 2 gave no name to a parameter that the model's state dict has a copy of.
+    tensors = _modules.live_tensors(passes.model) | dict(model)
+    if skeleton["optimized"] not in (optimized_names(optimizer, each) for each in (tensors, model)):
+        return "The optimizer has other parameters or groups, or has them in another order."
+    return None
 
 
 def _other_kind(skeleton: Mapping[str, Any], optimizer: Any) -> str | None:

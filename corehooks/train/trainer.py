@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, Generic
@@ -24,10 +24,11 @@ from corehooks.core.protocols import M
 from corehooks.run._batches import first_dimension
 from corehooks.run.group import CallbackGroup, Callbacks
 from corehooks.run.run import Requests, Run
-from corehooks.train import _setup
+from corehooks.train import _scoring, _setup
 from corehooks.train._checkpointer import Checkpointer, SavePolicy
 from corehooks.train._data import Stream
-from corehooks.train._loop import Loop, Step
+from corehooks.train._loop import Loop
+from corehooks.train._passes import Passes, Step
 from corehooks.train._signals import as_signals, on_signals
 
 _PICKLE_VERSION = 1
@@ -134,9 +135,7 @@ class Trainer(Generic[M]):
                 `(output_batch, loss)`. Validation uses it too, unless `val_step` is given.
             scheduler: Built, or a function of the optimizer. It steps with the optimizer.
         """
-        _modules.check_model(model)
-        if not callable(step):
-            raise TypeError(f"step must be a function of the model and a batch, not {step!r}.")
+        _setup.check(model, step, val_loader)
         self.run.validates = self._check_validation(val_loader)
         self.run.saves = self._policy.directory is not None
         device = _random.device_of(model)
@@ -163,23 +162,31 @@ class Trainer(Generic[M]):
             optimizer = _setup.build_optimizer(optimizer, _modules.unwrap(model))
             scheduler = _setup.build_scheduler(scheduler, optimizer)
             group.on_optimizer_init_end()
-            loop = Loop(
-                group,
-                model,
-                optimizer,
-                scheduler,
-                scaler,
-                stream,
-                device,
-                self._autocast,
-                signalled,
-            )
+            loop = Loop(group, model, self._autocast, signalled)
+            loop.prepare(optimizer, scheduler, scaler, stream)
             with closing(loop), Checkpointer(loop, self._policy, claim) as checkpointer:
                 self._train(loop, checkpointer, step, val_loader, val_step or step)
             if directory is not None:
                 self._report_signal(loop)
             loop.set_mode(training=False)
             loop.group.on_train_end(loop.model, loop.iteration)
+
+    def validate(
+        self, model: nn.Module, val_loader: Iterable[Any], *, step: Step
+    ) -> dict[str, float]:
+        """Scores the model as `fit` would, with the callbacks, and returns the metrics.
+
+        It first loads the newest checkpoint, if `checkpoint_dir` has one, and writes nothing there.
+        The model ends as it would after `fit`: by default, with the average.
+        """
+        _setup.check(model, step, val_loader)
+        with ExitStack() as cleanup:
+            cleanup.callback(self.run.drop_requests)
+            passes = Passes(cleanup.enter_context(self.callbacks), model, self._autocast, [])
+            passes.iteration = self.run.iteration
+            if (directory := self._policy.folder()) is not None:
+                _scoring.load_newest(passes, directory)
+            return _scoring.score(passes, step, val_loader)
 
     def _train(
         self,
@@ -194,6 +201,9 @@ class Trainer(Generic[M]):
         loop.optimizer.zero_grad()
         loop.group.on_train_start(loop.model, loop.iteration)
         checkpointer.note_what_is_finite()
+        if val_loader is not None and (loop.owes_validation or not self._max_iter):
+            loop.validate(val_step, val_loader)
+        loop.owes_validation = False
         requests = self.run.poll()
         done = requests.stop or loop.iteration >= self._max_iter
         checkpointer.save_if_asked(requests)
@@ -205,19 +215,23 @@ class Trainer(Generic[M]):
         checkpointer.finish_resuming()
         while not done:
             loop.train_step(step)
-            is_due = loop.iteration % (self._validation_iter or self._max_iter) == 0
-            if val_loader is not None and is_due:
-                loop.validate(val_step, val_loader)
             requests = self.run.poll()
+            if val_loader is not None and self._validation_is_due(loop.iteration, requests):
+                if self.run.out_of_time and self.run.saves:
+                    loop.owes_validation = True
+                else:
+                    loop.validate(val_step, val_loader)
+                    requests |= self.run.poll()
             done = requests.stop or loop.iteration >= self._max_iter
-            # A run that is out of time and will be resumed is not at its last step.
-            is_last = done and (loop.iteration >= self._max_iter or not self.run.out_of_time)
-            if val_loader is not None and self._validate_last and is_last and not is_due:
-                loop.validate(val_step, val_loader)
-                self.run.poll()  # For the pins. The last step is saved in any case.
             self._note_stop(loop, requests)
             checkpointer.after_step(requests, last=done)
         loop.end_epoch()
+
+    def _validation_is_due(self, iteration: int, requests: Requests) -> bool:
+        # A run that is out of time and will be resumed is not at its last step.
+        is_last = iteration >= self._max_iter or (requests.stop and not self.run.out_of_time)
+        is_regular = iteration % (self._validation_iter or self._max_iter) == 0
+        return is_regular or (self._validate_last and is_last)
 
     def _check_validation(self, val_loader: Iterable[Any] | None) -> bool:
         """Returns whether the run will validate, and complains if it was meant to but cannot."""
@@ -226,11 +240,6 @@ class Trainer(Generic[M]):
                 name = "validation_iter" if self._validation_iter else "validate_last"
                 raise ValueError(f"{name} is set, but fit() got no val_loader.")
             return False
-        if isinstance(val_loader, Mapping):
-            raise TypeError(
-                "val_loader is a dict, but Trainer validates on one loader. Join the data sets, as "
-                "with ConcatDataset, or use a trainer that takes several."
-            )
         passes, rest = divmod(self._max_iter, self._validation_iter or self._max_iter or 1)
         if isinstance(val_loader, Iterator) and passes + bool(rest and self._validate_last) > 1:
             raise TypeError(

@@ -417,6 +417,19 @@ class Conformance:
         board = EventAccumulator(str(tmp_path / "board")).Reload()
         assert {each.step for tag in board.Tags()["images"] for each in board.Images(tag)} == {5}
 
+    def test_no_validation_starts_once_the_time_is_up(self, tmp_path):
+        def validated(folder, *members):
+            self.launch(tmp_path / folder, [*members, recorder := Recorder("on_validation_start")])
+            return [call["iteration"] for call in recorder.arguments_of("on_validation_start")]
+
+        due = next(filter(None, validated("unbroken")))
+        stop = FunctionCallback(
+            on_training_step_end=lambda run, iteration: (
+                iteration == due and run.request_stop("late", out_of_time=True)
+            )
+        )
+        assert not any(validated("stopped", stop))
+
     def test_public_names_and_signatures_stay(self):
         assert_surface_is_as_recorded(self.module)
 

@@ -18,7 +18,7 @@ import corehooks
 from bench.peers import timm_class
 from corehooks import FunctionCallback, Trainer, build_callbacks
 from corehooks.bridges.lightning import LightningBridge
-from corehooks.callbacks import EMACallback
+from corehooks.callbacks import EMACallback, SamplingCallback
 from tests.bridges import in_lightning
 from tests.helpers import ROOT, assert_same, batches, cloned, mse, sgd, small_model, torchrun
 
@@ -125,3 +125,22 @@ def test_what_hydra_instantiates():
         trainer = Trainer(build({"ema": ema, "progress": None}), max_iter=1)
         trainer.fit(small_model(), sgd, batches(), step=mse)
         assert [each.ema.steps for each in trainer.callbacks] == [1]
+
+
+def test_a_schedule_free_optimizer_is_sampled_as_it_is_validated():
+    def train(*callbacks):
+        model = small_model()
+        model.load_state_dict(start)
+        Trainer(callbacks, max_iter=4, validation_iter=2).fit(
+            model, AdamWScheduleFree(model.parameters()), batches(), step=mse, val_loader=batches(1)
+        )
+        return model.state_dict()
+
+    start, sampled, scored = small_model().state_dict(), [], []
+    watch = FunctionCallback(
+        on_validation_step_start=lambda model: scored.append(cloned(model.state_dict())),
+        on_log_media=lambda: None,
+    )
+    sampling = SamplingCallback(lambda model: sampled.append(cloned(model.state_dict())) or "", 2)
+    torch.testing.assert_close(train(watch, sampling), train())
+    torch.testing.assert_close(sampled, scored)

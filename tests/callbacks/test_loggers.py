@@ -29,7 +29,7 @@ def test_lines_show_once_with_or_without_logging_set_up(setup):
     lines = python("-c", program).stderr.splitlines()
     assert len(lines) == 3
     assert re.search(r"Iteration 2/4: [\d.e-]+ s a step, loss [\d.]+$", lines[0])
-    assert re.search(r"Iteration 4/4: .*val/loss [\d.]+", lines[2])
+    assert re.search(r"Iteration 4/4: val/loss [\d.]+$", lines[2])
 
 
 def test_a_line_does_not_tear_the_bar_and_can_be_silenced(monkeypatch):

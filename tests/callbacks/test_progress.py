@@ -6,7 +6,7 @@ import pytest
 
 from corehooks import CallbackGroup, Run, Trainer
 from corehooks.callbacks import ProgressBarCallback, progress
-from tests.helpers import batches, mse, sgd, small_model
+from tests.helpers import ROOT, batches, mse, sgd, small_model
 
 
 class Terminal(io.StringIO):
@@ -47,3 +47,31 @@ def test_position_and_rate_after_a_resume(capsys, monkeypatch):
     first, last = capsys.readouterr().err.splitlines()
     assert "900/1000" in first
     assert re.search(r"910/1000 \[00:05<00:45, +2.00it/s", last)
+
+
+def test_a_batch_job_that_imports_ipykernel_is_no_notebook(capsys):
+    import ipykernel  # noqa: F401
+
+    fit()
+    assert not set(capsys.readouterr().err) & {"\r", "\x1b"}
+
+
+@pytest.mark.slow
+def test_a_notebook_without_widgets_gets_no_line_for_each_update():
+    import nbclient
+    from nbformat import v4
+
+    cell = v4.new_code_cell("""
+import sys, time, torch
+sys.modules["ipywidgets"] = None
+from corehooks import Trainer
+from corehooks.callbacks import ProgressBarCallback
+step, data = lambda model, x: time.sleep(0.03) or model(x).mean(), torch.ones(20, 1)
+trainer = Trainer([ProgressBarCallback()], max_iter=10, validation_iter=5)
+trainer.fit(torch.nn.Linear(1, 1), torch.optim.SGD, data, step=step, val_loader=data)
+""")
+    nbclient.execute(v4.new_notebook(cells=[cell]), cwd=str(ROOT))
+    text = "".join(output.get("text", "") for output in cell.outputs)
+    assert "Validation" in text
+    assert "\x1b[A" not in text
+    assert text.count("\n") <= 5

@@ -229,3 +229,8 @@ def test_exercise_feeds_a_logger_of_media():
 
     with pytest.raises(AssertionError, match="'str' object has no attribute 'shape'"):
         exercise(TakesOnlyImages)
+
+
+def test_a_seed_that_torch_cannot_take_is_refused_at_once():
+    with pytest.raises(ValueError, match="below 2"):
+        SamplingCallback(str, 1, seed=2**64)

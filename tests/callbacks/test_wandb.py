@@ -2,8 +2,10 @@ import argparse
 import dataclasses
 import json
 import socket
+from unittest import mock
 
 import pytest
+import torch
 from omegaconf import OmegaConf
 
 from corehooks import FunctionCallback, Trainer
@@ -121,3 +123,29 @@ def test_in_a_trainers_own_run_none_of_its_rows_is_dropped(tmp_path, offline_wan
         for name in ("own", "train/loss", "score", "val/loss")
     }
     assert list(logged.values()) == [[1, 2, 3, 4], [1, 2, 3, 4], [2, 4], [2, 4]]
+
+
+def test_a_setting_that_is_none_counts_as_not_given(tmp_path):
+    for max_iter in (2, 4):
+        (folder := tmp_path / str(max_iter)).mkdir()
+        callback = WandBCallback(id=None, resume=None, dir=folder)
+        fit(callback, max_iter=max_iter, checkpoint_dir=tmp_path / "run")
+    assert len({written(tmp_path / name, "run")[0].run_id for name in "24"}) == 1
+
+
+def test_any_text_can_name_a_sample(tmp_path):
+    names = ["a cat", "a fox, " * 99, "a fox, " * 99 + "!", "狐" * 200, "../../up", "a\\b"]
+    images = {name: torch.rand(1, 3, 4, 4) for name in names}
+    fit(WandBCallback(), FunctionCallback(on_train_start=lambda run: run.record_media("s", images)))
+    assert len(list(tmp_path.glob("wandb/offline-*/files/media/images/**/*.png"))) == len(names)
+    row = history(tmp_path)[0]
+    captions = [each for key, value in row.items() if "captions" in key for each in value]
+    assert set(captions) == {f"s/{name}" for name in names[1:]}
+
+
+def test_a_run_in_shared_mode_gets_its_rows(tmp_path, offline_wandb):
+    # That mode needs W&B's server. What sets it apart is that `step` raises.
+    refusing = mock.PropertyMock(side_effect=RuntimeError("Cannot read the step in shared mode."))
+    with offline_wandb.init() as run, mock.patch.object(type(run), "step", refusing):
+        fit(WandBCallback())
+    assert [row["iteration"] for row in history(tmp_path)] == [2, 4]

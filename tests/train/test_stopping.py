@@ -145,6 +145,25 @@ def test_the_clock_leaves_room_for_a_save_and_looks_after_a_validation(tmp_path,
     assert fit(ClockCallback(stop_after=95), step=taking(10), **settings).saved == [2]
 
 
+def test_when_time_is_up_the_validation_is_left_to_the_resumed_run(tmp_path, taking):
+    settings = {"val_loader": batches(1), "validation_iter": 2, "checkpoint_dir": tmp_path}
+    trainer = fit(ClockCallback(stop_after=25), step=taking(10), **settings)
+    assert (trainer.saved, trainer.validated) == ([2], [])
+    assert fit(**settings).validated == [2, 4]
+
+
+def test_the_clock_leaves_room_for_a_save_in_the_background_too(taking):
+    def begin(run):
+        trainer.callbacks.on_save_checkpoint_start(None, 1)
+
+    def end(run):
+        trainer.callbacks.on_save_checkpoint_success(1, elapsed_time=20)
+
+    trainer = Trainer([ClockCallback(stop_after=95), at(1, begin), at(3, end)], max_iter=20)
+    trainer.fit(small_model(), sgd, batches(), step=taking(10))
+    assert trainer.run.iteration == 5  # A step and two saves would end at 100 s.
+
+
 def test_mistakes_with_the_clock():
     for arguments, message in [
         ((), "save_every, stop_after or both"),

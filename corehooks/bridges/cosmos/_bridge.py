@@ -305,6 +305,9 @@ class CosmosBridge(Bridge[M]):
         settings = self.config.trainer  # Its loop reads max_iter before each step.
         self._open().callback(_force, settings, "max_iter", settings.max_iter)
         _force(settings, "max_iter", iteration)
+        if self._group.run.out_of_time and getattr(settings, "run_validation", False):
+            self._open().callback(_force, settings, "run_validation", True)
+            _force(settings, "run_validation", False)
 
     def _serve_save(self, iteration: int, requests: Requests) -> None:
         if not self._last_step:  # Only a step shows us the optimizer.

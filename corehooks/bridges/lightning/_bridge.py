@@ -22,7 +22,8 @@ from corehooks._torch._optimizers import refuse_spikes_behind
 from corehooks._torch._swaps import holds_an_average
 from corehooks.bridges import _storage
 from corehooks.bridges._base import LOADING_HOOKS, LOSS_HOOKS, STEP_HOOKS, Bridge, Loaders, wrap
-from corehooks.bridges.lightning import _handover
+from corehooks.bridges.lightning import _clock, _handover
+from corehooks.bridges.lightning._loggers import LightningLoggers
 from corehooks.core.protocols import M
 from corehooks.run.run import Requests
 
@@ -61,7 +62,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         if self._writes_later:
             self._warn_of("on_save_checkpoint_success")
         self._wants_loss = self._wants(*LOSS_HOOKS, *STEP_HOOKS)
-        self._trainer, session = trainer, self._begin()
+        self._trainer, session = trainer, self._begin(LightningLoggers(trainer, self._group.run))
         session.callback(setattr, self, "_trainer", None)
         wrap(session, trainer, "save_checkpoint", functools.partial(self._save, trainer))
         if stage == "fit":
@@ -137,6 +138,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         if trainer.global_step > self._iteration:
             self._group.on_training_step_end(self._model, batch, output, loss, trainer.global_step)
             self._follow_requests(trainer.global_step)
+            self._log_if_due(trainer.global_step)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._end_epoch(trainer.global_step)
@@ -167,8 +169,8 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         # Lightning runs its checkpoint callbacks last, so the raw weights are back by then.
         if not trainer.sanity_checking:
-            self._record_all(trainer.callback_metrics)
-            self._group.on_validation_end(self._model, self._now(trainer))
+            theirs = self._group.trainers_loggers.modules_metrics()
+            self._end_validation(theirs, self._now(trainer))
             self._follow_requests(trainer.global_step)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
@@ -272,10 +274,16 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
 
     def _stop(self, iteration: int, requests: Requests) -> None:
         self._trainer.should_stop = True
+        if self._group.run.out_of_time and self._session is not None:
+            _clock.end_at_once(self._trainer, self._session)
 
     def _serve_save(self, iteration: int, requests: Requests) -> None:
         trainer = self._trainer
         folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
+        if requests.only_to_resume:
+            token, spare = str(self._saves.pins.token), int(self._writes_later)
+            _clock.save_as_last(trainer, folder, token, iteration, spare=spare)
+            return
         path = os.path.join(folder, f"requested-step={iteration}.ckpt")
         if requests.only_pinned:
             path = self._saves.pins.place_for(

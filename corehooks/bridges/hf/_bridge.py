@@ -1,4 +1,4 @@
-"""corehooks callbacks inside the Hugging Face Trainer."""
+"""Our callbacks as one of the Trainer's."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from typing_extensions import Self
 from corehooks._storage._local import LocalPath
 from corehooks._torch import _modules, _ranks
 from corehooks._torch._optimizers import has_modes, is_ours, leaf_optimizers
-from corehooks.bridges import _base, _hf_arguments, _storage
+from corehooks.bridges import _base, _storage
 from corehooks.bridges._base import Bridge, Loaders, wrap
+from corehooks.bridges.hf import _arguments
+from corehooks.bridges.hf._loggers import HFLoggers
 from corehooks.core.protocols import M
 from corehooks.run.run import Requests
-
-__all__ = ["HFBridge"]
 
 _FOLDER = "corehooks"
 
@@ -100,7 +100,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
             self._restore(saved, iteration, self._resume_from)
         _, options = self._trainer.optimizer_cls_and_kwargs or (None, None)
         for leaf in filter(is_ours, leaf_optimizers(self._optimizer)):
-            _hf_arguments.check(leaf, options, args)
+            _arguments.check(leaf, options, args)
         self._checks_steps(self._optimizer)
         self._start_training(iteration)
         self._follow_requests(self._iteration)
@@ -136,6 +136,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._group.on_training_step_end(self._model, *self._micro_batch, state.global_step)
         self._follow_requests(self._iteration)
+        self._log_if_due(self._iteration)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._group.on_save_checkpoint_end(self._model, state.global_step)
@@ -146,6 +147,8 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._end_epoch(state.global_step)
+        if self._group.run.out_of_time:  # This step is saved already.
+            control.should_evaluate = control.should_save = False
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
@@ -163,7 +166,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
     @contextmanager
     def _running(self) -> Iterator[ExitStack]:
         try:
-            yield self._begin()
+            yield self._begin(HFLoggers(self._trainer, self._group.run))
         except BaseException as error:
             self._end(error)
             raise
@@ -269,10 +272,12 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
             else:
                 loader = trainer.get_eval_dataloader(given)
             self._rest_optimizer()
-            group.on_validation_start(self._model, loader, self._iteration)
-            metrics = evaluate(*args, **kwargs)
-            self._record_all(metrics)
-            group.on_validation_end(self._model, self._iteration)
+            prefix = args[2] if len(args) > 2 else kwargs.get("metric_key_prefix", "eval")
+            loggers: Any = group.trainers_loggers
+            with loggers.evaluating(prefix, group.metrics.store.names()) as metrics:
+                group.on_validation_start(self._model, loader, self._iteration)
+                metrics.update(evaluate(*args, **kwargs))
+                self._end_validation(dict(metrics), self._iteration)
         if training:
             self._follow_requests(self._iteration)
         return metrics
@@ -330,6 +335,8 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
 
     def _stop(self, iteration: int, requests: Requests) -> None:
         self._trainer.control.should_training_stop = True
+        if self._group.run.out_of_time:
+            self._trainer.control.should_evaluate = False
 
     def _serve_save(self, iteration: int, requests: Requests) -> None:
         self._trainer.control.should_save = True

@@ -1,4 +1,4 @@
-"""What a bridge may ask of a callback, without knowing its class."""
+"""What a loop or a bridge may ask of a callback, without knowing its class."""
 
 from __future__ import annotations
 
