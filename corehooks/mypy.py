@@ -1,18 +1,18 @@
 """The mypy plugin: `plugins = ["corehooks.mypy"]`. It imports no torch.
 
-A union of one-hook Protocols accepts a class for one right hook, whatever its others are. So where
-callbacks are handed over, this takes mypy's own check of them away and judges each as the run-time
-checker does.
+A union of one-hook Protocols accepts a class for one right hook, whatever its others are. So this
+judges each callback class where it is written, as the run-time checker does. Where callbacks are
+handed over, it takes mypy's own check away and judges them for that group.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+from mypy.build import PRI_MED
 from mypy.checker import TypeChecker
 from mypy.errorcodes import ErrorCode
-from mypy.lookup import lookup_fully_qualified
-from mypy.nodes import CallExpr, Context, Expression, MemberExpr, TypeInfo
+from mypy.nodes import CallExpr, Context, Expression, MemberExpr, MypyFile, TypeInfo
 from mypy.plugin import (
     ClassDefContext,
     FunctionContext,
@@ -22,10 +22,11 @@ from mypy.plugin import (
     Plugin,
 )
 from mypy.subtypes import is_subtype
-from mypy.types import CallableType, Instance, Type, flatten_nested_unions, get_proper_type
+from mypy.types import CallableType, Instance, Type, get_proper_type
 
-from corehooks.typing import syntax
-from corehooks.typing.judge import ANY, CALLBACK, Judge
+from corehooks.core._contract import HOOKS
+from corehooks.typing import classes, syntax
+from corehooks.typing.judge import ANY, Judge
 
 __all__ = ["plugin"]
 
@@ -45,14 +46,23 @@ class _CorehooksPlugin(Plugin):
         return _accept_anything if self._takes_callbacks(fullname) else None
 
     def get_function_hook(self, fullname: str) -> Callable[[FunctionContext], Type] | None:
-        if fullname in _DECORATORS:
+        if _is_class_statement(fullname):
             return _check_class
-        if self._is_method(fullname, CALLBACK, "__init_subclass__"):
-            return _check_class
-        return _check_construction if self._takes_callbacks(fullname) else None
+        if self._takes_callbacks(fullname):
+            return _check_construction
+        info = self._class(fullname)
+        has_hook = info and any(not base.names.keys().isdisjoint(HOOKS) for base in info.mro)
+        return _check_where_expected if has_hook else None
+
+    def get_additional_deps(self, file: MypyFile) -> list[tuple[int, str, int]]:
+        """A callback need not import us, but it is judged by our Protocols."""
+        is_ours = file.fullname.partition(".")[0] == "corehooks"
+        if is_ours or not classes.may_hold_a_callback(file.path):
+            return []
+        return [(PRI_MED, classes.CALLBACK.rpartition(".")[0], -1)]
 
     def get_class_decorator_hook_2(self, fullname: str) -> Callable[[ClassDefContext], bool] | None:
-        return _remember_hooks if fullname == _DECORATORS[0] else None
+        return _remember_mark if fullname == _DECORATORS[0] else None
 
     def get_method_signature_hook(
         self, fullname: str
@@ -60,7 +70,7 @@ class _CorehooksPlugin(Plugin):
         return _accept_anything if self._is_method(fullname, _GROUP, "add") else None
 
     def get_method_hook(self, fullname: str) -> Callable[[MethodContext], Type] | None:
-        if fullname in _DECORATORS or self._is_method(fullname, CALLBACK, "__init_subclass__"):
+        if _is_class_statement(fullname):
             return _check_class
         if self._is_method(fullname, _GROUP, "add"):
             return _check_add
@@ -88,28 +98,22 @@ def plugin(version: str) -> type[Plugin]:
     return _CorehooksPlugin
 
 
-def _remember_hooks(context: ClassDefContext) -> bool:
-    """Stores `@callback(hooks=)` with the class, where other files find it, also in the cache."""
-    if protocol := syntax.class_named(syntax.keyword(context.reason, "hooks")):
-        context.cls.info.metadata["corehooks"] = {"hooks": protocol.fullname}
+def _is_class_statement(fullname: str) -> bool:
+    """mypy checks one of these calls for each class. A metaclass leaves only the decorator's."""
+    return fullname.endswith(".__init_subclass__") or fullname in _DECORATORS
+
+
+def _remember_mark(context: ClassDefContext) -> bool:
+    """Stores `@callback` with the class, where other files find it, also in the cache."""
+    protocol = syntax.class_named(syntax.keyword(context.reason, "hooks"))
+    is_unreadable = protocol is None and isinstance(context.reason, CallExpr)
+    mark = {"hooks": protocol and protocol.fullname, "more_hooks": is_unreadable}
+    context.cls.info.metadata[classes.MARK] = mark
     return True
 
 
 def _marked_hooks(checker: TypeChecker, callbacks: Iterable[Type]) -> list[TypeInfo]:
-    """The Protocols that these callbacks' classes name in `@callback(hooks=)`."""
-    protocols = []
-    for callback in callbacks:
-        for option in map(get_proper_type, flatten_nested_unions([callback])):
-            bases = option.type.mro if isinstance(option, Instance) else []
-            names = [
-                base.metadata["corehooks"]["hooks"]
-                for base in bases
-                if "corehooks" in base.metadata
-            ]
-            symbol = lookup_fully_qualified(names[0], checker.modules) if names else None
-            if symbol and isinstance(symbol.node, TypeInfo):
-                protocols.append(symbol.node)
-    return protocols
+    return [each for callback in callbacks for each in classes.own_protocols(checker, callback)]
 
 
 def _accept_anything(context: FunctionSigContext | MethodSigContext) -> CallableType:
@@ -197,16 +201,45 @@ def _check_fit(call: MethodContext) -> Type:
 
 def _check_class(call: Call) -> Type:
     checker = _checker(call)
-    info = syntax.class_at(checker, call.context.line)
-    if info is None or info.has_base(_GROUP) or info.is_protocol:
+    info = checker.tscope.classes[-1] if checker.tscope.classes else None
+    if info and call.context.line <= info.defn.line:  # Not a call in one of its methods.
+        # What a base has wrong is reported there.
+        known = {each for base in info.bases for each in _problems_of_class(checker, base.type)}
+        for name, problem in _problems_of_class(checker, info):
+            symbol = info.names.get(name)
+            if symbol or (name, problem) not in known:
+                node = symbol.node if symbol else None
+                where = node if node and node.line >= 0 else syntax.field(info, name) or info.defn
+                _report(call, [f"{info.name}.{problem}"], where)
+        if classes.is_marked(info) and not info.is_protocol and not info.has_base(_GROUP):
+            _report(call, Judge(checker, ANY).problems_of_whole(info), info.defn)
+    return call.default_return_type
+
+
+def _problems_of_class(checker: TypeChecker, info: TypeInfo) -> list[tuple[str, str]]:
+    is_marked = classes.is_marked(info)
+    if (
+        info.is_protocol
+        or info.has_base(_GROUP)
+        or not (is_marked or classes.looks_like_ours(info))
+    ):
+        return []
+    if syntax.class_called(checker, classes.CALLBACK) is None:
+        return []
+    instance = syntax.instance_of(info)
+    protocols = [base for base in info.mro if base.is_protocol and base.module_name != "typing"]
+    protocols += classes.own_protocols(checker, instance)
+    # Without a mark, its group may know hooks of its own.
+    unreadable = any(base.metadata.get(classes.MARK, {}).get("more_hooks") for base in info.mro)
+    judge = Judge(checker, ANY, more_hooks=unreadable or not is_marked, protocols=protocols)
+    return list(judge.problems_by_member(instance))
+
+
+def _check_where_expected(call: FunctionContext) -> Type:
+    """Judges what is made where a callback is expected, unless its class was judged."""
+    checker, made = _checker(call), get_proper_type(call.default_return_type)
+    if not isinstance(made, Instance) or not classes.is_expected(call.api.type_context[-1]):
         return call.default_return_type
-    marks = [each for each in info.defn.decorators if isinstance(each, CallExpr)]
-    hooks = next(filter(None, (syntax.keyword(mark, "hooks") for mark in marks)), None)
-    inherited = [base for base in info.mro if base.is_protocol]
-    marked = _marked_hooks(checker, [syntax.instance_of(info)])
-    judge = Judge(checker, ANY, hooks, protocols=[*inherited, *marked])
-    for name, problem in judge.problems_by_member(syntax.instance_of(info)):
-        symbol = info.names.get(name)
-        if symbol or not name:  # An inherited member is reported where it is written.
-            _report(call, [problem], symbol.node if symbol and symbol.node else info.defn)
+    if not (classes.is_marked(made.type) or classes.looks_like_ours(made.type)):
+        _report(call, Judge(checker, ANY, more_hooks=True).problems(made), call.context)
     return call.default_return_type

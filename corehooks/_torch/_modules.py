@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
 # The children under which torch.compile and activation checkpointing keep what they wrap.
 _WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")
+# torch.compile gives a module for a module, but its annotations call that a function.
+Model: TypeAlias = nn.Module | Callable[..., Any]
 
 
 def _wrapped_child(module: nn.Module) -> nn.Module | None:
@@ -61,7 +63,7 @@ def plain_name(model: nn.Module, key: str) -> str:
     return ".".join([*kept, last])
 
 
-def check_model(model: object) -> None:
+def check_model(model: object) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
     fsdp = sys.modules.get("torch.distributed.fsdp")
@@ -70,6 +72,7 @@ def check_model(model: object) -> None:
             "FullyShardedDataParallel (FSDP1) is not supported, because it hides parameters in "
             "flat buffers. Shard the model with torch.distributed.fsdp.fully_shard (FSDP2)."
         )
+    return model
 
 
 def fsdp_modules(model: nn.Module) -> list[nn.Module]:

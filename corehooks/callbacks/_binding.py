@@ -8,7 +8,8 @@ from typing import Any
 
 from corehooks.core import _checks
 from corehooks.core._contract import SignatureMismatch
-from corehooks.core.check import CallbackError, refuse_async_or_generator
+from corehooks.core._methods import refuse_async_or_generator
+from corehooks.core.check import CallbackError
 
 MODEL, RUN = "model", "run"
 _ALIASES = {

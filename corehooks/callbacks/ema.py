@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from corehooks import _compat
+from corehooks._compat import upgrades
 from corehooks._torch import _modules
 from corehooks._torch._optimizers import fusing_optimizer, rest, resting
 from corehooks._torch._skipping import StepWatch, UnlessSkipped, any_of
@@ -297,7 +297,7 @@ class EMACallback(Attached):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "pickle_version" not in state:
-            state = _compat.upgrade_ema_callback(state)
+            state = upgrades.upgrade_ema_callback(state)
         version = {"version": state["pickle_version"]}
         _checks.state_version("a pickled EMACallback", version, _PICKLE_VERSION)
         vars(self).update({"_run": Run(), **state["attributes"]})

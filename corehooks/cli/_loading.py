@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import sys
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,8 +19,7 @@ from corehooks.core._config import import_dotted
 
 
 def load(target: str) -> Any:
-    if str(Path.cwd()) not in sys.path:  # As under `python -m`.
-        sys.path.insert(0, str(Path.cwd()))
+    _search_working_folder()
     file, extension, rest = target.rpartition(".py")
     path = Path(file + extension).expanduser()
     names_a_file = extension and rest[:1] in ("", ":")
@@ -38,6 +38,37 @@ def load(target: str) -> Any:
         return functools.reduce(getattr, rest[1:].split("."), module) if rest else module
     except AttributeError:
         raise UsageError(f"{path} has no {rest[1:]!r}.{nearest(rest[1:], vars(module))}") from None
+
+
+def files_of(folder: Path) -> Iterator[Path]:
+    """Its Python files, but for hidden ones and those of environments."""
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") or path.name == "__main__.py":
+            continue
+        if path.is_file() and path.suffix == ".py":
+            yield path
+        elif path.is_dir() and not path.is_symlink() and not _is_environment(path):
+            yield from files_of(path)
+
+
+def _is_environment(folder: Path) -> bool:
+    return any((folder / sign).exists() for sign in ("pyvenv.cfg", "conda-meta"))
+
+
+def load_file(path: Path) -> ModuleType:
+    """Imports one of a folder's files, as a part of its package if it is in one."""
+    _search_working_folder()
+    try:
+        if (path.parent / "__init__.py").is_file():
+            return _import_from_package(path.resolve(), 1)
+        return _run_file(path)
+    except SystemExit as ending:
+        raise UsageError(f"{path} called sys.exit({ending.code!r}) when it was imported.") from None
+
+
+def _search_working_folder() -> None:
+    if str(Path.cwd()) not in sys.path:  # As under `python -m`.
+        sys.path.insert(0, str(Path.cwd()))
 
 
 def _run_file(path: Path) -> ModuleType:

@@ -1,22 +1,25 @@
-"""Check callback classes, or all those in a module, and list their hooks."""
+"""Check callback classes, or all those in a module, package or folder, and list their hooks."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import inspect
+import re
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from corehooks.cli._errors import UsageError, reporting
-from corehooks.cli._loading import load
-from corehooks.core import check
-from corehooks.core._contract import HOOKS, Hook, misspelling
+from corehooks.cli._loading import files_of, load, load_file
+from corehooks.core import _names, check
+from corehooks.core._contract import HOOKS, Hook
+from corehooks.core._group import Group
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("targets", nargs="+", metavar="module[:Name]", help="a file's path serves as a module")
+    add("targets", nargs="+", metavar="module[:Name]", help="or a file, a package or a folder")
     add("--hooks", metavar="module:Protocol", help="a Protocol with hooks of your own")
 
 
@@ -38,30 +41,61 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _callbacks(target: str, hooks: dict[str, Hook]) -> list[tuple[str, Any]]:
-    loaded = load(target)
-    if not isinstance(loaded, ModuleType):
+    """Each class by its name, and the error of each of a folder's files that does not import."""
+    loaded = None if Path(target).is_dir() else load(target)
+    if not (loaded is None or isinstance(loaded, ModuleType)):
         return [(target, loaded)]
-    found = [
-        (f"{loaded.__name__.partition('@')[0]}:{name}", member)
-        for name, member in vars(loaded).items()
-        if isinstance(member, type)
-        and f"{member.__module__}.".startswith(f"{loaded.__name__}.")
-        and not getattr(member, "_is_protocol", False)
-        and (
-            hasattr(member, check.MARK) or any(_is_hook_like(member, n, hooks) for n in dir(member))
-        )
-    ]
+    modules = [loaded] if loaded else []
+    found: dict[Any, str] = {}
+    for folder in getattr(loaded, "__path__", ()) if loaded else [target]:
+        for path in filter(_may_define_a_callback, files_of(Path(folder))):
+            try:
+                modules.append(load_file(path))
+            except UsageError as error:
+                found[error] = str(path)
+    for module in modules:
+        for name, member in vars(module).items():
+            is_own = isinstance(member, type) and f"{member.__module__}.".startswith(
+                f"{module.__name__}."
+            )
+            if is_own and _is_callback(member, hooks):
+                found.setdefault(member, f"{module.__name__.partition('@')[0]}:{name}")
     if not found:
-        raise UsageError(f"{target} defines no class with a hook. Name one as {target}:Name.")
-    return found
+        raise UsageError(f"{target} defines no class with a hook. Name one as module:Name.")
+    return [(name, candidate) for candidate, name in found.items()]
 
 
-def _is_hook_like(cls: type, name: str, hooks: dict[str, Hook]) -> bool:
-    return bool(name in hooks or misspelling(name, HOOKS)) and callable(getattr(cls, name, None))
+def _may_define_a_callback(path: Path) -> bool:
+    """Importing runs a file, so the others are left alone."""
+    text = path.read_bytes()
+    methods = (name.decode() for name in re.findall(rb"(?m)^[ \t]+(?:async )?def (\w+)", text))
+    has_hook = any(name.startswith("on_") or _names.meant_hook(name, HOOKS) for name in methods)
+    return (
+        has_hook
+        or re.search(rb"(?m)^(@[\w.]*callback|class \w+(\[.*\])?\(.*Callback)", text) is not None
+    )
+
+
+def _is_callback(cls: type, hooks: dict[str, Hook]) -> bool:
+    packages = {base.__module__.partition(".")[0] for base in cls.__mro__}
+    if getattr(cls, "_is_protocol", False) or issubclass(cls, Group):
+        return False
+    if hasattr(cls, check.MARK):
+        return _has_hook(cls, hooks) or not cls.__subclasses__()
+    return packages.isdisjoint(_names.OTHER_TRAINERS) and _has_hook(cls, hooks)
+
+
+def _has_hook(cls: type, hooks: dict[str, Hook]) -> bool:
+    """Or a method that was meant for one."""
+    names = (name for name in dir(cls) if name in hooks or _names.is_reserved(name))
+    meant = (name for name in names if name in hooks or _names.meant_hook(name, hooks))
+    return any(callable(getattr(cls, name, None)) for name in meant)
 
 
 def _examine(candidate: Any, name: str, hooks: dict[str, Hook]) -> check.Findings:
     """A class is examined without running its constructor, unless that is what sets its hooks."""
+    if isinstance(candidate, UsageError):
+        return check.Findings(problems=[str(candidate)])
     try:
         if not isinstance(candidate, type):
             return check.examine(candidate, name, hooks)
@@ -70,7 +104,7 @@ def _examine(candidate: Any, name: str, hooks: dict[str, Hook]) -> check.Finding
             concrete = type(candidate.__name__, (candidate,), {})
             concrete.__abstractmethods__ = frozenset()  # type: ignore[attr-defined]
         found = check.examine(object.__new__(concrete), name, hooks)
-        if not any(_is_hook_like(candidate, each, hooks) for each in dir(candidate)):
+        if not _has_hook(candidate, hooks):
             with contextlib.suppress(TypeError):  # It needs arguments.
                 found = check.examine(concrete(), name, hooks)
     except (Exception, SystemExit) as error:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any
 
-from corehooks.core import _checks
 from corehooks.core.protocols import AllHooks
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -36,7 +35,7 @@ class Hook:
 
     @property
     def defaults(self) -> tuple[Any, ...]:
-        return self.declaration.__defaults__ or ()
+        return inspect.unwrap(self.declaration).__defaults__ or ()
 
     @property
     def effect(self) -> Callable[..., None] | None:
@@ -73,7 +72,8 @@ HOOKS = hooks_of(AllHooks)
 # In the wrong place, these suggest a mix-up. Not so "step", which is a common name for `iteration`.
 CONTRACT_NAMES = {name for hook in HOOKS.values() for name in hook.parameters} - {"step"}
 _SYNONYMS = {"data", "data_batch"}
-_BY_LETTERS = {name.replace("_", ""): name for name in HOOKS}
+_OF_OTHER_TRAINERS = {"Lightning": ["trainer", "pl_module"], "Hugging Face": ["args", "state"]}
+RETURNS_A_VALUE = "returns a value, which would be dropped"
 
 
 class SignatureMismatch(Exception):
@@ -86,10 +86,11 @@ def match_signature(hook: str, passed: Sequence[str], parameters: Sequence[Param
     keyword_only = [each for each in parameters if each.kind is Parameter.KEYWORD_ONLY]
     keywords = {each.name for each in keyword_only}
     kinds = {each.kind for each in parameters}
-    if hook in HOOKS and [each.name for each in positional[:2]] == ["trainer", "pl_module"]:
-        raise SignatureMismatch(
-            "has the parameters of a Lightning hook, and would get other things in them"
-        )
+    for trainer, names in _OF_OTHER_TRAINERS.items():
+        if hook in HOOKS and [each.name for each in positional[:2]] == names:
+            raise SignatureMismatch(
+                f"has the parameters of a {trainer} hook, and would get other things in them"
+            )
     for parameter, expected in zip(positional, passed, strict=False):
         name = parameter.name
         known = name in passed or (hook in HOOKS and name in CONTRACT_NAMES)
@@ -97,6 +98,9 @@ def match_signature(hook: str, passed: Sequence[str], parameters: Sequence[Param
             raise SignatureMismatch(f"has {name!r} in the place of {expected!r}")
         if expected in keywords:
             raise SignatureMismatch(f"takes {expected!r} twice, also as {name!r}")
+    if late := [each.name for each in positional[len(passed) :] if each.name in passed]:
+        intruder = positional[passed.index(late[0])].name
+        raise SignatureMismatch(f"has {intruder!r} in the place of {late[0]!r}")
 
     by_position = min(len(positional), len(passed))
     if Parameter.VAR_POSITIONAL in kinds:
@@ -112,12 +116,7 @@ def match_signature(hook: str, passed: Sequence[str], parameters: Sequence[Param
     return by_position
 
 
-def misspelling(name: str, hooks: Collection[str]) -> str | None:
-    """Returns an error message if the name looks like a hook's but is none."""
-    if name in hooks or name.startswith("_"):
-        return None
-    meant = _BY_LETTERS.get(name.replace("train_epoch", "epoch").replace("_", "").lower())
-    if meant is None and not name.startswith("on_"):
-        return None
-    suggestion = _checks.nearest(meant or name, hooks, cutoff=0)
-    return f"{name} is not a hook, and would never be called.{suggestion}"
+def match_state_method(name: str, parameters: Sequence[Parameter]) -> None:
+    passed = ["state"] if name == "load_state_dict" else []
+    if match_signature(name, passed, parameters) < len(passed):
+        raise SignatureMismatch("does not take 'state' by position")

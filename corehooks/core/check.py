@@ -11,16 +11,16 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
 
-from corehooks.core import _checks
+from corehooks.core import _names
 from corehooks.core._contract import (
     HOOKS,
     STATE_METHODS,
     Hook,
     SignatureMismatch,
     hooks_of,
-    match_signature,
-    misspelling,
+    match_state_method,
 )
+from corehooks.core._methods import match_method, own_signature
 from corehooks.core.protocols import CosmosHooks
 
 C = TypeVar("C", bound=type)
@@ -74,7 +74,7 @@ class _Mark:
         self._hooks = hooks
 
     def __call__(self, cls: C) -> C:
-        setattr(cls, MARK, self._hooks)
+        setattr(cls, MARK, self._hooks or marked_hooks(cls))
         return cls
 
 
@@ -94,7 +94,7 @@ def is_builder(obj: object, hooks: Mapping[str, Hook]) -> bool:
     """Whether it is no callback itself, but makes one in `build(run)`."""
     if isinstance(obj, type) or not callable(getattr(obj, "build", None)):
         return False
-    return not any(name in hooks or misspelling(name, hooks) for name in dir(obj))
+    return not any(name in hooks or _names.is_reserved(name) for name in dir(obj))
 
 
 def class_name(obj: object) -> str:
@@ -142,25 +142,21 @@ def examine(
     found.problems += _priority_problems(priority, hooks)
     present = False
     for name, hook in hooks.items():
-        method = getattr(obj, name, None)
-        present |= method is not None
-        if method is None or getattr(method, "__func__", None) is hook.declaration:
-            continue  # Left out, switched off with None, or the Protocol's own no-op.
+        present |= getattr(obj, name, None) is not None
+        if (method := _method_for(obj, hook)) is None:
+            continue
         try:
             rank = priority.get(name, 0) if isinstance(priority, Mapping) else priority
-            found.listeners[name] = Listener(owner, method, _match_method(hook, method), rank)
+            found.listeners[name] = Listener(owner, method, match_method(hook, method), rank)
         except SignatureMismatch as mismatch:
             found.problems.append(f"{name} {mismatch}. Expected: def {hook}")
     for name in dir(obj):
-        # Looked up statically, since reading a property could have effects.
-        if (complaint := misspelling(name, hooks)) and _is_method(obj, name):
+        if name not in hooks and _was_meant_for_a_hook(obj, name, hooks):
             fix = "If it is a helper, rename it; if it is your own hook, declare it with hooks=."
-            found.unknown_hooks.append(f"{complaint} {fix}")
+            found.unknown_hooks.append(f"{_names.complaint(name, hooks)} {fix}")
     if not present and not found.unknown_hooks:
         found.problems.append(f"it has no hook at all, such as def {HOOKS['on_train_start']}")
-    saves, loads = (callable(getattr(obj, name, None)) for name in STATE_METHODS)
-    if saves != loads:
-        found.problems.append("it needs both state_dict and load_state_dict, or neither.")
+    found.problems += _state_problems(obj)
     if require is not None:
         found.problems += [
             f"{name} is required but missing. Expected: def {hooks[name]}"
@@ -169,45 +165,55 @@ def examine(
     return found
 
 
-def _is_method(obj: object, name: str) -> bool:
-    member = inspect.getattr_static(obj, name, None)
-    return callable(member) or isinstance(member, classmethod | functools.partialmethod)
+def _method_for(obj: object, hook: Hook) -> Any:
+    """None if it is left out, switched off with None, or only the Protocol's own no-op."""
+    method = getattr(obj, hook.name, None)
+    for cls in type(obj).__mro__:
+        if getattr(method, "__func__", None) is not hook.declaration:
+            break
+        if hook.name in vars(cls):  # A mixin may come after it.
+            method = getattr(super(cls, obj), hook.name, None)
+    return method
 
 
-def refuse_async_or_generator(function: Callable[..., object]) -> None:
-    for body in (function, inspect.unwrap(function), type(function).__call__):
-        if inspect.iscoroutinefunction(body) or inspect.isasyncgenfunction(body):
-            raise SignatureMismatch("is async, so its body would never run")
-        if inspect.isgeneratorfunction(body):
-            raise SignatureMismatch("is a generator, so its body would never run")
+def _was_meant_for_a_hook(obj: object, name: str, hooks: Mapping[str, Hook]) -> bool:
+    is_reserved = _names.is_reserved(name)
+    if not is_reserved and _names.meant_hook(name, hooks) is None:
+        return False
+    member = inspect.getattr_static(obj, name, None)  # Reading a property could have effects.
+    if inspect.ismemberdescriptor(member):
+        member = getattr(obj, name, None)
+    if not (callable(member) or isinstance(member, classmethod | functools.partialmethod)):
+        return False
+    is_field = name in getattr(obj, "__dataclass_fields__", ())
+    if is_field or member is not inspect.getattr_static(type(obj), name, None):
+        return _names.misspelled(name, hooks) is not None  # Or it is a stored handler.
+    if is_reserved:
+        return True
+    from corehooks.core._bytecode import is_used
+
+    if _method_for(obj, hooks[_names.meant_hook(name, hooks) or ""]) or is_used(type(obj), name):
+        return False
+    return not _names.may_be_a_helper(name, list(inspect.signature(getattr(obj, name)).parameters))
 
 
-def _match_method(hook: Hook, method: Any) -> int:
-    if not callable(method):
-        raise SignatureMismatch(f"is {method!r}, which cannot be called")
-    refuse_async_or_generator(method)
-    if inspect.ismethod(method) and inspect.isfunction(method.__func__):
-        code = method.__func__.__code__
-        if not code.co_argcount and not code.co_flags & inspect.CO_VARARGS:
-            raise SignatureMismatch("does not take 'self'")
-    try:
-        parameters = inspect.signature(method, follow_wrapped=False).parameters.values()
-        if any(each.kind is each.VAR_POSITIONAL for each in parameters):
-            # A decorator that passes everything on: what it wraps decides.
-            parameters = inspect.signature(method).parameters.values()
-    except ValueError:  # Some built-ins have no signature.
-        return len(hook.parameters)
-    return match_signature(hook.name, hook.parameters, list(parameters))
+def _state_problems(obj: object) -> list[str]:
+    methods = {name: getattr(obj, name, None) for name in STATE_METHODS}
+    methods = {name: method for name, method in methods.items() if callable(method)}
+    problems = ["it needs both state_dict and load_state_dict, or neither."] * (len(methods) == 1)
+    for name, method in methods.items():
+        try:
+            if signature := own_signature(method):
+                match_state_method(name, list(signature.parameters.values()))
+        except SignatureMismatch as mismatch:
+            problems.append(f"{name} {mismatch}.")
+    return problems
 
 
 def _priority_problems(priority: object, hooks: Mapping[str, Hook]) -> list[str]:
     by_hook = priority if isinstance(priority, Mapping) else {}
     values = list(by_hook.values()) if by_hook is priority else [priority]
-    return [
-        f"priority names {name!r}, which is no hook.{_checks.nearest(str(name), hooks)}"
-        for name in by_hook
-        if name not in hooks
-    ] + [
+    return [_names.priority_complaint(name, hooks) for name in by_hook if name not in hooks] + [
         f"priority must be a number, or a mapping from hook name to number, not {value!r}."
         for value in values
         if not isinstance(value, numbers.Real) or value != value

@@ -6,6 +6,7 @@ that are done. Bodies are a bare `return`, because mypy takes an empty one for a
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
@@ -14,7 +15,6 @@ from typing_extensions import TypeVar
 if TYPE_CHECKING:  # The mypy plugin imports this module, and must not import torch.
     from torch import Tensor
     from torch.amp.grad_scaler import GradScaler
-    from torch.optim import Optimizer
     from torch.optim.lr_scheduler import LRScheduler
 
 # The user's model type. With nn.Module as the default, mypy would reject good mixed lists.
@@ -23,6 +23,8 @@ M = TypeVar("M", contravariant=True, default=Any)
 R = TypeVar("R", contravariant=True, default=Any)
 S = TypeVar("S", contravariant=True, default=Any)
 F = TypeVar("F", bound=Callable[..., None])
+# A callback may name the class of its optimizer. The plugin checks that it is one.
+AnyOptimizer: TypeAlias = Any
 
 
 def _updates_run(effect: Callable[..., None]) -> Callable[[F], F]:
@@ -120,7 +122,7 @@ class OnBeforeOptimizerStep(Protocol[M]):
     def on_before_optimizer_step(
         self,
         model: M,
-        optimizer: Optimizer,
+        optimizer: AnyOptimizer,
         scheduler: LRScheduler,
         grad_scaler: GradScaler,
         iteration: int = 0,
@@ -131,7 +133,7 @@ class OnBeforeOptimizerStep(Protocol[M]):
 
 class OnBeforeZeroGrad(Protocol[M]):
     def on_before_zero_grad(
-        self, model: M, optimizer: Optimizer, scheduler: LRScheduler, iteration: int = 0
+        self, model: M, optimizer: AnyOptimizer, scheduler: LRScheduler, iteration: int = 0
     ) -> None:
         """Right after the optimizer, the scaler and the scheduler stepped."""
         return
@@ -329,6 +331,22 @@ class AllHooks(
     Protocol[M, R, S],
 ):
     """Every hook, each a no-op."""
+
+
+def _passing_on(protocol: Any, no_op: Callable[..., None]) -> Callable[..., None]:
+    """In `class C(Callback, Mixin)`, a call must get past the no-op to the mixin's hook."""
+
+    @functools.wraps(no_op)
+    def hook(self: object, *args: Any, **kwargs: Any) -> None:
+        if following := getattr(super(protocol, self), no_op.__name__, None):
+            following(*args, **kwargs)
+
+    return hook
+
+
+for _protocol in AllHooks.__mro__:
+    for _name in [each for each in vars(_protocol) if each.startswith("on_")]:
+        setattr(_protocol, _name, _passing_on(_protocol, vars(_protocol)[_name]))
 
 
 AnyHook: TypeAlias = (

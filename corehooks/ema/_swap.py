@@ -102,7 +102,8 @@ class SwapBlock(ContextDecorator):
     """The `with` block, or the decorator, of `EMA.swapped`. Dropping it ends the swap too."""
 
     def __init__(self, enter_and_exit: Callable[[], Generator[None]]) -> None:
-        self._enter_and_exit, self.closer = enter_and_exit, _Closer()
+        self._enter_and_exit = enter_and_exit
+        self.closer: io.IOBase = _Closer()
 
     def __enter__(self) -> None:
         steps = self._enter_and_exit()

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar, overload
 import torch
 from torch import Tensor, nn
 
-from corehooks import _compat
+from corehooks._compat import upgrades
 from corehooks._torch import _modules
 from corehooks._torch._fused import FusedUpdate
 from corehooks._torch._optimizers import (
@@ -60,7 +60,7 @@ class EMA:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: _modules.Model,
         decay: Decay | Sequence[Decay] = DEFAULT_DECAY,
         buffers: Literal["copy", "average"] = "copy",
         optimizer: object = None,
@@ -72,6 +72,7 @@ class EMA:
         _checks.choice("buffers", buffers, ("copy", "average"))
         decays = as_decays(decay)
         patterns = [exclude] if isinstance(exclude, str) else list(exclude)
+        model = _modules.check_model(model)
         check_patterns(model, patterns)
         # As a tensor reports it: "cuda" compares unequal to "cuda:0".
         device = None if device is None else torch.empty(0, device=device).device
@@ -328,7 +329,7 @@ class EMA:
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Does not look at the model, which is not whole yet if it holds this EMA."""
         if "pickle_version" not in state:
-            state = _compat.upgrade_ema(state)
+            state = upgrades.upgrade_ema(state)
         _checks.state_version(
             "a pickled EMA", {"version": state["pickle_version"]}, _PICKLE_VERSION
         )

@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, overload
 
-from corehooks import _compat
 from corehooks._torch import _ranks
 from corehooks.core import _checks
 from corehooks.core._contract import HOOKS, Hook
@@ -94,7 +93,9 @@ class CallbackGroup(Group, Callback[M], Generic[M]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "attributes" not in state:
-            _compat.load_old_group(self, state)
+            from corehooks._compat.upgrades import load_old_group
+
+            load_old_group(self, state)
             return
         _checks.state_version("a pickled CallbackGroup", state, _PICKLE_VERSION)
         vars(self).update(state["attributes"])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from corehooks.core.protocols import AllHooks, AnyHook, Attaches, ChecksSteps, M
 
@@ -21,11 +21,6 @@ class OnCheckStep(ChecksSteps[M, "StepCheck"], Protocol[M]):
 
 class Callback(AllHooks[M, "Run", "StepCheck"], Protocol[M]):
     """Every hook, each a no-op, so it also serves as a base class. It may gain hooks."""
-
-    if TYPE_CHECKING:
-        # mypy checks this call for each subclass, which is where the plugin comes in.
-        def __init_subclass__(cls, **kwargs: Any) -> None:
-            return
 
 
 AnyCallback: TypeAlias = AnyHook[M] | OnAttach | OnCheckStep[M]

@@ -13,7 +13,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from corehooks import _compat
 from corehooks._torch import _ranks
 from corehooks.core import _checks
 from corehooks.run import _parts
@@ -88,8 +87,9 @@ class Run:
     """The reason of the agreed stop, if the job is about to be killed and should only save."""
     in_trainers_wandb: Set[str] = frozenset()
     """Of the metrics or media that are being logged, those that the trainer gives W&B itself."""
-    any_rank_records = _has_recorded = False
+    any_rank_records: bool = False
     """Whether any had recorded a metric by the last poll."""
+    _has_recorded = False
 
     def __init__(
         self,
@@ -256,7 +256,9 @@ class Run:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "attributes" not in state:
-            state = _compat.upgrade_run(state)
+            from corehooks._compat.upgrades import upgrade_run
+
+            state = upgrade_run(state)
         _checks.state_version("a pickled Run", state, _PICKLE_VERSION)
         vars(self).update({"batch_size": first_dimension, **state["attributes"]})
         self._requested, self._stops = set(state["requested"]), state["stops"]

@@ -15,8 +15,7 @@ from corehooks._torch._optimizers import leaf_optimizers, parameters_of
 from corehooks.run._stand_ins import ConstantSchedule
 
 
-def check(model: nn.Module, step: object, val_loader: object) -> None:
-    _modules.check_model(model)
+def check(step: object, val_loader: object) -> None:
     if not callable(step):
         raise TypeError(f"step must be a function of the model and a batch, not {step!r}.")
     if isinstance(val_loader, Mapping):

@@ -12,7 +12,7 @@ from typing import Any, Generic
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
@@ -116,7 +116,7 @@ class Trainer(Generic[M]):
 
     def fit(
         self,
-        model: nn.Module,
+        model: _modules.Model,
         optimizer: Optimizer | Callable[..., Optimizer],
         train_loader: Iterable[Any],
         *,
@@ -135,7 +135,8 @@ class Trainer(Generic[M]):
                 `(output_batch, loss)`. Validation uses it too, unless `val_step` is given.
             scheduler: Built, or a function of the optimizer. It steps with the optimizer.
         """
-        _setup.check(model, step, val_loader)
+        model = _modules.check_model(model)
+        _setup.check(step, val_loader)
         self.run.validates = self._check_validation(val_loader)
         self.run.saves = self._policy.directory is not None
         device = _random.device_of(model)
@@ -172,14 +173,15 @@ class Trainer(Generic[M]):
             loop.group.on_train_end(loop.model, loop.iteration)
 
     def validate(
-        self, model: nn.Module, val_loader: Iterable[Any], *, step: Step
+        self, model: _modules.Model, val_loader: Iterable[Any], *, step: Step
     ) -> dict[str, float]:
         """Scores the model as `fit` would, with the callbacks, and returns the metrics.
 
         It first loads the newest checkpoint, if `checkpoint_dir` has one, and writes nothing there.
         The model ends as it would after `fit`: by default, with the average.
         """
-        _setup.check(model, step, val_loader)
+        model = _modules.check_model(model)
+        _setup.check(step, val_loader)
         with ExitStack() as cleanup:
             cleanup.callback(self.run.drop_requests)
             passes = Passes(cleanup.enter_context(self.callbacks), model, self._autocast, [])

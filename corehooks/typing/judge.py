@@ -3,37 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from inspect import Parameter
 
 from mypy import nodes, types
 from mypy.checker import TypeChecker
 from mypy.erasetype import erase_typevars
+from mypy.maptype import map_instance_to_supertype
 from mypy.messages import format_type, pretty_callable
 from mypy.nodes import Expression, TypeInfo
 from mypy.subtypes import find_member, is_subtype
 from mypy.types import CallableType, Instance, Type, get_proper_type
 
-from corehooks.core import _checks
+from corehooks.core import _names
 from corehooks.core._contract import (
     HOOKS,
+    RETURNS_A_VALUE,
     STATE_METHODS,
     SignatureMismatch,
     match_signature,
-    misspelling,
+    match_state_method,
 )
-from corehooks.typing import syntax
+from corehooks.typing import members, syntax
+from corehooks.typing.classes import CALLBACK
 
 ANY = types.AnyType(types.TypeOfAny.special_form)
-CALLBACK = "corehooks.run.hooks.Callback"
 _MODULE = "torch.nn.modules.module.Module"
-_KINDS = {
-    nodes.ARG_POS: Parameter.POSITIONAL_OR_KEYWORD,
-    nodes.ARG_OPT: Parameter.POSITIONAL_OR_KEYWORD,
-    nodes.ARG_STAR: Parameter.VAR_POSITIONAL,
-    nodes.ARG_NAMED: Parameter.KEYWORD_ONLY,
-    nodes.ARG_NAMED_OPT: Parameter.KEYWORD_ONLY,
-    nodes.ARG_STAR2: Parameter.VAR_KEYWORD,
-}
+_OPTIMIZER = "torch.optim.optimizer.Optimizer"
+_MAY_BE_NARROWED = ("optimizer", "scheduler", "grad_scaler")
 
 
 class Judge:
@@ -55,20 +50,19 @@ class Judge:
         more_hooks: bool = False,
         protocols: Sequence[TypeInfo] = (),
     ) -> None:
-        self._options = checker.options
+        self._checker = checker
         self.model = model
         self._inferring = isinstance(get_proper_type(model), types.AnyType)
-        self._required = _declared(syntax.class_named(require))
+        self._required = members.declared(syntax.class_named(require))
         unreadable = any(each and not syntax.class_named(each) for each in (hooks, require))
         self._more_hooks = more_hooks or unreadable
-        standard = checker.modules[CALLBACK.rpartition(".")[0]].names["Callback"].node
-        assert isinstance(standard, TypeInfo)
+        standard = syntax.class_called(checker, CALLBACK)
         self._hooks = dict(self._required)
         for protocol in (*protocols, syntax.class_named(hooks), standard):
-            self._hooks |= _declared(protocol)
+            self._hooks |= members.declared(protocol)
 
     def show(self, shown: Type) -> str:
-        return format_type(shown, self._options)
+        return format_type(shown, self._checker.options)
 
     def problems(self, callback: Type) -> list[str]:
         proper = get_proper_type(callback)
@@ -81,70 +75,105 @@ class Judge:
         if isinstance(proper, types.FunctionLike):
             return [f"{self.show(proper)} has no hook at all"]
         if isinstance(proper, Instance) and proper.type.fullname != "builtins.object":
-            return [problem for _, problem in self.problems_by_member(proper)]
+            info = proper.type
+            problems = [f"{info.name}.{each}" for _, each in self.problems_by_member(proper)]
+            if not problems and self._has_no_hook(info):
+                problems.append(f"{info.name} has no hook at all")
+            return problems + self.problems_of_whole(info)
         return []
 
     def problems_by_member(self, callback: Instance) -> Iterator[tuple[str, str]]:
         """Each problem with the name of its member, or "" for one of the class as a whole."""
-        info, present = callback.type, False
+        info = callback.type
         for name in dict.fromkeys(name for base in info.mro for name in base.names):
-            if name in self._hooks:
-                problem = self._hook_problem(callback, name)
-            elif complaint := misspelling(name, self._hooks):
-                if not _is_method(callback, name):
-                    continue
-                close = _checks.nearest(name, self._hooks, cutoff=0.85)
-                problem = complaint if close or not self._more_hooks else None
-            else:
-                continue
-            present = True
-            if problem:
-                yield name, f"{info.name}.{problem}"
-        if info.fallback_to_any or info.get("__getattr__"):
-            return
-        if not (present or self._more_hooks or info.get("build")):
-            yield "", f"{info.name} has no hook at all"
-        # A base class may leave one of these to its subclasses, and a Protocol may name just one.
-        if sum(info.get(name) is not None for name in STATE_METHODS) == 1 and not info.is_abstract:
-            yield "", f"{info.name} needs both state_dict and load_state_dict, or neither"
-        for name in self._required:
-            if not info.get(name):
-                yield "", f"{info.name}.{name} is required but missing"
+            if name in self._hooks or name in STATE_METHODS:
+                if problem := self._method_problem(callback, name):
+                    yield name, problem
+            elif self._was_meant_for_a_hook(callback, name):
+                yield name, _names.complaint(name, self._hooks)
+        for key in syntax.priority_keys(self._checker, info):
+            if key not in self._hooks and not self._may_be_its_own(key):
+                yield "priority", _names.priority_complaint(key, self._hooks)
 
-    def _hook_problem(self, callback: Instance, name: str) -> str | None:
-        symbol = callback.type.get(name)
+    def problems_of_whole(self, info: TypeInfo) -> list[str]:
+        """What it lacks, which a base class may leave to its subclasses."""
+        if info.fallback_to_any or info.get("__getattr__"):
+            return []
+        problems = [
+            f"{info.name}.{name} is required but missing"
+            for name in self._required
+            if not info.get(name)
+        ]
+        if sum(info.get(name) is not None for name in STATE_METHODS) == 1 and not info.is_abstract:
+            problems.append(f"{info.name} needs both state_dict and load_state_dict, or neither")
+        return problems
+
+    def _has_no_hook(self, info: TypeInfo) -> bool:
+        is_open = self._more_hooks or info.fallback_to_any
+        return not (is_open or any(map(info.get, (*self._hooks, "build", "__getattr__"))))
+
+    def _may_be_its_own(self, name: str) -> bool:
+        """Whether it could be a hook that the group knows, and we cannot see."""
+        if not self._more_hooks:
+            return False
+        return not _names.meant_hook(name, self._hooks) or syntax.is_declared(self._checker, name)
+
+    def _was_meant_for_a_hook(self, callback: Instance, name: str) -> bool:
+        is_reserved = _names.is_reserved(name)
+        meant = None if is_reserved else _names.meant_hook(name, self._hooks)
+        if not (is_reserved or meant) or self._may_be_its_own(name):
+            return False
+        info = callback.type
+        node = symbol.node if (symbol := info.get(name)) else None
+        if isinstance(node, nodes.Var):  # Unless it is misspelled, it is a stored handler.
+            return bool(
+                _names.misspelled(name, self._hooks) and members.signatures_of(node.type or ANY)
+            )
+        if not isinstance(node, nodes.FuncBase | nodes.Decorator) or syntax.is_property(node):
+            return False
+        if meant is None:
+            return True
+        if members.owner_of(info, meant) or syntax.may_be_used(self._checker, info, name):
+            return False
+        return not _names.may_be_a_helper(name, syntax.parameter_names(node))
+
+    def _method_problem(self, callback: Instance, name: str) -> str | None:
+        owner = members.owner_of(callback.type, name) or callback.type
+        symbol = owner.get(name)
         node = symbol.node if symbol else None
         function = node.func if isinstance(node, nodes.Decorator) else node
-        if isinstance(function, nodes.FuncDef) and not function.is_property:
-            if function.is_coroutine:
+        is_method = isinstance(function, nodes.FuncDef) and not function.is_property
+        if isinstance(function, nodes.FuncDef) and is_method:
+            if function.is_coroutine and members.stays_async(node):
                 return f"{name} is async, so its body would never run"
             if function.is_generator:
                 return f"{name} is a generator, so its body would never run"
-        member = get_proper_type(find_member(name, callback, callback) or ANY)
+            if isinstance(node, nodes.Decorator) and not members.is_function(node.var.type):
+                return None  # What its decorator does with the arguments cannot be known.
+        as_owner = map_instance_to_supertype(callback, owner)
+        member = get_proper_type(find_member(name, as_owner, callback) or ANY)
         for option in member.items if isinstance(member, types.UnionType) else [member]:
-            signatures = _signatures(option)
+            signatures = members.signatures_of(option)
             if signatures is None:
-                return f"{name} is {self.show(option)}, which cannot be called"
-            misfits = [self._misfit(name, signature) for signature in signatures]
+                is_hook = name in self._hooks
+                return f"{name} is {self.show(option)}, which cannot be called" if is_hook else None
+            misfits = [self._misfit(name, each, is_method=is_method) for each in signatures]
             if misfits and all(misfits):
+                if name in STATE_METHODS:
+                    return f"{name} {misfits[0]}"
                 expected = self._written(name, self._hooks[name])
                 found = self._written(name, signatures[0])
                 return f"{name} {misfits[0]}. Expected: {expected}. Found: {found}"
         return None
 
-    def _misfit(self, name: str, found: CallableType) -> str | None:
-        expected = self._hooks[name]
-        names = [each or f"_{index}" for index, each in enumerate(expected.arg_names)]
-        parameters = [
-            Parameter(
-                each or f"_{index}",
-                _KINDS[kind],
-                default=None if kind.is_optional() else Parameter.empty,
-            )
-            for index, (each, kind) in enumerate(zip(found.arg_names, found.arg_kinds, strict=True))
-        ]
+    def _misfit(self, name: str, found: CallableType, *, is_method: bool) -> str | None:
         try:
-            by_position = match_signature(name, names, parameters)
+            if name in STATE_METHODS:
+                match_state_method(name, members.parameters_of(found))
+                return None
+            expected = self._hooks[name]
+            names = [each.name for each in members.parameters_of(expected)]
+            by_position = match_signature(name, names, members.parameters_of(found))
         except SignatureMismatch as mismatch:
             return str(mismatch)
         for index, (parameter, passed) in enumerate(zip(names, expected.arg_types, strict=True)):
@@ -153,13 +182,30 @@ class Judge:
             else:
                 formal = found.argument_by_name(parameter)
             taken = erase_typevars(formal.typ) if formal else ANY
-            if parameter == "model" and name in HOOKS:
-                if not self._takes_model(taken):
-                    model = "a torch.nn.Module" if self.model is ANY else self.show(self.model)
-                    return f"is for the model {self.show(taken)}, but the model here is {model}"
-            elif not is_subtype(passed, taken):
-                return f"takes {parameter!r} as {self.show(taken)}, but gets {self.show(passed)}"
-        return None
+            if problem := self._argument_problem(name, parameter, passed, taken):
+                return problem
+        return (
+            RETURNS_A_VALUE
+            if is_method and name in HOOKS and members.is_value(found.ret_type)
+            else None
+        )
+
+    def _argument_problem(self, hook: str, name: str, passed: Type, taken: Type) -> str | None:
+        if hook in HOOKS and name == "model":
+            if self._takes_model(taken):
+                return None
+            model = "a torch.nn.Module" if self.model is ANY else self.show(self.model)
+            return f"is for the model {self.show(taken)}, but the model here is {model}"
+        if hook in HOOKS and name in _MAY_BE_NARROWED:
+            if name == "optimizer" and (
+                optimizer := syntax.class_called(self._checker, _OPTIMIZER)
+            ):
+                passed = syntax.instance_of(optimizer)
+            if any(members.narrows(each, passed) for each in types.flatten_nested_unions([taken])):
+                return None
+        if is_subtype(passed, taken):
+            return None
+        return f"takes {name!r} as {self.show(taken)}, but gets {self.show(passed)}"
 
     def _takes_model(self, taken: Type) -> bool:
         proper = get_proper_type(taken)
@@ -184,35 +230,4 @@ class Judge:
 
     def _written(self, name: str, signature: CallableType) -> str:
         bare = signature.copy_modified(name=name, definition=None)
-        return pretty_callable(bare, self._options, skip_self=True)
-
-
-def _declared(protocol: TypeInfo | None) -> dict[str, CallableType]:
-    if protocol is None:
-        return {}
-    instance = syntax.instance_of(protocol)
-    members = {
-        name: get_proper_type(find_member(name, instance, instance))
-        for base in protocol.mro
-        for name, symbol in base.names.items()
-        if isinstance(symbol.node, nodes.FuncDef | nodes.Decorator)
-        and not name.startswith("_")
-        and name not in STATE_METHODS
-    }
-    return {name: member for name, member in members.items() if isinstance(member, CallableType)}
-
-
-def _signatures(member: Type) -> list[CallableType] | None:
-    """None if it cannot be called; empty if nothing is known, or the hook is switched off."""
-    proper = get_proper_type(member)
-    if isinstance(proper, Instance):
-        call = find_member("__call__", proper, proper)
-        return None if call is None else _signatures(call)
-    return proper.items if isinstance(proper, types.FunctionLike) else []
-
-
-def _is_method(callback: Instance, name: str) -> bool:
-    symbol = callback.type.get(name)
-    if symbol and isinstance(symbol.node, nodes.Decorator):
-        return not symbol.node.func.is_property
-    return bool(_signatures(find_member(name, callback, callback) or ANY))
+        return pretty_callable(bare, self._checker.options, skip_self=True)

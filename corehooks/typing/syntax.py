@@ -6,8 +6,10 @@ from collections.abc import Iterator
 
 from mypy import nodes
 from mypy.checker import TypeChecker
+from mypy.lookup import lookup_fully_qualified
 from mypy.maptype import map_instance_to_supertype
 from mypy.nodes import Expression, Statement, TypeInfo
+from mypy.server.subexpr import get_subexpressions
 from mypy.types import Instance, TupleType, Type, get_proper_type
 from mypy.typevars import fill_typevars_with_any
 
@@ -24,6 +26,8 @@ def elements(checker: TypeChecker, given: Expression) -> Iterator[tuple[Expressi
         items = [(value, key is None) for key, value in written.items]
     elif isinstance(written, nodes.OpExpr) and written.op in ("+", "|"):
         items = [(written.left, True), (written.right, True)]
+    elif isinstance(written, nodes.ConditionalExpr):
+        items = [(written.if_expr, True), (written.else_expr, True)]
     else:
         yield from ((given, each) for each in _element_types(checker.get_expression_type(given)))
         return
@@ -31,7 +35,13 @@ def elements(checker: TypeChecker, given: Expression) -> Iterator[tuple[Expressi
         if unpacked:
             yield from elements(checker, item)
         else:
-            yield item, checker.get_expression_type(item)
+            yield from ((each, checker.get_expression_type(each)) for each in branches(item))
+
+
+def branches(given: Expression) -> list[Expression]:
+    if isinstance(given, nodes.ConditionalExpr):
+        return branches(given.if_expr) + branches(given.else_expr)
+    return [given]
 
 
 def _element_types(collection: Type) -> list[Type]:
@@ -76,14 +86,73 @@ def _statements(body: list[Statement]) -> Iterator[Statement]:
                     yield from _statements(block.body)
 
 
-def class_at(checker: TypeChecker, line: int) -> TypeInfo | None:
-    """The class whose header or decorator is on the line."""
-    for statement in _statements(checker.tree.defs):
-        if isinstance(statement, nodes.ClassDef) and any(
-            node.line == line for node in (statement, *statement.decorators)
-        ):
-            return statement.info
+def _body_of(checker: TypeChecker, info: TypeInfo) -> list[Statement]:
+    """Empty for another file's class, whose code mypy may not have read."""
+    return info.defn.defs.body if info.module_name == checker.tree.fullname else []
+
+
+def priority_keys(checker: TypeChecker, info: TypeInfo) -> Iterator[str]:
+    """The keys of a `priority` that is written out, in the class or in a method."""
+    for statement in _statements(
+        _body_of(checker, info.get_containing_type_info("priority") or info)
+    ):
+        if isinstance(statement, nodes.AssignmentStmt) and _is_priority(statement.lvalues[0], info):
+            for each in get_subexpressions(statement.rvalue):
+                if isinstance(each, nodes.IndexExpr | nodes.ConditionalExpr):
+                    break  # Its dicts may be there to choose from.
+                if isinstance(each, nodes.DictExpr):
+                    yield from (
+                        key.value for key, _ in each.items if isinstance(key, nodes.StrExpr)
+                    )
+
+
+def _is_priority(target: Expression, info: TypeInfo) -> bool:
+    if isinstance(target, nodes.MemberExpr):
+        return target.name == "priority" and getattr(target.expr, "name", "") == "self"
+    symbol = info.get("priority")
+    return isinstance(target, nodes.NameExpr) and symbol is not None and target.node is symbol.node
+
+
+def may_be_used(checker: TypeChecker, info: TypeInfo, name: str) -> bool:
+    """Whether this file mentions the method, or another file that may do so defines it."""
+    if any(name in base.names and not _body_of(checker, base) for base in info.mro):
+        return True
+    mentions = (
+        each for each in get_subexpressions(checker.tree) if isinstance(each, nodes.MemberExpr)
+    )
+    return any(each.name == name for each in mentions)
+
+
+def is_declared(checker: TypeChecker, name: str) -> bool:
+    """Whether a Protocol that this file defines or imports has such a member."""
+    known = (symbol.node for symbol in checker.tree.names.values())
+    return any(isinstance(each, TypeInfo) and each.is_protocol and each.get(name) for each in known)
+
+
+def is_property(node: nodes.FuncBase | nodes.Decorator) -> bool:
+    return node.func.is_property if isinstance(node, nodes.Decorator) else node.is_property
+
+
+def parameter_names(node: object) -> list[str]:
+    """Those of a method as it is written, without `self`."""
+    function = node.func if isinstance(node, nodes.Decorator) else node
+    if not isinstance(function, nodes.FuncDef):
+        return []
+    return [name or "" for name in function.arg_names[0 if function.is_static else 1 :]]
+
+
+def field(info: TypeInfo, name: str) -> Statement | None:
+    """Where a dataclass's field is written. Its symbol has no line."""
+    for statement in info.defn.defs.body:
+        targets = statement.lvalues if isinstance(statement, nodes.AssignmentStmt) else []
+        if any(getattr(target, "name", None) == name for target in targets):
+            return statement
     return None
+
+
+def class_called(checker: TypeChecker, fullname: str) -> TypeInfo | None:
+    symbol = lookup_fully_qualified(fullname, checker.modules)
+    return symbol.node if symbol and isinstance(symbol.node, TypeInfo) else None
 
 
 def class_named(expression: Expression | None) -> TypeInfo | None:

@@ -1,4 +1,5 @@
 import sys
+from unittest import mock
 
 import pytest
 
@@ -63,7 +64,7 @@ def test_a_module(capsys):
     assert main(["check", "mine"]) == 1
     output = capsys.readouterr().out
     assert "mine:Bad: FAILED\n  error: on_trian_start is not a hook" in output
-    assert output.endswith("5 checked, 2 with problems\n")
+    assert output.endswith("4 checked, 1 with problems\n")
 
 
 def test_the_built_ins(capsys):
@@ -125,3 +126,28 @@ def test_files_with_relative_imports_in_packages_of_the_same_name(tmp_path, caps
     output = capsys.readouterr().out
     assert "inner.cb:Mine: ok" in output
     assert "on_ap_end is not a hook" in output
+
+
+@pytest.mark.parametrize("target", ["team", "team/", ".", "team.inner"])
+def test_a_package_or_folder_has_all_its_problems_reported(tmp_path, capsys, target):
+    (tmp_path / "mine.py").unlink()
+    good = "class Base:\n    def on_app_end(self): ...\n"
+    files = {
+        "__init__": "from team.base import Base",
+        "base": good,
+        "train": "raise SystemExit('A script without a callback must not run.')",
+        ".hidden/old": f"1 / 0\n{good}",
+        "inner/__init__": "",
+        "inner/broken": f"import not_there\n{good}",
+        "inner/one": "from ..base import Base\nclass One(Base):\n    def post_step(self): ...",
+        "inner/two": "from team import Base\nclass Two(Base):\n    def on_ap_end(self): ...",
+        "inner/socket": "class Socket:\n    def on_message(self): ...",
+    }
+    for name, text in files.items():
+        (path := tmp_path / f"team/{name}.py").parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    with mock.patch.dict(sys.modules):
+        assert main(["check", target]) == 1
+    output = capsys.readouterr().out
+    assert all(each in output for each in ("not_there", "error: post_step", "error: on_ap_end"))
+    assert output.endswith(f"{3 if 'inner' in target else 4} checked, 3 with problems\n")

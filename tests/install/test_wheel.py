@@ -1,6 +1,7 @@
 """`make test-wheel`: the installs that are quick enough for every change."""
 
 import re
+import shutil
 import zipfile
 
 from tests.cli.models import NET
@@ -32,3 +33,14 @@ def test_a_cuda_build_that_is_demanded_but_impossible_is_an_error(sdist, tmp_pat
     result = User(tmp_path).install(sdist, check=False, COREHOOKS_CUDA="1", PATH="/nowhere")
     assert result.returncode != 0
     assert "COREHOOKS_CUDA=1, but" in result.stdout + result.stderr
+
+
+def test_mypy_finds_an_editable_install(source, tmp_path):
+    shutil.copytree(source, tmp_path / "clone", ignore=shutil.ignore_patterns("dist", ".git"))
+    user = User(tmp_path)
+    user.install(f"--editable={tmp_path / 'clone'}", CC="false", CXX="false")
+    (tmp_path / "mypy.ini").write_text("[mypy]\nplugins = corehooks.mypy\n")
+    shutil.copy(source / "tests/typing/programs/without_import.py", tmp_path)
+    said = user.run("python", "-m", "mypy", "without_import.py", check=False).stdout
+    assert "on_trian_end is not a hook" in said
+    assert "Found 1 error" in said

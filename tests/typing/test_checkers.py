@@ -1,5 +1,6 @@
 """Type-checks the programs beside this file against the package as it is installed."""
 
+import inspect
 import json
 import os
 import re
@@ -11,8 +12,9 @@ import venv
 from pathlib import Path
 
 import pytest
+import torch
 
-from corehooks import CallbackError, CallbackGroup, check_callback, missing_hooks
+from corehooks import Callback, CallbackError, CallbackGroup, check_callback, missing_hooks
 from tests.helpers import ROOT, python
 from tests.typing.programs import table
 
@@ -54,12 +56,25 @@ def mypy_errors(project, *arguments):
     return errors
 
 
+def lines_of_refused_classes():
+    for build in table.handed_over():
+        cls = getattr(table, build.__code__.co_names[1], None)
+        if build.__code__.co_firstlineno in comments("table.py") and cls not in (
+            None,
+            table.OneHook,
+        ):
+            lines, first = inspect.getsourcelines(cls)
+            yield from range(first, first + len(lines))
+
+
 @pytest.mark.slow
 def test_the_plugin_reports_what_it_should_and_nothing_else(project):
-    names = ["table.py", "with_plugin.py"]
+    names = ["table.py", "with_plugin.py", "without_import.py"]
     for _ in ("cold", "from the cache"):
         errors = mypy_errors(project, "--config-file=plugin.ini", *names)
         assert sorted(errors) == names
+        for line in lines_of_refused_classes():
+            errors["table.py"].pop(line, None)
         for name in names:
             expected = comments(name)
             assert {n: e for n, e in errors[name].items() if n not in expected} == {}
@@ -133,3 +148,42 @@ def test_missing_hooks():
     assert missing_hooks(table.Subclass()) == []
     missing = missing_hooks(table.NotCallable())
     assert (len(missing), missing == sorted(missing), "on_app_end" in missing) == (27, True, True)
+
+
+def test_a_mixins_hook_fires_behind_our_no_op():
+    class Mixin:
+        def on_train_end(self, model, *, iteration):
+            fired.append(iteration)
+
+    class Plain(Callback, Mixin): ...
+
+    class Overriding(Callback, Mixin):
+        def on_train_end(self, model, iteration=0):
+            super().on_train_end(model, iteration=iteration + 1)
+
+    fired, group = [], CallbackGroup([Plain(), Overriding()])
+    group.on_train_end(None, 5)
+    assert fired == [5, 6]
+    assert not group.has_listeners("on_train_start")
+
+
+def test_accepted_decorators_run():
+    members = [table.BareNoGrad(), table.Supplied(), table.Dispatching(), table.Awaited()]
+    with CallbackGroup(members) as group:
+        group.on_train_end(None, 1)
+    assert [len(group.listeners(hook)) for hook in ("on_train_end", "on_app_end")] == [3, 1]
+
+
+def test_a_new_loss_from_a_hook_without_annotations_is_refused_at_its_first_call():
+    class Changing:
+        def __init__(self, change):
+            self.change = change
+
+        def on_before_backward(self, model, loss, iteration=0):
+            return self.change(loss)
+
+    for harmless in (lambda loss: None, lambda loss: loss.mul_(2), lambda loss: 3):
+        CallbackGroup([Changing(harmless)]).on_before_backward(None, torch.ones(()))
+    with pytest.raises(CallbackError, match="returns a value") as caught:
+        CallbackGroup([Changing(lambda loss: 2 * loss)]).on_before_backward(None, torch.ones(()))
+    assert "'Changing' in on_before_backward" in caught.value.__notes__[0]

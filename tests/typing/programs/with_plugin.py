@@ -1,15 +1,29 @@
 """The plugin must report each line that ends in a comment, with its words, and no other."""
 
-from typing import Any, Protocol
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from corehooks import AnyCallback, Callback, CallbackGroup, CosmosHooks, Run, Trainer, callback
+from corehooks import (
+    AnyCallback,
+    Callback,
+    CallbackGroup,
+    CosmosHooks,
+    FusedAdamW,
+    Run,
+    Trainer,
+    callback,
+)
 from corehooks.bridges.cosmos import CosmosBridge
 from corehooks.bridges.hf import HFBridge
 from corehooks.callbacks import EMACallback
 from corehooks.run.step import StepCheck
+
+T = TypeVar("T")
 
 
 class Net(nn.Module): ...
@@ -35,11 +49,11 @@ class ForOther:
 
 class Mistyped(ForNet):
     def on_app_end(self) -> None: ...
-    def on_before_forward(self, iteration: str = "") -> None: ...
+    def on_before_forward(self, iteration: str = "") -> None: ...  # takes 'iteration' as "str"
 
 
 class Typo(ForNet):
-    def on_ap_end(self) -> None: ...
+    def on_ap_end(self) -> None: ...  # Did you mean 'on_app_end'?
 
 
 class Sub(Callback[Net]):
@@ -93,6 +107,71 @@ class SkipsWrongly:
     def on_check_step(self, model: Net, step: int, iteration: int) -> None: ...  # gets "StepCheck"
 
 
+@callback
+class TeamBase(Generic[T]):
+    def helper(self) -> None: ...
+
+
+class Upload(TeamBase[int]):
+    def on_upload(self) -> None: ...  # on_upload is not a hook
+
+
+class Mixin:
+    def on_ap_end(self) -> None: ...
+
+
+class Mixed(Mixin, TeamBase[int]): ...  # Mixed.on_ap_end is not a hook
+
+
+class MixedAgain(Mixed, ForNet): ...
+
+
+class OwnHooksAreInherited(Saver):
+    def on_sample(self, images: list[int]) -> None: ...
+
+
+class WithItsOwnHook(ForNet):
+    priority: ClassVar[dict[str, int]] = {"on_sample": 1}
+
+    def on_sample(self, images: list[int]) -> None: ...
+
+
+@callback
+@dataclass
+class Handlers:
+    on_failure: Callable[[], None]
+    on_trian_end: Callable[[object, int], None]  # Did you mean 'on_train_end'?
+
+
+class Narrow(Callback[Net]):
+    def on_before_zero_grad(
+        self, model: Net, optimizer: FusedAdamW, scheduler: Any, iteration: int = 0
+    ) -> None: ...
+
+
+@callback
+class NoOptimizer:
+    def on_before_zero_grad(self, m: Net, o: int, s: Any, i: int) -> None: ...  # gets "Optimizer"
+
+
+class OtherNames:
+    def on_train_end(self, net: Net, done: int = 0) -> None: ...
+    def on_ap_end(self) -> None: ...
+
+
+class Socket:
+    def on_error(self, error: OSError) -> bool:
+        return True
+
+
+def expected(verbose: bool) -> list[AnyCallback[Net]]:
+    chosen: list[AnyCallback[Net]] = [EMACallback()]
+    chosen.append(OtherNames())  # on_ap_end
+    chosen.append(OtherNames() if verbose else ForNet())  # on_ap_end
+    Trainer([OtherNames() if verbose else ForNet()], max_iter=1)  # on_ap_end
+    return [*chosen, OtherNames()]  # on_ap_end
+
+
 def places(
     optimizer: Optimizer, step: Any, unknown: CallbackGroup, some: list[AnyCallback]
 ) -> None:
@@ -132,4 +211,5 @@ def places(
     trainer = Trainer([ForNet(), EMACallback()], max_iter=1)
     trainer.fit(BigNet(), optimizer, [], step=step)
     trainer.fit(nn.DataParallel(Net()), optimizer, [], step=step)
+    trainer.fit(torch.compile(Net()), optimizer, [], step=step)
     trainer.fit(Other(), optimizer, [], step=step)  # for the model "Net", not "Other"

@@ -1,0 +1,67 @@
+"""What a function's code does, where its signature does not tell. Few callbacks need this."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import inspect
+from types import CodeType, FunctionType
+from typing import Any
+
+
+def is_used(cls: type, name: str) -> bool:
+    """Whether any other method of the class mentions the name."""
+    members = (each for base in cls.__mro__ for key, each in vars(base).items() if key != name)
+    waiting: list[Any] = [each.fget if isinstance(each, property) else each for each in members]
+    seen = set()
+    for each in waiting:
+        if isinstance(each, CodeType):
+            if name in each.co_names:
+                return True
+            waiting += each.co_consts
+        elif isinstance(each, staticmethod | classmethod):
+            waiting.append(each.__func__)
+        elif isinstance(each, FunctionType) and each not in seen:
+            seen.add(each)
+            waiting += [each.__code__, *_closed_over(each).values()]
+    return False
+
+
+def passed_on_to(wrapper: object) -> FunctionType | None:
+    """The function that it calls with just its own arguments. `wraps` does not promise that."""
+    if not isinstance(wrapper, FunctionType) or wrapper.__defaults__:
+        return None
+    named, star, stars = inspect.getargs(wrapper.__code__)
+    if not star or wrapper.__code__.co_kwonlyargcount:
+        return None
+    arguments = ", ".join([*named, f"*{star}", *([f"**{stars}"] if stars else [])])
+    steps = _steps(wrapper)
+    for name, inner in _closed_over(wrapper).items():
+        plain = _steps(eval(f"lambda {name}: lambda {arguments}: {name}({arguments})")(None))
+        call = plain[plain.index(f" {name} ") : plain.index(" RETURN_VALUE ")]
+        # A result that goes straight into another call, such as asyncio.run, is not passed on.
+        is_consumed = f"{call} CALL" in steps or f"{call} PRECALL" in steps
+        others = steps.replace(call, " ").split()
+        if call in steps and not is_consumed and {name, star, stars}.isdisjoint(others):
+            return inner
+    return None
+
+
+def _steps(function: FunctionType) -> str:
+    """Its instructions, each as the names that it touches or else as its own name."""
+    steps: list[str] = []
+    for each in dis.get_instructions(function):
+        if each.opcode in (*dis.haslocal, *dis.hasfree):
+            steps += each.argval if isinstance(each.argval, tuple) else [each.argval]
+        else:
+            steps.append(each.opname)
+    return f" {' '.join(steps)} "
+
+
+def _closed_over(function: FunctionType) -> dict[str, FunctionType]:
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            if isinstance(cell.cell_contents, FunctionType):
+                found[name] = cell.cell_contents
+    return found
