@@ -42,8 +42,11 @@ class TrackedTensors:
         exclude: Sequence[str],
         device: torch.device | None,
     ) -> None:
-        self.model, self.averages, self.average_buffers = model, averages, average_buffers
-        self.exclude, self.device = exclude, device
+        self.model: nn.Module = model
+        self.averages: int = averages
+        self.average_buffers: bool = average_buffers
+        self.exclude: Sequence[str] = exclude
+        self.device: torch.device | None = device
         self.all: list[Entry] = []
         self.included: list[Entry] = []
         self.masters: Pairs = ()
@@ -94,9 +97,9 @@ class TrackedTensors:
 
     def replace_entries(self, entries: list[Entry]) -> None:
         """Takes entries that were loaded. The next `sync` matches them to the model."""
-        self.entries = entries
+        self.entries: list[Entry] = entries
         self._parameters = [entry.parameter for entry in entries if entry.parameter is not None]
-        self.parameter_ids = frozenset(map(id, self._parameters))
+        self.parameter_ids: frozenset[int] = frozenset(map(id, self._parameters))
         self._signature: tuple[object, ...] | None = None
 
     def start(self, entry: Entry, master: Tensor | None = None) -> None:

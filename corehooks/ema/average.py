@@ -88,7 +88,9 @@ class EMA:
         optimizer: object,
         skip_nonfinite: bool,
     ) -> None:
-        self.tracked, self.optimizer, self.side_stream = tracked, optimizer, False
+        self.tracked: TrackedTensors = tracked
+        self.optimizer: object = optimizer
+        self.side_stream: bool = False
         self._decays, self._skip_nonfinite = decays, skip_nonfinite
         self._counts = UnlessSkipped(Counts())
         self._plan = UpdatePlan([], (), ())

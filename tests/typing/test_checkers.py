@@ -115,9 +115,13 @@ def test_no_public_name_is_untyped(project):
     symbols = json.loads(result.stdout)["typeCompleteness"]["symbols"]
     exported = [symbol for symbol in symbols if symbol["isExported"]]
     # A name that is exported from a private module has its diagnostics there.
-    reasons = {s["name"].rpartition(".")[2]: s["diagnostics"] for s in symbols if s["diagnostics"]}
+    reasons = {
+        symbol["name"].rpartition(".")[2]: symbol["diagnostics"][0]["message"]
+        for symbol in symbols
+        if symbol["diagnostics"]
+    }
     unknown = {
-        (name := symbol["name"].rpartition(".")[2]): reasons[name][0]["message"]
+        (name := symbol["name"].rpartition(".")[2]): reasons.get(name, "A member's type")
         for symbol in exported
         if not (symbol["isTypeKnown"] or symbol["isTypeAmbiguous"])
     }
