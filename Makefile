@@ -12,7 +12,7 @@ NATIVE_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '
 
 .PHONY: build demo test lint format test-cuda test-hosts test-kill test-wheel test-install
 .PHONY: test-cuda-newest test-cuda-oldest test-slow test-simulated test-arm docs bench
-.PHONY: gpu-check test-gpu-check
+.PHONY: gpu-check test-gpu-check test-avx512
 
 build:
 	@$(dev) python setup.py --quiet build_ext --inplace
@@ -59,7 +59,11 @@ test-simulated: build
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-arm:
-	$(dev) python -m pytest tests/arm
+	$(dev) python -m pytest tests/processors/test_arm.py
+
+# Needs Debian's bochs, bochs-term, bochsbios, vgabios, isolinux, syslinux-common, genisoimage and cpio.
+test-avx512:
+	$(dev) python -m pytest tests/processors/test_avx512.py
 
 test-hosts: build
 	$(call inside,hosts) python -m pytest -n 2 tests/bridges --ignore tests/bridges/test_olmo.py

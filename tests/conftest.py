@@ -83,12 +83,12 @@ def use_backend(name, monkeypatch):
 def launches(monkeypatch):
     """Each launch of a kernel from here on, as its op's name and its rows of tensors."""
     ops.backend("cpu")  # Gets the self-check out of the way.
-    calls, original = [], _pass.Pass._launch_kernels
+    calls, original = [], _pass.Pass.run_kernels
 
     def record(self, *arguments, **keywords):
         for _, batch, _ in self._batches:
             calls.append((self._op.name, list(map(self._row, self._engine.rows(batch)))))
         return original(self, *arguments, **keywords)
 
-    monkeypatch.setattr(_pass.Pass, "_launch_kernels", record)
+    monkeypatch.setattr(_pass.Pass, "run_kernels", record)
     return calls

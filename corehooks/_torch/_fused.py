@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
+
+
+class Fusable(dict[int, Sequence[Tensor]]):
+    """An EMA's averages, by the id of their parameter.
+
+    It never changes, so an optimizer may keep what it derives from one for as long as that lives.
+    """
 
 
 @dataclass(eq=False)
 class FusedUpdate:
     """Averages for an optimizer to move in its next step. The step fills in the rest."""
 
-    fusable: Mapping[int, Sequence[Tensor]]
-    """By the id of their parameter."""
+    fusable: Fusable
     lerp_weights: Sequence[float]
     """One minus the decay, for each average."""
     done: frozenset[int] | None = None

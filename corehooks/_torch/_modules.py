@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 
 # The children under which torch.compile and activation checkpointing keep what they wrap.
 _WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module")
+_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 # torch.compile gives a module for a module, but its annotations call that a function.
 Model: TypeAlias = nn.Module | Callable[..., Any]
 
 
 def _wrapped_child(module: nn.Module) -> nn.Module | None:
-    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+    if isinstance(module, _PARALLEL):
         return module._modules["module"]
-    return next((module._modules[key] for key in _WRAPPED_CHILDREN if key in module._modules), None)
+    for key in _WRAPPED_CHILDREN:
+        if key in module._modules:
+            return module._modules[key]
+    return None
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -36,16 +40,23 @@ def ddp_wrapper(model: nn.Module) -> nn.parallel.DistributedDataParallel | None:
     return part
 
 
-def named_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     """Every module with the prefix that its tensors would have if nothing were wrapped.
 
     A module that is used in two places comes twice.
     """
-    yield prefix, module
+    found = [("", model)]
+    _add_children(model, "", found)
+    return found
+
+
+def _add_children(module: nn.Module, prefix: str, found: list[tuple[str, nn.Module]]) -> None:
     wrapped = _wrapped_child(module)
     for name, child in module._modules.items():
         if child is not None:
-            yield from named_modules(child, prefix if child is wrapped else f"{prefix}{name}.")
+            found.append((own := prefix if child is wrapped else f"{prefix}{name}.", child))
+            if len(child._modules):
+                _add_children(child, own, found)
 
 
 def plain_name(model: nn.Module, key: str) -> str:
@@ -67,7 +78,7 @@ def check_model(model: object) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp and any(isinstance(part, fsdp.FullyShardedDataParallel) for part in model.modules()):
+    if fsdp and _modules_of_class(model, fsdp.FullyShardedDataParallel):
         raise TypeError(
             "FullyShardedDataParallel (FSDP1) is not supported, because it hides parameters in "
             "flat buffers. Shard the model with torch.distributed.fsdp.fully_shard (FSDP2)."
@@ -77,7 +88,21 @@ def check_model(model: object) -> nn.Module:
 
 def fsdp_modules(model: nn.Module) -> list[nn.Module]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    return [part for part in model.modules() if isinstance(part, fsdp.FSDPModule)] if fsdp else []
+    return _modules_of_class(model, fsdp.FSDPModule) if fsdp else []
+
+
+def _modules_of_class(model: nn.Module, kind: type) -> list[nn.Module]:
+    """Level by level, which takes a fraction of the time of `model.modules()`."""
+    level, seen = [model], {id(model): model}
+    while level:
+        children = (child for parent in level for child in parent._modules.values())
+        new = {
+            id(child): child for child in children if child is not None and id(child) not in seen
+        }
+        seen |= new
+        level = [child for child in new.values() if len(child._modules)]
+    kinds = {each for each in set(map(type, seen.values())) if issubclass(each, kind)}
+    return [part for part in seen.values() if type(part) in kinds] if kinds else []
 
 
 def reshard(model: nn.Module) -> None:

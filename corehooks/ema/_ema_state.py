@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from corehooks._torch._stored_averages import VERSION, tensors_of
-from corehooks._torch._tensors import check_own_shard, local, shard_for
+from corehooks._torch._tensors import check_own_shard
 from corehooks.core import _checks
 from corehooks.ema._entries import Entry
 from corehooks.ema._tracked import TrackedTensors
 from corehooks.ema.decay import Decay, decay_over
+from corehooks.ops._copy import copy_
 
 TeacherBuffers = Mapping[str, Mapping[str, Tensor]]
 """By the index of the average, as text, and then by name."""
@@ -136,10 +137,13 @@ def write(tracked: TrackedTensors, values: Mapping[Entry, Sequence[Tensor | None
     for entry in values:
         if not entry.values:
             tracked.start(entry)
+    averages, sources = [], []
     for entry, given in values.items():
         if not entry.averaged:  # A copied buffer has one value for all the averages.
             given = [value for value in given if value is not None]
         for average, value in zip(entry.values, given, strict=False):
             if value is not None:
-                local(average).copy_(shard_for(value.detach(), average))
+                averages.append(average)
+                sources.append(value)
+    copy_(averages, sources)
     tracked.replace_entries(list(values))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -51,25 +52,47 @@ class Entry:
         return self.values[index if self.averaged else 0] if self.values else self.tensor
 
 
-def scan(model: nn.Module) -> list[Entry]:
-    """An entry, with no values yet, for each parameter and persistent buffer."""
+class LiveTensors:
+    """Looks up `tensor` of many entries, and runs no Python for each."""
+
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self._holders = [entry.places[0][0] for entry in entries]
+        self._keys = [entry.places[0][1] for entry in entries]
+
+    def get(self) -> list[Tensor]:
+        return list(map(operator.getitem, self._holders, self._keys))
+
+
+def places(model: nn.Module) -> Iterator[tuple[str, nn.Module, dict[str, Any], str, Tensor]]:
+    """Each name of a parameter or persistent buffer, with its module, dict, key and tensor."""
     _modules.check_model(model)
     _modules.reshard(model)
-    entries: dict[object, Entry] = {}
     for prefix, module in _modules.named_modules(model):
-        holders: tuple[dict[str, Any], ...] = (module._parameters, module._buffers)
-        for holder in holders:
-            is_buffer = holder is module._buffers
-            for key, tensor in holder.items():
-                if tensor is None or (is_buffer and key in module._non_persistent_buffers_set):
-                    continue
-                _check_has_values(prefix + key, tensor)
-                new = Entry([], [], None if is_buffer else tensor, _is_unit_vector(module, key))
-                # One tensor may be the initial value of two buffers that part ways later.
-                entry = entries.setdefault((id(holder), key) if is_buffer else id(tensor), new)
-                entry.names.append(prefix + key)
-                entry.places.append((holder, key))
+        for key, parameter in module._parameters.items():
+            if parameter is not None:
+                yield prefix + key, module, module._parameters, key, parameter
+        for key, buffer in module._buffers.items():
+            if buffer is not None and key not in module._non_persistent_buffers_set:
+                yield prefix + key, module, module._buffers, key, buffer
+
+
+def scan(model: nn.Module) -> list[Entry]:
+    """An entry, with no values yet, for each parameter and persistent buffer."""
+    entries: dict[object, Entry] = {}
+    for name, module, holder, key, tensor in places(model):
+        _check_has_values(name, tensor)
+        is_buffer = holder is module._buffers
+        new = Entry([], [], None if is_buffer else tensor, _is_unit_vector(module, key))
+        # One tensor may be the initial value of two buffers that part ways later.
+        entry = entries.setdefault((id(holder), key) if is_buffer else id(tensor), new)
+        entry.names.append(name)
+        entry.places.append((holder, key))
     return list(entries.values())
+
+
+def by_name(entries: Sequence[Entry]) -> dict[str, Entry]:
+    """Each under all of its names."""
+    return {name: entry for entry in entries for name in entry.names}
 
 
 def is_excluded(entry: Entry, patterns: Sequence[str]) -> bool:
@@ -98,11 +121,11 @@ def match_entries(entries: Sequence[Entry], earlier: Sequence[Entry]) -> dict[En
     found = {e: by_identity[_identity(e)] for e in entries if _identity(e) in by_identity}
     # Inserting a layer renames those after it, and their averages go with them.
     renamed = {old for entry, old in found.items() if {*entry.names} - {*old.names}}
-    by_name = {name: old for old in earlier if old not in renamed for name in old.names}
+    named = by_name([old for old in earlier if old not in renamed])
     for entry in entries:
         for name in entry.names:
-            if name in by_name:
-                found.setdefault(entry, by_name[name])
+            if name in named:
+                found.setdefault(entry, named[name])
     return {entry: old for entry, old in found.items() if _still_applies(old, entry)}
 
 

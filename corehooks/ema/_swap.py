@@ -19,7 +19,7 @@ from corehooks._torch._signals import deferred_signals
 from corehooks._torch._swaps import open_swaps
 from corehooks._torch._tensors import any_dtensor, local_shards
 from corehooks.ema._entries import Entry
-from corehooks.ops._copy import copy_
+from corehooks.ops._copy import copy_, copy_with_kernels
 from corehooks.ops._validate import check_not_freed
 
 
@@ -38,11 +38,12 @@ class Swap:
     def enter(self, index: int, backup_device: torch.device | None) -> None:
         """Checks and allocates first, so that an error leaves the model as it was."""
         shards = local_shards(self._tensors)
-        for entry, shard in zip(self._entries, shards, strict=True):
-            check_not_freed(shard, entry.name)
         backups = [torch.empty_like(shard, device=backup_device) for shard in shards]
+        left = copy_with_kernels(backups, shards)
+        for row in left:
+            check_not_freed(shards[row], self._entries[row].name)
+        copy_([backups[row] for row in left], [shards[row] for row in left])
         with deferred_signals():
-            copy_(backups, shards)
             self._backups = backups
             open_swaps[self] = frozenset(map(id, self._tensors))
             copy_(self._tensors, [entry.value(index) for entry in self._entries])
@@ -69,7 +70,7 @@ class Swap:
         """Undoes the block's rebinding of buffers, unless it came from a cast or a move."""
         for entry, before in zip(self._entries, self._tensors, strict=True):
             holder, key = entry.places[0]
-            if not entry.is_buffer or (now := holder.get(key)) is before:
+            if (now := holder.get(key)) is before or not entry.is_buffer:
                 continue
             if now is not None and _is_cast_of(now, before):
                 copy_([now], [before])

@@ -1,4 +1,4 @@
-"""The networks of `EMA.module()`, which always hold an average, and copies into other networks."""
+"""The networks of `EMA.module()`, which always hold an average."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from corehooks._torch import _modules
 from corehooks._torch._tensors import has_memory
 from corehooks.core import _checks
-from corehooks.ema._entries import Entry, scan
+from corehooks.ema._entries import Entry, LiveTensors, by_name, scan
 from corehooks.ema._model_copy import copy_without_weights, refuse_calls_into
+from corehooks.ema._pairing import pair_with_model
 from corehooks.ema._tracked import TrackedTensors
 from corehooks.ops._copy import copy_
+from corehooks.ops._watch import layouts_and_addresses
 
 
 class Teacher:
@@ -30,27 +32,26 @@ class Teacher:
         self.follows_casts = is_our_copy
         """Whether it takes the model's dtypes and devices. It does until the user casts it."""
         self._copies: list[tuple[Entry, Entry]] = []  # Its own entry, and the model's.
-        self._views: list[tuple[Entry, Entry, Tensor]] = []  # And what the view is of.
+        self._views: list[tuple[Entry, Entry]] = []
         self._kinds: list[tuple[Entry, tuple[torch.dtype, torch.device]]] = []
         self._sharded_modules: list[nn.Module] = []
         self._has_hook = False
 
     def link(self, tracked: TrackedTensors, before_forward: Callable[[], None]) -> None:
         """Pairs its tensors with the averages by name, and fills them."""
-        own, sources = scan(_modules.unwrap(self.network)), _by_name(tracked.all)
+        own, sources = scan(_modules.unwrap(self.network)), tracked.by_name
         self.note_casts()
-        self._copies, self._views = [], []
+        self._copies = []
         self._sharded_modules = _modules.fsdp_modules(self.network)
         if self.follows_casts:
             _convert_transient_buffers(self.network, tracked.model)
         if not self._has_hook:
             self.network.register_forward_pre_hook(_BeforeForward(before_forward), prepend=True)
             self._has_hook = True
-        for entry in own:
-            if source := next((sources[name] for name in entry.names if name in sources), None):
-                self._link(entry, source)
+        found = ((e, next((sources[n] for n in e.names if n in sources), None)) for e in own)
+        self._link_all([(entry, source) for entry, source in found if source])
         self._kinds = [(entry, _kind(entry.tensor)) for entry in own if not entry.is_buffer]
-        known = _by_name(own)
+        known = by_name(own)
         if new := [n for n, e in sources.items() if n not in known and e.tensor.requires_grad]:
             warnings.warn(
                 f"The network of ema.module() lacks {_checks.some_of(new)}, which the model has "
@@ -65,13 +66,11 @@ class Teacher:
         for module in self._sharded_modules:
             module.reshard()  # type: ignore[operator]
         # A cast or a move of this network has given its parameters memory of their own.
-        if any(entry.tensor.data_ptr() != value.data_ptr() for entry, _, value in self._views):
+        if self._views and self._read_addresses() != self._addresses:
             self.note_casts()
-            views, self._views = self._views, []
-            for entry, source, _ in views:
-                self._link(entry, source)
-        targets = [entry.tensor for entry, _ in self._copies]
-        copy_(targets, [source.value(self.index) for _, source in self._copies])
+            self._link_all(self._views)
+        if self._copies:
+            copy_(self._copied.get(), [source.value(self.index) for _, source in self._copies])
 
     def note_casts(self) -> None:
         self.follows_casts &= all(_kind(entry.tensor) == kind for entry, kind in self._kinds)
@@ -85,6 +84,17 @@ class Teacher:
         buffers = {name: buffer for name, buffer in self.buffers().items() if name in values}
         copy_(list(buffers.values()), [values[name] for name in buffers])
 
+    def _link_all(self, pairs: list[tuple[Entry, Entry]]) -> None:
+        self._views = []
+        for entry, source in pairs:
+            self._link(entry, source)
+        self._viewing = LiveTensors([entry for entry, _ in self._views])
+        self._copied = LiveTensors([entry for entry, _ in self._copies])
+        self._addresses = self._read_addresses()
+
+    def _read_addresses(self) -> object:
+        return layouts_and_addresses(self._viewing.get())[1]
+
     def _link(self, entry: Entry, source: Entry) -> None:
         tensor, value = entry.tensor, source.value(self.index)
         if tensor is source.tensor:
@@ -93,7 +103,7 @@ class Teacher:
         is_plain = has_memory(tensor) and has_memory(value)
         if is_plain and not entry.is_buffer and _kind(like) == _kind(value):
             tensor.data = value.detach()
-            self._views.append((entry, source, value))
+            self._views.append((entry, source))
             return
         # A parameter may have been a view until now, so it always gets new memory.
         fits = entry.is_buffer and _kind(like) == _kind(tensor) and tensor.shape == value.shape
@@ -197,36 +207,6 @@ class Teachers:
         self._all.append(teacher)
         network.eval().requires_grad_(False)
         return network
-
-
-def pair_with_model(network: nn.Module, tracked: TrackedTensors) -> list[tuple[Entry, Entry]]:
-    """Each entry of a network like the model, with the model's. Raises with every mismatch."""
-    entries, ours = scan(_modules.unwrap(network)), _by_name(tracked.all)
-    theirs = _by_name(entries)
-    for entry in entries:
-        is_shared = entry.name in ours and entry.parameter is ours[entry.name].tensor
-        if is_shared and entry.tensor.requires_grad:
-            raise ValueError(
-                "That network shares trained parameters with the model. Give it its own."
-            )
-    problems = {
-        "Not in the network": [name for name in ours if name not in theirs],
-        "Not in the model": [name for name in theirs if name not in ours],
-        "Tied only in the network": [
-            entry.name for entry in entries if len({ours[n] for n in entry.names if n in ours}) > 1
-        ],
-        "Of another shape": [
-            name
-            for name, entry in theirs.items()
-            if name in ours and entry.tensor.shape != ours[name].tensor.shape
-        ],
-    }
-    _checks.refuse_mismatches("That network is not like the model; nothing was written.", problems)
-    return [(entry, ours[entry.name]) for entry in entries]
-
-
-def _by_name(entries: list[Entry]) -> dict[str, Entry]:
-    return {name: entry for entry in entries for name in entry.names}
 
 
 def _kind(tensor: Tensor) -> tuple[torch.dtype, torch.device]:

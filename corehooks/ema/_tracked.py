@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
 from collections.abc import Callable, Sequence, Set
+from itertools import chain
 from typing import Any
 
 import torch
@@ -18,11 +20,13 @@ from corehooks._torch._tensors import (
     local,
 )
 from corehooks.core import _checks
-from corehooks.ema._entries import Entry, is_excluded, match_entries, scan
+from corehooks.ema._entries import Entry, LiveTensors, by_name, is_excluded, match_entries, scan
 from corehooks.ops import _native
 from corehooks.ops._copy import copy_, refresh_masters
 from corehooks.ops._validate import check_not_freed, is_whole
 from corehooks.ops._watch import identities, layouts_and_addresses
+
+_keys = operator.methodcaller("keys")  # A scripted module's buffers are in no real dict.
 
 
 class TrackedTensors:
@@ -30,6 +34,8 @@ class TrackedTensors:
 
     Attributes:
         all: Every parameter and persistent buffer.
+        by_name: Those under each of their names.
+        named: The model's tensor for each of those names.
         included: Those of `all` that are not excluded.
         entries: Those of `included` that have values: all but the frozen parameters.
     """
@@ -47,7 +53,7 @@ class TrackedTensors:
         self.average_buffers: bool = average_buffers
         self.exclude: Sequence[str] = exclude
         self.device: torch.device | None = device
-        self.all: list[Entry] = []
+        self._take_all([])
         self.included: list[Entry] = []
         self.masters: Pairs = ()
         self._frozen_versions: dict[str, int] = {}
@@ -90,7 +96,8 @@ class TrackedTensors:
                 kept.add(old)
             elif start_new and (entry.parameter is None or _is_trained(entry.parameter)):
                 self.start(entry, master_of.get(id(entry.parameter)))
-        self.all, self.included, self.masters = found, included, masters
+        self._take_all(found)
+        self.included, self.masters = included, masters
         self.replace_entries([entry for entry in included if entry.values])
         if start_new:
             self._take_signature()
@@ -153,11 +160,16 @@ class TrackedTensors:
             if has_memory(weight) and has_memory(average) and is_whole(weight)
         )
 
+    def _take_all(self, entries: list[Entry]) -> None:
+        self.all: list[Entry] = entries
+        self.by_name: dict[str, Entry] = by_name(entries)
+        self.named: LiveTensors = LiveTensors(list(self.by_name.values()))
+
     def _take_signature(self) -> None:
         modules = [module for _, module in _modules.named_modules(self.model)]
         self._dicts: list[Any] = [d for each in modules for d in (each._modules, each._parameters)]
         self._dicts += [each._buffers for each in modules if not len(each._buffers)]
-        self._with_buffers = [each for each in modules if len(each._buffers)]
+        self._buffers = _BufferWatch([each for each in modules if len(each._buffers)])
         self._kept_alive = modules  # So that no other object can take the identity of one.
         self._frozen = [entry.tensor for entry in self.frozen()]
         self._first_layout = layouts_and_addresses(self._parameters[:1])[0]
@@ -167,18 +179,12 @@ class TrackedTensors:
         return identities(self._dicts), any(map(_is_trained, self._frozen))
 
     def _read_signature(self) -> tuple[object, ...]:
-        """All that `sync` goes by. Buffers' addresses are left out: a forward may rebind them."""
-        buffers = {
-            (id(module), key): buffer
-            for module in self._with_buffers
-            for key, buffer in module._buffers.items()
-            if buffer is not None and key not in module._non_persistent_buffers_set
-        }
+        """All that `sync` goes by."""
         return (
             self._members(),
             (_native.forced_backend(), is_tracing()),
             layouts_and_addresses(self._parameters),
-            buffers and (list(buffers), layouts_and_addresses(list(buffers.values()))[0]),
+            self._buffers.layouts(),
         )
 
     def _carry_over(self, entry: Entry, old: Entry, *, reuse: bool) -> None:
@@ -191,6 +197,34 @@ class TrackedTensors:
         is_fractional = entry.tensor.is_floating_point() or entry.tensor.is_complex()
         is_wanted = self.average_buffers or not entry.is_buffer
         return is_fractional and is_wanted and not entry.is_unit_vector
+
+
+class _BufferWatch:
+    """The persistent buffers of some modules. Not their addresses: a forward may rebind them."""
+
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self._holders: list[Any] = [each._buffers for each in modules]
+        self._transient = [each._non_persistent_buffers_set for each in modules]
+        self._names = self._read_names()
+        places = [
+            (holder, key)
+            for holder, transient in zip(self._holders, self._transient, strict=True)
+            for key, _ in holder.items()
+            if key not in transient
+        ]
+        self._places = [holder for holder, _ in places], [key for _, key in places]
+
+    def layouts(self) -> object:
+        """Changes when one is added, removed, cast, moved or resized."""
+        if not self._holders:
+            return ()
+        if self._read_names() != self._names:
+            return None
+        return layouts_and_addresses(list(map(operator.getitem, *self._places)))[0]
+
+    def _read_names(self) -> object:
+        names = chain.from_iterable([*map(_keys, self._holders), *self._transient])
+        return list(names), list(map(len, self._holders)), list(map(len, self._transient))
 
 
 def _is_trained(parameter: Tensor) -> bool:

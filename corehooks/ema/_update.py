@@ -3,19 +3,46 @@
 from __future__ import annotations
 
 from collections.abc import Sequence, Set
+from itertools import compress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from corehooks._torch._fused import Fusable
 from corehooks._torch._optimizers import Pairs
 from corehooks._torch._tensors import has_memory, is_tracing, local, local_shards
 from corehooks.ema import _offload
-from corehooks.ema._entries import Entry
+from corehooks.ema._entries import Entry, LiveTensors
 from corehooks.ops import _native, _plain, _validate
-from corehooks.ops._copy import refresh_masters
+from corehooks.ops._copy import copy_with_kernels, refresh_masters
 from corehooks.ops._lerp import Lerp
 from corehooks.ops._pass import Pass
-from corehooks.ops._reference import AVERAGE, COPY
+from corehooks.ops._reference import AVERAGE, COPY, REFRESH, Op
+
+
+class _Parameters(NamedTuple):
+    """Those that one op averages."""
+
+    op: Op
+    ids: list[int]
+    columns: list[list[Tensor]]
+
+    def columns_without(self, done: Set[int]) -> list[list[Tensor]]:
+        if not done:
+            return self.columns
+        left = [each not in done for each in self.ids]
+        return [list(compress(column, left)) for column in self.columns]
+
+
+class _Buffers:
+    """Entries whose tensors are looked up for each update, as a forward pass may rebind them."""
+
+    def __init__(self, entries: list[Entry]) -> None:
+        self.entries, self.values, self._live = entries, _values(entries), LiveTensors(entries)
+
+    def sources(self) -> list[Tensor]:
+        return local_shards(self._live.get())
 
 
 class UpdatePlan:
@@ -28,26 +55,31 @@ class UpdatePlan:
     def __init__(self, entries: list[Entry], masters: Pairs, own_masters: Pairs) -> None:
         self.entries = entries
         self._master_of = {id(parameter): master for parameter, master in masters}
-        ids = {id(entry.parameter) for entry in entries}
-        self._own_masters = [pair for pair in own_masters if id(pair[0]) in ids]
         self._on_gpu = any(t.is_cuda for e in entries for t in (e.tensor, e.values[0]))
         remote = [e for e in entries if _offload.is_remote(self._source(e), e.values[0])]
         self.offload = _offload.Offload(remote, self._source)
         near = [entry for entry in entries if entry not in self.offload.entries]
-        # Buffers are looked up anew for each update, since a forward pass may rebind them.
-        self._buffers = [entry for entry in near if entry.averaged and entry.is_buffer]
-        self._copied = [entry for entry in near if not entry.averaged]
+        self._buffers = _Buffers([entry for entry in near if entry.averaged and entry.is_buffer])
+        self._copied = _Buffers([entry for entry in near if not entry.averaged])
+
         parameters = [entry for entry in near if entry.averaged and not entry.is_buffer]
-        without_kernel = {
-            parameters[r] for r in Pass(AVERAGE, self._rows(parameters)).fallback_rows
-        }
+        fused = _taken_by_kernels(AVERAGE, parameters, self._columns(parameters))
+        self.fusable = Fusable({id(e.parameter): local_shards(e.values) for e in fused})
         self._lerped = [entry for entry in parameters if self._needs_lerp(entry)]
         self._lerp: Lerp | None = None
-        self._parameters = [entry for entry in parameters if not self._needs_lerp(entry)]
-        self._columns = self._rows(self._parameters)
-        self.fusable = {
-            id(e.parameter): local_shards(e.values) for e in parameters if e not in without_kernel
-        }
+
+        # Our masters may be stale. Where a kernel can, it mends that in the pass that averages.
+        own_ids = {id(parameter) for parameter, _ in own_masters}
+        led = [entry for entry in fused if id(entry.parameter) in own_ids]
+        led = _taken_by_kernels(REFRESH, led, [_weights(led), *self._columns(led)])
+        others = {*led, *self._lerped}
+        plain = [entry for entry in parameters if entry not in others]
+        self._parameters = [
+            _Parameters(AVERAGE, _ids(plain), self._columns(plain)),
+            _Parameters(REFRESH, _ids(led), [_weights(led), *self._columns(led)]),
+        ]
+        left = {*_ids(entries)} - {*_ids(led)}
+        self._other_masters = [pair for pair in own_masters if id(pair[0]) in left]
 
     def refuse_capture(self) -> None:
         if self._on_gpu and torch.cuda.is_current_stream_capturing():
@@ -58,21 +90,22 @@ class UpdatePlan:
 
     def run(self, lerp_weights: Sequence[float], skip: Tensor | None, done: Set[int]) -> None:
         """Updates all but `done`, which an optimizer's pass has. Nothing moves if `skip` is set."""
-        columns = self._columns
-        if done:
-            columns = self._rows([e for e in self._parameters if id(e.parameter) not in done])
-        passes = [Pass(AVERAGE, c).check() for c in (columns, self._rows(self._buffers)) if c[0]]
+        work = [(each.op, each.columns_without(done)) for each in self._parameters if each.ids]
+        if self._buffers.entries:
+            work.append((AVERAGE, [self._buffers.sources(), *self._buffers.values]))
+        passes = [Pass(op, columns).check() for op, columns in work if columns[0]]
         if self._lerped and self._lerp is None:
-            Pass(AVERAGE, columns := self._rows(self._lerped)).check()
+            Pass(AVERAGE, columns := self._columns(self._lerped)).check()
             self._lerp = Lerp(list(zip(*columns, strict=True)))
             _native.warn_fallback(_native.backend_for(columns[0][0].device).problem)
-        refresh_masters([pair for pair in self._own_masters if id(pair[0]) not in done])
+        refresh_masters([pair for pair in self._other_masters if id(pair[0]) not in done])
         self.offload.start(lerp_weights, skip)
         for each in passes:
             each.run(skip, weights=lerp_weights)
         if self._lerp and not skip:  # This alone waits for the device.
             self._lerp.run(lerp_weights)
-        self._copy_buffers(skip)
+        if self._copied.entries:
+            self._copy_buffers(skip)
 
     def settle(self) -> None:
         """Waits for the worker, and puts back the infinities that `lerp` has turned into NaN."""
@@ -95,17 +128,18 @@ class UpdatePlan:
         return all(torch.stack(each).isfinite().all() for each in peaks)
 
     def _copy_buffers(self, skip: Tensor | None) -> None:
+        sources, (copies,) = self._copied.sources(), self._copied.values
         # A foreach op launches once for a list only if its dtypes and devices agree.
-        alike: dict[object, list[Entry]] = {}
-        for entry in self._copied:
-            _validate.check_not_freed(tensor := self._source(entry), entry.name)
-            alike.setdefault((tensor.dtype, tensor.device), []).append(entry)
-        for sources, copies in map(self._rows, alike.values()):
+        alike: dict[object, list[tuple[Tensor, Tensor]]] = {}
+        for row in copy_with_kernels(copies, sources, skip):
+            _validate.check_not_freed(source := sources[row], self._copied.entries[row].name)
+            alike.setdefault((source.dtype, source.device), []).append((source, copies[row]))
+        for rows in alike.values():
             if skip is None:
                 with torch.no_grad():
-                    torch._foreach_copy_(copies, sources)
+                    torch._foreach_copy_([copy for _, copy in rows], [each for each, _ in rows])
             else:
-                _plain.run(COPY, list(zip(sources, copies, strict=True)), skip, {})
+                _plain.run(COPY, rows, skip, {})
 
     def _source(self, entry: Entry) -> Tensor:
         """What the entry's averages move toward: this rank's shard of its master, or of itself."""
@@ -113,10 +147,8 @@ class UpdatePlan:
             return local(entry.tensor)
         return local(self._master_of.get(id(entry.parameter), entry.parameter))
 
-    def _rows(self, entries: Sequence[Entry]) -> list[list[Tensor]]:
-        values = zip(*(entry.values for entry in entries), strict=True)
-        averages = [local_shards(list(column)) for column in values] or [[]]
-        return [list(map(self._source, entries)), *averages]
+    def _columns(self, entries: Sequence[Entry]) -> list[list[Tensor]]:
+        return [list(map(self._source, entries)), *_values(entries)]
 
     def _needs_lerp(self, entry: Entry) -> bool:
         source = self._source(entry)
@@ -127,3 +159,22 @@ class UpdatePlan:
             and source.device == local(entry.values[0]).device
             and not _native.backend_for(source.device).launcher
         )
+
+
+def _ids(entries: Sequence[Entry]) -> list[int]:
+    return [id(entry.parameter) for entry in entries]
+
+
+def _weights(entries: Sequence[Entry]) -> list[Tensor]:
+    return local_shards([entry.tensor for entry in entries])
+
+
+def _values(entries: Sequence[Entry]) -> list[list[Tensor]]:
+    """A column for each average."""
+    columns = zip(*(entry.values for entry in entries), strict=True)
+    return [local_shards(list(column)) for column in columns] or [[]]
+
+
+def _taken_by_kernels(op: Op, entries: list[Entry], columns: list[list[Tensor]]) -> list[Entry]:
+    left = set(Pass(op, columns).fallback_rows)
+    return [entry for row, entry in enumerate(entries) if row not in left]

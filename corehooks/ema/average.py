@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from corehooks._compat import upgrades
 from corehooks._torch import _modules
-from corehooks._torch._fused import FusedUpdate
+from corehooks._torch._fused import Fusable, FusedUpdate
 from corehooks._torch._optimizers import (
     fusing_optimizer,
     master_pairs,
@@ -29,8 +29,9 @@ from corehooks.core import _checks
 from corehooks.ema import _ema_state, _importers, _offload
 from corehooks.ema._ema_state import Counts
 from corehooks.ema._entries import Entry, check_patterns
+from corehooks.ema._pairing import pair_with_model
 from corehooks.ema._swap import Swap, SwapBlock
-from corehooks.ema._teacher import Teachers, pair_with_model
+from corehooks.ema._teacher import Teachers
 from corehooks.ema._tracked import TrackedTensors
 from corehooks.ema._update import UpdatePlan
 from corehooks.ema.decay import DEFAULT_DECAY, Decay, as_decays, decay_over
@@ -42,6 +43,7 @@ _NEVER_UPDATED = (
     "This average was never updated, and holds the weights as they were at its start. Call "
     "update() after each optimizer step."
 )
+_NOTHING = Fusable()
 _PICKLED_FIELDS = ("names", "places", "parameter", "averaged", "values")
 
 
@@ -147,7 +149,7 @@ class EMA:
         if fuses:
             self._sync()
         self._plan.refuse_capture()
-        update = FusedUpdate(self._plan.fusable if fuses else {}, _lerp_weights(counts))
+        update = FusedUpdate(self._plan.fusable if fuses else _NOTHING, _lerp_weights(counts))
         try:
             self._unfinished = update, counts
             optimizer.pending_updates.append(update)
@@ -232,8 +234,8 @@ class EMA:
         if model is None or _modules.unwrap(model) is self.tracked.model:
             self._copy_to_own_model(index)
         else:
-            pairs = pair_with_model(model, self.tracked)
-            copy_([theirs.tensor for theirs, _ in pairs], [ours.value(index) for _, ours in pairs])
+            tensors, entries = pair_with_model(model, self.tracked)
+            copy_(tensors, [entry.value(index) for entry in entries])
 
     def load_average(
         self, source: Any, index: int | None = None, *, steps: int | None = None

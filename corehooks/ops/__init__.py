@@ -44,7 +44,10 @@ def master_copy_(params: Iterable[Tensor], masters: Iterable[Tensor]) -> None:
 
 
 def backend(device: torch.device | str = "cpu") -> str:
-    """What runs on `device`: "cuda", "cpu-avx2", "cpu-portable", or "reference" for plain torch."""
+    """What runs on `device`.
+
+    That is "cuda", "cpu-avx512", "cpu-avx2", "cpu-portable", or "reference" for plain torch.
+    """
     return _native.backend_for(torch.device(device)).name
 
 

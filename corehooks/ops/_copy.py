@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import operator
-from itertools import compress
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,8 +12,6 @@ from corehooks._torch._optimizers import Pairs
 from corehooks._torch._tensors import any_dtensor, is_dtensor, local_shards, shard_for
 from corehooks.ops._pass import Pass
 from corehooks.ops._reference import COPY, REFRESH
-
-_dtype = operator.attrgetter("dtype")
 
 
 def copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -28,15 +25,26 @@ def copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
         increment_version(list(filter(is_dtensor, targets)))  # Autograd does not watch a shard.
         targets = local_shards(targets)
     # A foreach op launches once for a list only if its dtypes agree.
-    if len(set(map(_dtype, targets))) == 1 == len(set(map(_dtype, sources))):
-        _copy_one_kind(targets, sources)
-    else:
-        kinds = list(zip(map(_dtype, targets), map(_dtype, sources), strict=True))
-        for kind in dict.fromkeys(kinds):
-            chosen = [each == kind for each in kinds]
-            _copy_one_kind(list(compress(targets, chosen)), list(compress(sources, chosen)))
+    alike: dict[object, list[int]] = {}
+    for row in copy_with_kernels(targets, sources):
+        alike.setdefault((targets[row].dtype, sources[row].dtype), []).append(row)
+    for rows in alike.values():
+        _copy_with_torch([targets[row] for row in rows], [sources[row] for row in rows])
     # Autocast keeps its casts of the weights, whatever their version counters say.
     torch.clear_autocast_cache()
+
+
+def copy_with_kernels(
+    targets: list[Tensor], sources: list[Tensor], skip: Tensor | None = None
+) -> Sequence[int]:
+    """Copies the pairs that a kernel takes, and returns the rows of the others. No DTensors."""
+    if not targets:
+        return ()
+    copy = Pass(COPY, [sources, targets])
+    if copy.may_overlap:
+        return range(len(targets))
+    copy.run_kernels(skip, {})
+    return copy.fallback_rows
 
 
 def refresh_masters(pairs: Pairs) -> None:
@@ -45,12 +53,7 @@ def refresh_masters(pairs: Pairs) -> None:
         Pass(REFRESH, [local_shards(list(column)) for column in zip(*pairs, strict=True)]).run()
 
 
-def _copy_one_kind(targets: list[Tensor], sources: list[Tensor]) -> None:
-    if targets[0].dtype != sources[0].dtype:
-        conversion = Pass(COPY, [sources, targets])
-        if not (conversion.fallback_rows or conversion.may_overlap):
-            conversion.run()
-            return
+def _copy_with_torch(targets: list[Tensor], sources: list[Tensor]) -> None:
     if not all(map(Tensor.is_contiguous, targets)):
         cuts = list(map(_without_repeats, targets))
         targets = [target.detach()[cut] for target, cut in zip(targets, cuts, strict=True)]

@@ -25,6 +25,8 @@ _REBUILD = {
     "corehooks with 'pip install --no-build-isolation'.",
     "cuda": "Reinstall corehooks with 'COREHOOKS_CUDA=1 pip install --no-build-isolation'.",
 }
+_CHOICES = ("reference", "foreach", "cpu-portable", "cpu-avx2")
+_INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # The widest first.
 _warned: set[str] = set()
 _compared_with_other_ranks: set[str] = set()
 _backends: dict[tuple[str, torch.device], Backend] = {}
@@ -49,7 +51,7 @@ def warn_fallback(reason: str | None) -> None:
 
 def forced_backend() -> str:
     if forced := os.environ.get("COREHOOKS_BACKEND", ""):
-        _checks.choice("COREHOOKS_BACKEND", forced, ("reference", "foreach", "cpu-portable"))
+        _checks.choice("COREHOOKS_BACKEND", forced, _CHOICES)
     return forced
 
 
@@ -104,7 +106,7 @@ def _choose(device: torch.device) -> Backend:
     if device.type == "cuda" and device.index is None and torch.cuda.is_available():
         device = torch.device("cuda", torch.cuda.current_device())
     if (forced, device) not in _backends:
-        backend = _offered(device, portable=bool(forced))
+        backend = _offered(device, widest=forced.removeprefix("cpu-") or _INSTRUCTION_SETS[0])
         try:
             fault = backend.launcher and _self_check.fault(engine(), backend.launcher, device)
         except _self_check.NotNowError:  # That is no fault of the kernels. The next call checks.
@@ -117,7 +119,8 @@ def _choose(device: torch.device) -> Backend:
 
 def _warn_if_another_rank_differs(kind: str, backend: Backend) -> None:
     first_rank, first = _ranks.first_to_report(f"backend on {kind}", backend.name)
-    if first != backend.name:
+    # Mixed processors are common in a cluster, and these two differ in no bit.
+    if first != backend.name and {first, backend.name} != {"cpu-avx2", "cpu-avx512"}:
         warnings.warn(
             f"This rank runs corehooks on the {backend.name} backend, but rank {first_rank} on "
             f"{first}. All ranks wait for the slowest, and replicas may drift apart in the last "
@@ -127,7 +130,7 @@ def _warn_if_another_rank_differs(kind: str, backend: Backend) -> None:
         )
 
 
-def _offered(device: torch.device, *, portable: bool) -> Backend:
+def _offered(device: torch.device, *, widest: str) -> Backend:
     kind = "ROCm" if device.type == "cuda" and torch.version.hip else device.type
     if kind not in _REBUILD:
         fix = "Set COREHOOKS_BACKEND=foreach to accept that."
@@ -135,8 +138,9 @@ def _offered(device: torch.device, *, portable: bool) -> Backend:
     if isinstance(found := library(kind), str):
         return Backend(problem=f"{found} {_REBUILD[kind]}")
     if kind == "cpu":
-        wide = found.avx2 and not portable
-        return Backend("cpu-avx2", found.avx2) if wide else Backend("cpu-portable", found.portable)
+        allowed = _INSTRUCTION_SETS[_INSTRUCTION_SETS.index(widest) :]
+        name = next(name for name in allowed if getattr(found, name))
+        return Backend(f"cpu-{name}", getattr(found, name))
     if not torch.cuda.is_available():
         return Backend(problem="torch sees no GPU. Check the driver and CUDA_VISIBLE_DEVICES.")
     return Backend("cuda", found.launcher)

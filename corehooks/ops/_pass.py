@@ -72,9 +72,9 @@ class Pass:
         A scalar is a number, or a float32 tensor where the op allows. Returns the parts of a sum.
         """
         self.check()
-        rows = [row for row in map(self._row, self.fallback_rows) if row[0].numel()]
-        if rows and warn:
-            for reason in _validate.obstacles(rows):
+        left = [index for index in self.fallback_rows if self._columns[0][index].numel()]
+        if left and warn:
+            for reason in _validate.obstacles(map(self._row, left)):
                 _native.warn_fallback(reason)
         if self._written_dtensors:  # Autograd watches a DTensor, not its shard.
             increment_version(self._written_dtensors)
@@ -82,14 +82,23 @@ class Pass:
         if self._further_averages:
             own = len(self._columns) - len(self._op.columns)
             scalars["weights"], further_weights = scalars["weights"][:own], scalars["weights"][own:]
-        parts = self._launch_kernels({**scalars, "skip": 0 if skip is None else skip})
-        if rows:
-            on_one_device = [row for row in rows if not _validate.spans_devices(row)]
-            parts += _plain.run(self._op, on_one_device, skip, scalars)
-            for row in filter(_validate.spans_devices, rows):
-                self._run_across_devices(row, skip, scalars)
+        parts = self.run_kernels(skip, scalars)
+        if left:
+            parts += self._run_plain(left, skip, scalars)
         if self._further_averages:
             self._further_averages.run(skip, warn=warn, weights=further_weights)
+        return parts
+
+    def run_kernels(self, skip: Tensor | None, scalars: dict[str, Any]) -> list[Tensor]:
+        """Runs all but the fallback rows, and checks nothing."""
+        parts, scalars = [], {**scalars, "skip": 0 if skip is None else skip}
+        for launcher, batch, device in self._batches:
+            assert self._engine is not None
+            keywords = _plain.beside(device, scalars)
+            if count := self._engine.count_partials(launcher, batch):
+                parts.append(torch.empty(count, dtype=torch.float32, device=device))
+                keywords["partials"] = parts[-1]
+            self._engine.launch(launcher, batch, keywords)
         return parts
 
     def _read(self, columns: list[list[Tensor]]) -> None:
@@ -110,15 +119,21 @@ class Pass:
             else:
                 self.fallback_rows += self._engine.rows(batch)
 
-    def _launch_kernels(self, scalars: dict[str, Any]) -> list[Tensor]:
+    def _run_plain(
+        self, indices: list[int], skip: Tensor | None, scalars: dict[str, Any]
+    ) -> list[Tensor]:
+        listed = [name for name in self._op.row_scalars if isinstance(scalars[name], list)]
+        alike: dict[tuple[float, ...], list[list[Tensor]]] = {}
+        for index in indices:
+            values = tuple(scalars[name][index] for name in listed)
+            alike.setdefault(values, []).append(self._row(index))
         parts = []
-        for launcher, batch, device in self._batches:
-            assert self._engine is not None
-            keywords = _plain.beside(device, scalars)
-            if count := self._engine.count_partials(launcher, batch):
-                parts.append(torch.empty(count, dtype=torch.float32, device=device))
-                keywords["partials"] = parts[-1]
-            self._engine.launch(launcher, batch, keywords)
+        for values, rows in alike.items():
+            own = scalars | dict(zip(listed, values, strict=True))
+            on_one_device = [row for row in rows if not _validate.spans_devices(row)]
+            parts += _plain.run(self._op, on_one_device, skip, own)
+            for row in filter(_validate.spans_devices, rows):
+                self._run_across_devices(row, skip, own)
         return parts
 
     def _row(self, index: int) -> list[Tensor]:

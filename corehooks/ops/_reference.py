@@ -27,6 +27,8 @@ class Op(NamedTuple):
     averaged: int | None = None
     per_row: tuple[int, ...] = ()
     """The columns that have one number for the whole row."""
+    row_scalars: tuple[str, ...] = ()
+    """The scalars that may also be lists, with a number for each row."""
     exact: bool = True
     """Whether every backend gives the same bits."""
     most_averages: int = 4
@@ -61,11 +63,13 @@ def _copy(cells: Cells, weights: Sequence[float] = ()) -> None:
         _average([cells[0], *cells[2:]], weights)
 
 
-def _refresh(cells: Cells) -> None:
-    parameter, master = cells
+def _refresh(cells: Cells, weights: Sequence[float] = ()) -> None:
+    parameter, master, *averages = cells
     current = _scratch.like("mask", master, torch.bool)
     torch.eq(_scratch.like("rounded", parameter).copy_(master), parameter, out=current)
     torch.where(current, master, _scratch.widened("source", parameter, master.dtype), out=master)
+    if weights:
+        _average([master, *averages], weights)
 
 
 def _squares(cells: Cells, factor: Tensor | float) -> Tensor:
@@ -94,7 +98,8 @@ def _adamw(cells: Cells, has_master: bool, weights: Sequence[float] = (), **give
     scale = 2.0 ** (math.frexp(blend2)[1] // 2 - 1)  # See before_square in csrc/ops/adamw.h.
     torch.where(square.isinf(), square, square - square * blend2, out=square)
     square.add_((gradient * scale).square_().mul_(blend2 / scale**2))
-    rate, denominator = _bare(given["lr"]), square.sqrt() / bias2.sqrt() + given["eps"]
+    rate = given["lr"] * _bare(given["lr_factor"])
+    denominator = square.sqrt() / bias2.sqrt() + given["eps"]
     change = weight * (rate * given["weight_decay"]) + mean * (rate / bias1) / denominator
     torch.where(weight.isinf(), weight, weight - change, out=weight)
     if has_master:
@@ -129,11 +134,13 @@ _FP32, _BF16 = torch.float32, torch.bfloat16
 _ONE: dict[str, Any] = {"weights": [0.3]}
 AVERAGE = Op("average", ("sources",), 1, _average, ([_BF16, _FP32], _ONE), averaged=0)
 COPY = Op("copy", ("masters", "params"), 1, _copy, ([_FP32, _BF16, _FP32], _ONE), averaged=0)
-REFRESH = Op("refresh", ("params", "masters"), 1, _refresh, ([_BF16, _FP32], {}))
+REFRESH = Op(
+    "refresh", ("params", "masters"), 1, _refresh, ([_BF16, _FP32, _FP32], _ONE), averaged=1
+)
 SQUARES = Op("squares", ("gradients",), 1, _squares, ([_BF16], {"factor": 0.5}), exact=False)
 COUNT = Op("count", ("steps",), 0, _count, ([_FP32], {}))
 _STEP = _ONE | {"lr": 0.1, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.1}
-_STEP["gradient_factor"] = 0.5
+_STEP |= {"gradient_factor": 0.5, "lr_factor": 0.5}
 _STATE = ("gradients", "steps", "weights", "exp_avg", "exp_avg_sq")
 ADAMW = Op(
     name="adamw",
@@ -143,6 +150,7 @@ ADAMW = Op(
     sample=([_FP32] * 6, _STEP),
     averaged=2,
     per_row=(1,),
+    row_scalars=("lr", "weight_decay"),
     exact=False,
 )
 ADAMW_WITH_MASTERS = ADAMW._replace(
@@ -159,6 +167,7 @@ STOCHASTIC_ADAMW = Op(
     sample=([_BF16, _FP32, _FP32, _BF16, _BF16, _BF16, _FP32], _STEP),
     averaged=3,
     per_row=(1, 2),
+    row_scalars=ADAMW.row_scalars,
     exact=False,
     most_averages=2,
     stochastic=True,

@@ -26,5 +26,7 @@ def layouts_and_addresses(tensors: list[Tensor]) -> tuple[object, object]:
     return list(map(_layout, shards)), list(map(address, shards))
 
 
-def _layout(tensor: Tensor) -> object:
+def _layout(tensor: Tensor | None) -> object:
+    if tensor is None:  # A buffer may be.
+        return None
     return tensor.dtype, tensor.device, tensor.shape, tensor.is_sparse or tensor.stride()

@@ -7,7 +7,7 @@ import operator
 import sys
 from collections.abc import Iterator
 from itertools import compress
-from types import FrameType
+from types import FrameType, NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -186,9 +186,11 @@ class ClippingOptimizer(OurOptimizer):
 def with_gradients(parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """The parameters that have a gradient, and those gradients, sharded as their parameters are."""
     gradients = list(map(_gradient, parameters))
-    if set(map(type, gradients)) != {Tensor}:
+    kinds = set(map(type, gradients))
+    if NoneType in kinds:
         present = [gradient is not None for gradient in gradients]
         parameters, gradients = (list(compress(each, present)) for each in (parameters, gradients))
+    if kinds - {Tensor, NoneType}:
         gradients = list(map(placed_like, gradients, parameters))
     return parameters, gradients
 

@@ -10,7 +10,6 @@ from typing import Any, overload
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from corehooks._torch._fused import FusedUpdate
 from corehooks._torch._optimizers import Pairs
@@ -37,6 +36,7 @@ from corehooks.optim._optimizer import (
     outside_of_tracing,
     refuse_to_step_an_average,
 )
+from corehooks.optim._step_plan import GroupSettings
 
 # How torch's AdamW chooses its implementation. They mean nothing here.
 _TORCHS_OWN = ("foreach", "fused", "capturable", "differentiable")
@@ -194,28 +194,20 @@ class FusedAdamW(ClippingOptimizer):
         if known.lacking and not known.lacking.isdisjoint(map(id, stepped)):
             self._fit_state(parameter for parameter in stepped if id(parameter) in known.lacking)
             known = self._known_state()
-        plan = known.plan_for(stepped, updates)
-        scalars = [_scalars(group, decision.factor) for group in self.param_groups]
-        with plan.read(gradients) as (passes, bookkeeping):
-            if any(each.fallback_rows for each in passes + bookkeeping):
-                # The model may have been cast or moved.
-                self._fit_state([*stepped, *(parameter for parameter, _ in plan.idle_masters)])
+        settings = GroupSettings(self.param_groups)
+        with known.plan_for(settings.launches, updates).read(stepped, gradients) as step:
+            if any(each.fallback_rows for each in step.passes + step.bookkeeping):
+                self._fit_state([*stepped, *step.idle])  # The model may have been cast or moved.
                 if known.parameters_were_cast():
                     self._known = None
                 if self._known_state() is not known:
                     return self._apply(stepped, gradients, decision, updates)
-            for each in passes + bookkeeping:
+            for each in step.passes + step.bookkeeping:
                 each.check()
             with deferred_signals():
-                if plan.is_sharded:  # Autograd watches a DTensor, not its shard.
-                    increment_version(stepped)
-                for row_group, each in zip(plan.row_groups, passes, strict=True):
-                    weights = row_group.rows.lerp_weights(updates)
-                    each.run(decision.skip, weights=weights, **scalars[row_group.group])
-                for each in bookkeeping:
-                    each.run(decision.skip)
+                step.run(settings, decision.factor, decision.skip, updates)
                 self._commit(decision)
-                self._record_step(decision.skip, updates, plan.fused_ids)
+                self._record_step(decision.skip, updates, step.fused_ids)
         return None
 
     def _fit_state(self, parameters: Iterable[Tensor]) -> None:
@@ -281,18 +273,6 @@ class FusedAdamW(ClippingOptimizer):
 
     def algorithm(self) -> str:
         return "AdamW"
-
-
-def _scalars(group: dict[str, Any], factor: Tensor | float) -> dict[str, Any]:
-    rate = group["lr"]
-    return {
-        "lr": rate.float() if isinstance(rate, Tensor) and not rate.is_cpu else float(rate),
-        "gradient_factor": -factor if group["maximize"] else factor,
-        "beta1": float(group["betas"][0]),
-        "beta2": float(group["betas"][1]),
-        "eps": float(group["eps"]),
-        "weight_decay": float(group["weight_decay"]),
-    }
 
 
 def _check_group(group: dict[str, Any]) -> None:

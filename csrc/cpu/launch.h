@@ -7,7 +7,9 @@
 namespace corehooks::cpu {
 
 const Launcher* portable_launcher();
-const Launcher* avx2_launcher();  // Null where the processor lacks it.
+// Null where the processor lacks the instructions.
+const Launcher* avx2_launcher();
+const Launcher* avx512_launcher();
 
 // One kernel's inner loop. A `large` job does not stay in the cache from one call to the next.
 struct Loop {

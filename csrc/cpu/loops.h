@@ -11,8 +11,9 @@ namespace {
 constexpr int kBlock = 32;  // Elements in a cache line of the narrowest dtype.
 
 template <class K>
-COREHOOKS_INLINE K kernel_for(const Job& job, const CellsOf<K>& cells) {
-  return cells.template kernel<K>(*static_cast<const typename K::Scalars*>(job.scalars));
+COREHOOKS_INLINE K kernel_for(const Job& job, const CellsOf<K>& cells, int64_t row) {
+  const auto& scalars = *static_cast<const typename K::Scalars*>(job.scalars);
+  return cells.template kernel<K>(scalars, job.row_scalars, row);
 }
 
 // Each place in a block has a sum of its own, so any width of register adds in the same order.

@@ -8,7 +8,7 @@ template <class K>
 struct Portable {
   static float run(const Job& job, Span span, bool /*large*/) {
     const auto cells = CellsOf<K>::of(job.rows, span.row);
-    const K kernel = kernel_for<K>(job, cells);
+    const K kernel = kernel_for<K>(job, cells, span.row);
     if constexpr (kSums<K>) {
       float sums[kBlock] = {};
       int64_t at = span.begin;

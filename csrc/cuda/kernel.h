@@ -64,7 +64,7 @@ struct PackedLanes {
   static COREHOOKS_INLINE void store(typename C::Type* to, Floats values) {
     using T = typename C::Type;
     Word<T> word;
-    if constexpr (C::kStochastic) {
+    if constexpr (C::kTruncates) {
       uint32_t pairs[Count / 2];
       for (int i = 0; i < Count; i += 2) {
         pairs[i / 2] = bits_of(values.at[i]) >> 16 | (bits_of(values.at[i + 1]) & 0xffff0000);
@@ -104,13 +104,15 @@ struct Shape {
 template <class K>
 struct Table {
   // The 4 KiB of parameters that every driver accepts.
-  static constexpr int kCapacity = (4096 - 48 - sizeof(typename K::Scalars)) /
-                                   (sizeof(CellsOf<K>) + sizeof(int64_t) + sizeof(int32_t));
+  static constexpr int kCapacity =
+      (4096 - 48 - sizeof(typename K::Scalars)) /
+      (sizeof(CellsOf<K>) + sizeof(int64_t) + sizeof(int32_t) + sizeof(float) * kRowScalarCount<K>);
 
   CellsOf<K> rows[kCapacity];
   int64_t sizes[kCapacity];
   int32_t first_chunks[kCapacity];
   int32_t count;
+  float row_scalars[kRowScalarCount<K> ? kCapacity * kRowScalarCount<K> : 1];
   Scalar skip;
   float* partials;
   typename K::Scalars scalars;
@@ -163,7 +165,7 @@ __global__ void run(const __grid_constant__ Table<K> table) {
   };
   load_from(own);
   const bool skipped = value_of(table.skip) != 0;
-  const K kernel = cells.template kernel<K>(table.scalars);
+  const K kernel = cells.template kernel<K>(table.scalars, table.row_scalars, span.row);
   if (skipped) return;
 
   float sum = 0;

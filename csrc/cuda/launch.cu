@@ -1,6 +1,7 @@
 #include <torch/csrc/stable/accelerator.h>
 #include <torch/headeronly/util/Exception.h>
 
+#include <algorithm>
 #include <limits>
 
 #include "../ops/all.h"
@@ -33,6 +34,8 @@ void launch(const Job& job) {
     int64_t chunks = 0;
     for (table.count = 0; row < job.rows.count && table.count < Table<K>::kCapacity; ++row) {
       table.rows[table.count] = CellsOf<K>::of(job.rows, row);
+      std::copy_n(job.row_scalars + row * kRowScalarCount<K>, kRowScalarCount<K>,
+                  table.row_scalars + table.count * kRowScalarCount<K>);
       table.sizes[table.count] = job.rows.sizes[row];
       table.first_chunks[table.count++] = static_cast<int32_t>(chunks);
       chunks += Shape<K>::Split::in(job.rows.sizes[row]);

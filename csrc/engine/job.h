@@ -36,9 +36,10 @@ struct Job {
   int kernel;  // Its place in ops/all.h.
   Rows rows;
   int32_t device;
-  Scalar skip;          // Unless it is 0, nothing is written.
-  const void* scalars;  // The kernel's Scalars.
-  float* partials;      // Where a sum leaves its parts.
+  Scalar skip;               // Unless it is 0, nothing is written.
+  const void* scalars;       // The kernel's Scalars.
+  const float* row_scalars;  // Row by row, the values of its kRowScalars.
+  float* partials;           // Where a sum leaves its parts.
 };
 
 struct Launcher {

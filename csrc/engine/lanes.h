@@ -15,9 +15,13 @@ struct OneLane {
   static COREHOOKS_INLINE float load(const T* from) {
     return static_cast<float>(*from);
   }
+  // CUDA's own cast may change the bits of a NaN.
+  static COREHOOKS_INLINE float load(const BFloat16* from) {
+    return float_from(static_cast<uint32_t>(from->x) << 16);
+  }
   template <class C>
   static COREHOOKS_INLINE void store(typename C::Type* to, float value) {
-    if constexpr (C::kStochastic) {
+    if constexpr (C::kTruncates) {
       to->x = bits_of(value) >> 16;
     } else {
       to_nearest(to, value);
@@ -72,9 +76,12 @@ struct Cells<List<C...>, std::index_sequence<I...>> {
   static Cells of(const Rows& rows, int64_t row) { return {{rows.cells[row * kSize + I]...}}; }
 
   template <class Kernel>
-  COREHOOKS_INLINE Kernel kernel(const typename Kernel::Scalars& scalars) const {
-    const float per_row[] = {
+  COREHOOKS_INLINE Kernel kernel(const typename Kernel::Scalars& scalars, const float* row_scalars,
+                                 int64_t row) const {
+    constexpr int kCount = kRowScalarCount<Kernel>;
+    float per_row[kSize + kCount] = {
         (C::kAccess == Access::kPerRow ? *static_cast<const float*>(at[I]) : 0.0f)...};
+    for (int i = 0; i < kCount; ++i) per_row[kSize + i] = row_scalars[row * kCount + i];
     return Kernel(scalars, per_row);
   }
 

@@ -78,6 +78,22 @@ class Keywords final : public Arguments {
     return reinterpret_cast<float*>(view.data);
   }
 
+  // Each keyword is one number for all rows, or a list with one for each row of the columns.
+  std::vector<float> row_scalars() {
+    const auto& names = row_scalar_names(batch_.kernel);
+    std::vector<float> values(names.size() * batch_.indices.size());
+    for (size_t i = 0; i < names.size(); ++i) {
+      PyObject* given = get(names[i]);
+      const bool is_list = PyList_Check(given);
+      const double common = is_list ? 0 : as_double(given);
+      for (size_t row = 0; row < batch_.indices.size(); ++row) {
+        values[row * names.size() + i] = static_cast<float>(
+            is_list ? as_double(checked(PyList_GetItem(given, batch_.indices[row]))) : common);
+      }
+    }
+    return values;
+  }
+
  private:
   PyObject* get(const char* name) const {
     if (PyObject* value = PyDict_GetItemString(dict_, name)) return value;
@@ -86,7 +102,7 @@ class Keywords final : public Arguments {
 
   static double as_double(PyObject* object) {
     const double value = PyFloat_AsDouble(object);
-    if (PyErr_Occurred()) throw PythonError{};
+    if (value == -1 && PyErr_Occurred()) throw PythonError{};
     return value;
   }
 
@@ -104,7 +120,7 @@ const Launcher& launcher_in(PyObject* capsule) {
 
 Job job_of(const Batch& batch) {
   const Rows rows{static_cast<int64_t>(batch.sizes.size()), batch.sizes.data(), batch.cells.data()};
-  return {batch.kernel, rows, batch.device_index, {}, nullptr, nullptr};
+  return {batch.kernel, rows, batch.device_index, {}, nullptr, nullptr, nullptr};
 }
 
 Owned list_of(const std::vector<Py_ssize_t>& numbers) {
@@ -187,6 +203,8 @@ PyObject* launch(PyObject* arguments) {
   const AnyScalars scalars = scalars_for(batch.kernel, keywords);
   Job job = job_of(batch);
   job.scalars = &scalars;
+  const std::vector<float> row_scalars = keywords.row_scalars();
+  job.row_scalars = row_scalars.data();
   job.skip = keywords.scalar("skip");
   if (const int64_t partials = launcher.count_partials(job)) {
     job.partials = keywords.floats("partials", partials);
@@ -273,6 +291,7 @@ PyMODINIT_FUNC PyInit__cpu() {
   Owned module(prepare_to_read_tensors() ? PyModule_Create(&definition) : nullptr);
   const bool whole = module && add(module.get(), "portable", cpu::portable_launcher()) &&
                      add(module.get(), "avx2", cpu::avx2_launcher()) &&
+                     add(module.get(), "avx512", cpu::avx512_launcher()) &&
                      PyModule_AddIntConstant(module.get(), "MOST_AVERAGES", kMostAverages) == 0;
   return whole ? module.release() : nullptr;
 }

@@ -3,7 +3,10 @@
 //   kName       the op that it serves; the dtypes of a row choose among an op's kernels
 //   Columns     a List of what it does to each tensor of a row
 //   Scalars     plain data, which Scalars::from(arguments) fills on the host
-//   a constructor from the Scalars and the row's PerRow values, which runs on the device
+//   kRowScalars if it has any: the names of numbers that the host knows, and that differ by row
+//   a constructor, which runs on the device. It gets the Scalars, and the row's numbers: a value
+//   for
+//               each column, which counts if that is PerRow, and then those of kRowScalars
 //   apply<L>(x) the element maths. x[i] is column i, widened to L::Floats: a float or registers
 //
 // Each operation rounds on its own (the build turns contraction into FMA off), so that every
@@ -14,16 +17,17 @@
 #include "prelude.h"
 
 namespace corehooks {
-// Internal linkage: the AVX2 build of this code must never be linked into the portable one.
+// Internal linkage: the build for one instruction set must never be linked into another.
 namespace {
 
 enum class Access { kRead, kPerRow, kWrite, kUpdate, kAmend };
 
-template <class T, Access A, bool Stochastic = false>
+// A store rounds to nearest, unless it truncates: that cuts the lower half off, to leave a bf16.
+template <class T, Access A, bool Truncates = false>
 struct Column {
   using Type = T;
   static constexpr Access kAccess = A;
-  static constexpr bool kStochastic = Stochastic;
+  static constexpr bool kTruncates = Truncates;
   static constexpr bool kLoads = A != Access::kWrite && A != Access::kPerRow;
   static constexpr bool kStores = A != Access::kRead && A != Access::kPerRow;
 };
@@ -38,7 +42,7 @@ using Update = Column<T, Access::kUpdate>;
 template <class T>
 using Amend = Column<T, Access::kAmend>;
 // An Update that is rounded stochastically if it is bf16: the op adds the noise (stochastic.h), and
-// the store cuts the lower half off. Any other store rounds to nearest.
+// the store truncates.
 template <class T>
 using Rounded = Column<T, Access::kUpdate, std::is_same_v<T, BFloat16>>;
 // One number for the whole row. The constructor finds it under the column's number.
@@ -88,6 +92,16 @@ constexpr bool kSums = std::is_base_of_v<Sum, Kernel>;
 struct Indexed {};
 template <class Kernel>
 constexpr bool kIndexed = std::is_base_of_v<Indexed, Kernel>;
+
+// A kernel that derives from this only moves bits. It also takes real dtypes that have no kernel,
+// as words of its own, if all columns have the same.
+struct Bitwise {};
+
+template <class Kernel, class = void>
+constexpr int kRowScalarCount = 0;
+template <class Kernel>
+constexpr int kRowScalarCount<Kernel, std::void_t<decltype(Kernel::kRowScalars)>> =
+    std::extent_v<decltype(Kernel::kRowScalars)>;
 
 COREHOOKS_INLINE float value_of(Scalar scalar) {
   return scalar.on_device ? *scalar.on_device : scalar.value;

@@ -1,4 +1,4 @@
-// Every outside header that the kernels use. cpu/avx2.cpp needs them before its target pragma.
+// Every outside header that the kernels use. They must come before any target pragma.
 #pragma once
 
 #include <torch/headeronly/util/BFloat16.h>

@@ -17,6 +17,8 @@ struct Signature {
   std::vector<int32_t> dtypes;
   std::vector<Access> accesses;
   void (*fill)(Arguments&, AnyScalars&);
+  std::vector<const char*> row_scalars;
+  bool bitwise;
 };
 
 int32_t dtype_of(float) { return aoti_torch_dtype_float32(); }
@@ -27,12 +29,18 @@ template <class Kernel, class... C>
 Signature signature_of(List<C...>) {
   using Scalars = typename Kernel::Scalars;
   static_assert(sizeof(Scalars) <= sizeof(AnyScalars) && std::is_trivially_copyable_v<Scalars>);
+  std::vector<const char*> row_scalars;
+  if constexpr (kRowScalarCount<Kernel> > 0) {
+    row_scalars.assign(std::begin(Kernel::kRowScalars), std::end(Kernel::kRowScalars));
+  }
   return {Kernel::kName,
           {dtype_of(typename C::Type{})...},
           {C::kAccess...},
           [](Arguments& arguments, AnyScalars& out) {
             new (out.bytes) Scalars(Scalars::from(arguments));
-          }};
+          },
+          row_scalars,
+          std::is_base_of_v<Bitwise, Kernel>};
 }
 
 template <class... Kernel>
@@ -65,6 +73,22 @@ bool walks_with(const TensorView& first, const TensorView& other) {
     if (first.size && first.shape[d] > 1 && other.strides[d] != first.strides[d]) return false;
   }
   return true;
+}
+
+// Makes a row of one dtype look like the words that a Bitwise kernel moves.
+void view_as_words(TensorView* views, size_t columns) {
+  static const struct {
+    int32_t dtype, word, words;
+  } all[] = {{aoti_torch_dtype_float16(), dtype_of(BFloat16{}), 1},
+             {aoti_torch_dtype_int16(), dtype_of(BFloat16{}), 1},
+             {aoti_torch_dtype_int32(), dtype_of(float{}), 1},
+             {aoti_torch_dtype_int64(), dtype_of(float{}), 2},
+             {aoti_torch_dtype_float64(), dtype_of(float{}), 2}};
+  for (const auto& [dtype, word, words] : all) {
+    const auto has_it = [dtype = dtype](const TensorView& view) { return view.dtype == dtype; };
+    if (!std::all_of(views, views + columns, has_it)) continue;
+    for (size_t i = 0; i < columns; ++i) views[i].dtype = word, views[i].size *= words;
+  }
 }
 
 bool fits(const Signature& signature, const TensorView* views) {
@@ -151,6 +175,7 @@ bool reread_batch(Batch& batch, const std::vector<PyObject*>& columns, Py_ssize_
       if (column && views[column].data != cells[column]) return false;
       if (column >= first_written) *written++ = tensor;
     }
+    if (signature.bitwise) view_as_words(views, width);
     const TensorView& first = views[0];
     if (!fits(signature, views) || first.size != batch.sizes[row] ||
         first.device_type != batch.device_type || first.device_index != batch.device_index) {
@@ -168,6 +193,8 @@ Reading read_rows(std::string_view op, const std::vector<PyObject*>& columns, in
   const std::vector<int> candidates = kernels_of(op, columns.size(), first_written);
   const auto& all = signatures(Kernels{});
   const Py_ssize_t rows = PyList_Size(columns[0]);
+  const bool any_is_bitwise = std::any_of(candidates.begin(), candidates.end(),
+                                          [&](int each) { return all[each].bitwise; });
   Reading reading;
   std::vector<Extent> extents;
   extents.reserve(rows * columns.size());
@@ -187,6 +214,7 @@ Reading read_rows(std::string_view op, const std::vector<PyObject*>& columns, in
         extents.push_back({begin, begin + view.extent, static_cast<int>(column) >= first_written});
       }
     }
+    if (readable && any_is_bitwise) view_as_words(views, columns.size());
     const auto kernel = std::find_if(candidates.begin(), candidates.end(),
                                      [&](int each) { return readable && fits(all[each], views); });
     if (kernel == candidates.end()) {
@@ -237,6 +265,10 @@ AnyScalars scalars_for(int kernel, Arguments& arguments) {
   AnyScalars scalars{};
   signatures(Kernels{})[kernel].fill(arguments, scalars);
   return scalars;
+}
+
+const std::vector<const char*>& row_scalar_names(int kernel) {
+  return signatures(Kernels{})[kernel].row_scalars;
 }
 
 }  // namespace corehooks

@@ -47,5 +47,6 @@ struct alignas(8) AnyScalars {
   char bytes[128];
 };
 AnyScalars scalars_for(int kernel, Arguments& arguments);
+const std::vector<const char*>& row_scalar_names(int kernel);
 
 }  // namespace corehooks

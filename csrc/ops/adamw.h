@@ -10,20 +10,20 @@ namespace {
 
 template <int Count>
 struct AdamWScalars {
-  Scalar lr;
+  Scalar lr_factor;        // For a rate that only the device knows.
   Scalar gradient_factor;  // Unscales, clips and, to maximise, negates.
   // Formed in double: in fp32, 1 - 0.999 is off by 1e-5 of itself.
   float blend1, blend2, log_beta1, log_beta2;
   // A power of two near the root of blend2, and what is then left of blend2. Taken before the
   // square, it rounds nothing, and lets that overflow only if the moment would.
   float before_square, after_square;
-  float eps, weight_decay;
+  float eps;
   Averages<Count> averages;
 
   static AdamWScalars from(Arguments& arguments) {
     const double beta1 = arguments.number("beta1"), beta2 = arguments.number("beta2");
     const int half = std::ilogb(1 - beta2) / 2 - 1;
-    return {arguments.scalar("lr"),
+    return {arguments.scalar("lr_factor"),
             arguments.scalar("gradient_factor"),
             static_cast<float>(1 - beta1),
             static_cast<float>(1 - beta2),
@@ -32,7 +32,6 @@ struct AdamWScalars {
             std::ldexp(1.0f, half),
             std::ldexp(static_cast<float>(1 - beta2), -2 * half),
             static_cast<float>(arguments.number("eps")),
-            static_cast<float>(arguments.number("weight_decay")),
             Averages<Count>::from(arguments)};
   }
 };
@@ -41,14 +40,17 @@ struct AdamWScalars {
 template <int Count>
 struct AdamWStep {
   using Scalars = AdamWScalars<Count>;
+  // So the rows of many parameter groups share a launch.
+  static constexpr const char* kRowScalars[] = {"lr", "weight_decay"};
   Scalars given;
   float gradient_factor, decay, step_size, inverse_root_bias2;
 
   // The count of steps is on the device, since the host does not know which were skipped.
-  COREHOOKS_INLINE AdamWStep(const Scalars& scalars, float steps_done) : given(scalars) {
-    const float lr = value_of(given.lr), t = steps_done + 1;
+  COREHOOKS_INLINE AdamWStep(const Scalars& scalars, float steps_done, const float* row_scalars)
+      : given(scalars) {
+    const float lr = row_scalars[0] * value_of(given.lr_factor), t = steps_done + 1;
     gradient_factor = value_of(given.gradient_factor);
-    decay = lr * given.weight_decay;
+    decay = lr * row_scalars[1];
     step_size = lr / -expm1f(t * given.log_beta1);
     inverse_root_bias2 = 1 / sqrtf(-expm1f(t * given.log_beta2));
   }
@@ -79,7 +81,7 @@ struct AdamW : AdamWStep<Count> {
            std::conditional_t<kHasMaster, List<Update<Parameter>>, List<>>, AverageColumns<Count>>;
 
   COREHOOKS_INLINE AdamW(const AdamWScalars<Count>& scalars, const float* per_row)
-      : AdamWStep<Count>(scalars, per_row[kSteps]) {}
+      : AdamWStep<Count>(scalars, per_row[kSteps], per_row + Columns::kSize) {}
 
   template <class L>
   COREHOOKS_INLINE void apply(typename L::Floats* x) const {
@@ -103,7 +105,8 @@ struct StochasticAdamW : AdamWStep<Count>, Indexed {
   StochasticRounding rounding;
 
   COREHOOKS_INLINE StochasticAdamW(const AdamWScalars<Count>& scalars, const float* per_row)
-      : AdamWStep<Count>(scalars, per_row[kSteps]), rounding(per_row[kSeed], per_row[kSteps]) {}
+      : AdamWStep<Count>(scalars, per_row[kSteps], per_row + Columns::kSize),
+        rounding(per_row[kSeed], per_row[kSteps]) {}
 
   template <class L>
   COREHOOKS_INLINE void apply(typename L::Floats* x, int64_t index) const {
@@ -111,12 +114,12 @@ struct StochasticAdamW : AdamWStep<Count>, Indexed {
     this->template step<L>(x[kGradient], x[kWeight], x[kMean], x[kSquare]);
     if constexpr (kHasMaster) x[kParameter] = x[kWeight];
     const auto hash = rounding.template hash<L>(index);
-    if constexpr (Rounded<Weight>::kStochastic) {
+    if constexpr (Rounded<Weight>::kTruncates) {
       x[kWeight] = StochasticRounding::add_noise<L, 0>(x[kWeight], hash);
       // The averages follow the weight as it will be stored.
       x[kWeight] = L::floats(L::bits(x[kWeight]) & 0xffff0000);
     }
-    if constexpr (Rounded<Moment>::kStochastic) {
+    if constexpr (Rounded<Moment>::kTruncates) {
       x[kMean] = StochasticRounding::add_noise<L, 1>(x[kMean], hash);
       x[kSquare] = StochasticRounding::add_noise<L, 2>(x[kSquare], hash);
     }

@@ -1,4 +1,4 @@
-// Copies into another dtype, and averages the source on the way.
+// Copies, also into another dtype, and averages the source on the way.
 #pragma once
 
 #include "average.h"
@@ -22,8 +22,23 @@ struct Copy {
   }
 };
 
-using CopyKernels = Join<List<Copy<0, float, float>, Copy<0, float, BFloat16>, Copy<0, float, Half>,
-                              Copy<0, BFloat16, float>, Copy<0, Half, float>>,
+// Between tensors of one dtype, bit for bit. Widening a bf16 and truncating it changes nothing.
+template <class Word>
+struct Clone : Bitwise {
+  static constexpr const char* kName = "copy";
+  using Columns = List<Read<Word>, Column<Word, Access::kWrite, std::is_same_v<Word, BFloat16>>>;
+  using Scalars = NoScalars;
+
+  COREHOOKS_INLINE Clone(const Scalars&, const float*) {}
+
+  template <class L>
+  COREHOOKS_INLINE void apply(typename L::Floats* x) const {
+    x[1] = x[0];
+  }
+};
+
+using CopyKernels = Join<List<Clone<float>, Clone<BFloat16>, Copy<0, float, BFloat16>,
+                              Copy<0, float, Half>, Copy<0, BFloat16, float>, Copy<0, Half, float>>,
                          WithAverages<Copy, float, float>, WithAverages<Copy, float, BFloat16>,
                          WithAverages<Copy, float, Half>>;
 

@@ -67,7 +67,7 @@ std::vector<int64_t> count(std::vector<int64_t> sizes, bool fail) {
   const Rows rows{static_cast<int64_t>(sizes.size()), sizes.data(), cells.data()};
   const Averages<1> scalars{{0.5}};
   try {
-    launch_and_free_rows({0, rows, 0, {}, &scalars, {}});
+    launch_and_free_rows({0, rows, 0, {}, &scalars, {}, {}});
   } catch (...) {
     stand_in::next_status = cudaSuccess;
     throw;
@@ -90,6 +90,7 @@ std::vector<int64_t> span(std::vector<int64_t> sizes, int64_t chunk) {
 }  // namespace
 
 const Launcher* corehooks::cpu::avx2_launcher() { return nullptr; }
+const Launcher* corehooks::cpu::avx512_launcher() { return nullptr; }
 const Launcher* corehooks::cpu::portable_launcher() {
   static const Launcher emulated{launch_and_run, cuda::launcher()->count_partials};
   return &emulated;

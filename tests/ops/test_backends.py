@@ -159,7 +159,7 @@ def test_the_self_check_notices_other_random_bits(monkeypatch):
 def test_every_op_of_the_engine_has_a_reference():
     sources = "".join(path.read_text() for path in (ROOT / "csrc/ops").iterdir())
     declared = re.findall(r'"(\w+)"', "".join(re.findall(r"kName =[^;]*", sources)))
-    assert sorted(declared) == sorted(op.name for op in OPS)
+    assert sorted(set(declared)) == sorted(op.name for op in OPS)
 
 
 @pytest.mark.parametrize(

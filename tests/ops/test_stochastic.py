@@ -18,7 +18,7 @@ from tests.helpers import assert_same, falls_back
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 STEP = {"lr": 0.01, "beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.1}
-STEP |= {"gradient_factor": 0.7, "weights": []}
+STEP |= {"gradient_factor": 0.7, "lr_factor": 1.0, "weights": []}
 # The dtypes of the gradient, the weight, the moments, and the parameter if the weight is a master.
 FORMATS = [(FP32, FP32, BF16, None)]
 FORMATS += [(gradient, BF16, moment, None) for gradient in (BF16, FP32) for moment in (BF16, FP32)]

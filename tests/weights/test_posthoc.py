@@ -57,7 +57,7 @@ def test_a_rebuilt_average_is_ten_times_closer_than_any_stored_one(tmp_path, dty
     tracked = EMACallback([PowerDecay(0.075), PowerDecay(0.15)])
     snapshots = EMASnapshotCallback(tmp_path, 10, dtype=dtype)
     fit(tracked, snapshots, max_iter=200)
-    assert [len(rows[0]) - 1 for _, rows in launches] == [2] * 400
+    assert [len(rows[0]) - 1 for op, rows in launches if op == "average"] == [2] * 400
     for index, rebuilt in enumerate(reconstruct_ema(tmp_path, [0.075, 0.15])):
         truth = tracked.ema.model_state_dict(index)
         nearest = min(distance(snapshots.ema.model_state_dict(k), truth) for k in (0, 1))

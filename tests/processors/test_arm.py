@@ -1,32 +1,20 @@
 """The portable loops, cross-compiled for aarch64 and run under qemu-user."""
 
-import ast
 import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
-import torch
 
-from tests.helpers import ROOT
-
-FLAGS = ast.literal_eval(re.search(r"GNU_FLAGS = (.*)", (ROOT / "setup.py").read_text())[1])
-SOURCE = Path(__file__).with_name("every_kernel.cpp")
+from tests.processors.every_kernel import build
 
 
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("programs")
-    includes = [f"-I{ROOT / 'csrc'}", f"-I{Path(torch.__file__).parent / 'include'}"]
-
-    def build(compiler):
-        command = [compiler, "-std=c++17", "-static", "-Wno-psabi", *FLAGS, *includes, SOURCE]
-        subprocess.run([*command, "-o", folder / compiler], check=True)
-        return folder / compiler
-
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(build, ["g++", "aarch64-linux-gnu-g++"]))
+        compilers = ["g++", "aarch64-linux-gnu-g++"]
+        return list(pool.map(lambda each: build(folder / each, "portable", each), compilers))
 
 
 def test_every_kernel_gives_the_bits_that_it_gives_here(programs):

@@ -1,0 +1,70 @@
+"""Pairs the tensors of another network with those of the model, by name."""
+
+from __future__ import annotations
+
+import operator
+
+from torch import Tensor, nn
+
+from corehooks._torch import _modules
+from corehooks.core import _checks
+from corehooks.ema._entries import Entry, by_name, places, scan
+from corehooks.ema._tracked import TrackedTensors
+
+_LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
+_shape = operator.attrgetter("shape")
+
+
+def pair_with_model(
+    network: nn.Module, tracked: TrackedTensors
+) -> tuple[list[Tensor], list[Entry]]:
+    """The tensors of a network like the model, and the model's entries for them.
+
+    Raises with every mismatch.
+    """
+    network, ours = _modules.unwrap(network), tracked.by_name
+    theirs = {name: tensor for name, _, _, _, tensor in places(network)}
+    if theirs.keys() == ours.keys():
+        tensors = list(map(theirs.__getitem__, ours))
+        if _is_twin(tensors, tracked.named.get()):
+            once = dict(zip(ours.values(), tensors, strict=True))
+            return list(once.values()), list(once)
+    entries = scan(network)
+    _refuse_mismatches(entries, ours)
+    return [entry.tensor for entry in entries], [ours[entry.name] for entry in entries]
+
+
+def _is_twin(theirs: list[Tensor], ours: list[Tensor]) -> bool:
+    """The usual case, found quickly: the same shapes and ties, and nothing in common."""
+    their_ids, our_ids = list(map(id, theirs)), list(map(id, ours))
+    distinct = set(their_ids)
+    return (
+        distinct.isdisjoint(our_ids)
+        and len(distinct) == len(set(our_ids))
+        and len(distinct) == len(set(zip(their_ids, our_ids, strict=True)))
+        and not any(issubclass(kind, _LAZY) for kind in set(map(type, theirs)))
+        and list(map(_shape, theirs)) == list(map(_shape, ours))
+    )
+
+
+def _refuse_mismatches(entries: list[Entry], ours: dict[str, Entry]) -> None:
+    theirs = by_name(entries)
+    for entry in entries:
+        is_shared = entry.name in ours and entry.parameter is ours[entry.name].tensor
+        if is_shared and entry.tensor.requires_grad:
+            raise ValueError(
+                "That network shares trained parameters with the model. Give it its own."
+            )
+    problems = {
+        "Not in the network": [name for name in ours if name not in theirs],
+        "Not in the model": [name for name in theirs if name not in ours],
+        "Tied only in the network": [
+            entry.name for entry in entries if len({ours[n] for n in entry.names if n in ours}) > 1
+        ],
+        "Of another shape": [
+            name
+            for name, entry in theirs.items()
+            if name in ours and entry.tensor.shape != ours[name].tensor.shape
+        ],
+    }
+    _checks.refuse_mismatches("That network is not like the model; nothing was written.", problems)
