@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any, TypeAlias
 
 from torch import Tensor, nn
@@ -74,35 +75,19 @@ def plain_name(model: nn.Module, key: str) -> str:
     return ".".join([*kept, last])
 
 
-def check_model(model: object) -> nn.Module:
+def check_is_module(model: object) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not a {type(model).__name__}.")
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    if fsdp and _modules_of_class(model, fsdp.FullyShardedDataParallel):
-        raise TypeError(
-            "FullyShardedDataParallel (FSDP1) is not supported, because it hides parameters in "
-            "flat buffers. Shard the model with torch.distributed.fsdp.fully_shard (FSDP2)."
-        )
     return model
 
 
+def check_model(model: object) -> nn.Module:
+    _refuse_fsdp1(named_modules(module := check_is_module(model)))
+    return module
+
+
 def fsdp_modules(model: nn.Module) -> list[nn.Module]:
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return _modules_of_class(model, fsdp.FSDPModule) if fsdp else []
-
-
-def _modules_of_class(model: nn.Module, kind: type) -> list[nn.Module]:
-    """Level by level, which takes a fraction of the time of `model.modules()`."""
-    level, seen = [model], {id(model): model}
-    while level:
-        children = (child for parent in level for child in parent._modules.values())
-        new = {
-            id(child): child for child in children if child is not None and id(child) not in seen
-        }
-        seen |= new
-        level = [child for child in new.values() if len(child._modules)]
-    kinds = {each for each in set(map(type, seen.values())) if issubclass(each, kind)}
-    return [part for part in seen.values() if type(part) in kinds] if kinds else []
+    return _of_fsdps_class("FSDPModule", named_modules(model))
 
 
 def reshard(model: nn.Module) -> None:
@@ -110,8 +95,35 @@ def reshard(model: nn.Module) -> None:
 
     After a forward with no backward, FSDP2 leaves gathered copies in their place.
     """
-    for module in fsdp_modules(model):
+    reshard_each(fsdp_modules(model))
+
+
+def reshard_each(modules: list[nn.Module]) -> None:
+    for module in modules:
         module.reshard()  # type: ignore[operator]
+
+
+def resharded_modules(model: object) -> list[tuple[str, nn.Module]]:
+    """`check_model`, `reshard` and `named_modules`, in one walk."""
+    _refuse_fsdp1(modules := named_modules(check_is_module(model)))
+    reshard_each(_of_fsdps_class("FSDPModule", modules))
+    return modules
+
+
+def _refuse_fsdp1(modules: list[tuple[str, nn.Module]]) -> None:
+    if _of_fsdps_class("FullyShardedDataParallel", modules):
+        raise TypeError(
+            "FullyShardedDataParallel (FSDP1) is not supported, because it hides parameters in "
+            "flat buffers. Shard the model with torch.distributed.fsdp.fully_shard (FSDP2)."
+        )
+
+
+def _of_fsdps_class(name: str, modules: list[tuple[str, nn.Module]]) -> list[nn.Module]:
+    if not (fsdp := sys.modules.get("torch.distributed.fsdp")):
+        return []
+    kinds = set(map(type, map(itemgetter(1), modules)))
+    kinds = {kind for kind in kinds if issubclass(kind, getattr(fsdp, name))}
+    return [module for _, module in modules if type(module) in kinds] if kinds else []
 
 
 def live_tensors(model: nn.Module) -> dict[str, Tensor]:

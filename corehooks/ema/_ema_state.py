@@ -146,4 +146,5 @@ def write(tracked: TrackedTensors, values: Mapping[Entry, Sequence[Tensor | None
                 averages.append(average)
                 sources.append(value)
     copy_(averages, sources)
-    tracked.replace_entries(list(values))
+    if list(values) != tracked.entries:
+        tracked.replace_entries(list(values))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -65,9 +65,7 @@ class LiveTensors:
 
 def places(model: nn.Module) -> Iterator[tuple[str, nn.Module, dict[str, Any], str, Tensor]]:
     """Each name of a parameter or persistent buffer, with its module, dict, key and tensor."""
-    _modules.check_model(model)
-    _modules.reshard(model)
-    for prefix, module in _modules.named_modules(model):
+    for prefix, module in _modules.resharded_modules(model):
         for key, parameter in module._parameters.items():
             if parameter is not None:
                 yield prefix + key, module, module._parameters, key, parameter
@@ -88,6 +86,11 @@ def scan(model: nn.Module) -> list[Entry]:
         entry.names.append(name)
         entry.places.append((holder, key))
     return list(entries.values())
+
+
+def values_of(entries: Iterable[Entry], index: int) -> list[Tensor]:
+    """`value` of each, with no call for one that is averaged."""
+    return [entry.values[index] if entry.averaged else entry.value(index) for entry in entries]
 
 
 def by_name(entries: Sequence[Entry]) -> dict[str, Entry]:

@@ -36,12 +36,12 @@ def pair_with_model(
 
 def _is_twin(theirs: list[Tensor], ours: list[Tensor]) -> bool:
     """The usual case, found quickly: the same shapes and ties, and nothing in common."""
-    their_ids, our_ids = list(map(id, theirs)), list(map(id, ours))
-    distinct = set(their_ids)
+    their_ids, our_ids = set(map(id, theirs)), set(map(id, ours))
+    pairs = zip(map(id, theirs), map(id, ours), strict=True)
     return (
-        distinct.isdisjoint(our_ids)
-        and len(distinct) == len(set(our_ids))
-        and len(distinct) == len(set(zip(their_ids, our_ids, strict=True)))
+        their_ids.isdisjoint(our_ids)
+        and len(their_ids) == len(our_ids)
+        and (len(their_ids) == len(theirs) or len(their_ids) == len(set(pairs)))
         and not any(issubclass(kind, _LAZY) for kind in set(map(type, theirs)))
         and list(map(_shape, theirs)) == list(map(_shape, ours))
     )

@@ -8,27 +8,31 @@ from __future__ import annotations
 import io
 from collections.abc import Callable, Generator
 from contextlib import ContextDecorator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from corehooks._torch import _modules
 from corehooks._torch._signals import deferred_signals
 from corehooks._torch._swaps import open_swaps
 from corehooks._torch._tensors import any_dtensor, local_shards
-from corehooks.ema._entries import Entry
+from corehooks.ema._entries import values_of
+from corehooks.ema._tracked import TrackedTensors
 from corehooks.ops._copy import copy_, copy_with_kernels
+from corehooks.ops._pass import Pass
+from corehooks.ops._reference import COPY
 from corehooks.ops._validate import check_not_freed
 
 
 class Swap:
     """One average in the place of the weights, which are backed up from `enter` until `exit`."""
 
-    def __init__(self, model: nn.Module, entries: list[Entry]) -> None:
-        self._model, self._entries = model, entries
-        self._tensors = [entry.tensor for entry in entries]
+    def __init__(self, tracked: TrackedTensors) -> None:
+        self._sharded_modules, self._entries = tracked.sharded_modules, tracked.entries
+        self._tensors = tracked.live.get()
         self._backups: list[Tensor] = []
 
     @property
@@ -38,15 +42,17 @@ class Swap:
     def enter(self, index: int, backup_device: torch.device | None) -> None:
         """Checks and allocates first, so that an error leaves the model as it was."""
         shards = local_shards(self._tensors)
-        backups = [torch.empty_like(shard, device=backup_device) for shard in shards]
-        left = copy_with_kernels(backups, shards)
+        # A keyword makes each call a third slower.
+        options: dict[str, Any] = {} if backup_device is None else {"device": backup_device}
+        backups = list(map(partial(torch.empty_like, **options), shards))
+        left = copy_with_kernels(Pass(COPY, [shards, backups]))
         for row in left:
             check_not_freed(shards[row], self._entries[row].name)
         copy_([backups[row] for row in left], [shards[row] for row in left])
         with deferred_signals():
             self._backups = backups
             open_swaps[self] = frozenset(map(id, self._tensors))
-            copy_(self._tensors, [entry.value(index) for entry in self._entries])
+            copy_(self._tensors, values_of(self._entries, index))
 
     def exit(self) -> None:
         """Ends the later swaps of these tensors, and then this one. A second call does nothing."""
@@ -58,7 +64,7 @@ class Swap:
                     break
                 if not ids.isdisjoint(open_swaps[self]):
                     later.exit()
-            _modules.reshard(self._model)
+            _modules.reshard_each(self._sharded_modules)
             copy_(local_shards(self._tensors), self._backups)
             if any_dtensor(self._tensors):  # Autograd watches a DTensor, not its shard.
                 increment_version(self._tensors)
@@ -69,8 +75,10 @@ class Swap:
     def _put_buffers_back(self) -> None:
         """Undoes the block's rebinding of buffers, unless it came from a cast or a move."""
         for entry, before in zip(self._entries, self._tensors, strict=True):
+            if entry.parameter is not None:
+                continue
             holder, key = entry.places[0]
-            if (now := holder.get(key)) is before or not entry.is_buffer:
+            if (now := holder.get(key)) is before:
                 continue
             if now is not None and _is_cast_of(now, before):
                 copy_([now], [before])

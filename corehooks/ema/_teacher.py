@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from corehooks._torch import _modules
 from corehooks._torch._tensors import has_memory
 from corehooks.core import _checks
-from corehooks.ema._entries import Entry, LiveTensors, by_name, scan
+from corehooks.ema._entries import Entry, LiveTensors, by_name, scan, values_of
 from corehooks.ema._model_copy import copy_without_weights, refuse_calls_into
 from corehooks.ema._pairing import pair_with_model
 from corehooks.ema._tracked import TrackedTensors
@@ -63,14 +63,13 @@ class Teacher:
 
     def refresh(self) -> None:
         """Writes the average into the tensors that are no views of it."""
-        for module in self._sharded_modules:
-            module.reshard()  # type: ignore[operator]
+        _modules.reshard_each(self._sharded_modules)
         # A cast or a move of this network has given its parameters memory of their own.
         if self._views and self._read_addresses() != self._addresses:
             self.note_casts()
             self._link_all(self._views)
         if self._copies:
-            copy_(self._copied.get(), [source.value(self.index) for _, source in self._copies])
+            copy_(self._copied.get(), values_of(self._sources, self.index))
 
     def note_casts(self) -> None:
         self.follows_casts &= all(_kind(entry.tensor) == kind for entry, kind in self._kinds)
@@ -90,6 +89,7 @@ class Teacher:
             self._link(entry, source)
         self._viewing = LiveTensors([entry for entry, _ in self._views])
         self._copied = LiveTensors([entry for entry, _ in self._copies])
+        self._sources = [source for _, source in self._copies]
         self._addresses = self._read_addresses()
 
     def _read_addresses(self) -> object:

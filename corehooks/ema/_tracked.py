@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 import warnings
 from collections.abc import Callable, Sequence, Set
-from itertools import chain
 from typing import Any
 
 import torch
@@ -26,8 +25,6 @@ from corehooks.ops._copy import copy_, refresh_masters
 from corehooks.ops._validate import check_not_freed, is_whole
 from corehooks.ops._watch import identities, layouts_and_addresses
 
-_keys = operator.methodcaller("keys")  # A scripted module's buffers are in no real dict.
-
 
 class TrackedTensors:
     """The entries of one model. `sync` is the one place that follows changes to that model.
@@ -38,6 +35,8 @@ class TrackedTensors:
         named: The model's tensor for each of those names.
         included: Those of `all` that are not excluded.
         entries: Those of `included` that have values: all but the frozen parameters.
+        live: The model's tensor for each of those.
+        sharded_modules: Those of FSDP2.
     """
 
     def __init__(
@@ -56,6 +55,7 @@ class TrackedTensors:
         self._take_all([])
         self.included: list[Entry] = []
         self.masters: Pairs = ()
+        self.sharded_modules: list[nn.Module] = []
         self._frozen_versions: dict[str, int] = {}
         self._just_changed: set[str] = set()
         self.replace_entries([])
@@ -98,6 +98,7 @@ class TrackedTensors:
                 self.start(entry, master_of.get(id(entry.parameter)))
         self._take_all(found)
         self.included, self.masters = included, masters
+        self.sharded_modules = _modules.fsdp_modules(self.model)
         self.replace_entries([entry for entry in included if entry.values])
         if start_new:
             self._take_signature()
@@ -105,6 +106,7 @@ class TrackedTensors:
     def replace_entries(self, entries: list[Entry]) -> None:
         """Takes entries that were loaded. The next `sync` matches them to the model."""
         self.entries: list[Entry] = entries
+        self.live: LiveTensors = LiveTensors(entries)
         self._parameters = [entry.parameter for entry in entries if entry.parameter is not None]
         self.parameter_ids: frozenset[int] = frozenset(map(id, self._parameters))
         self._signature: tuple[object, ...] | None = None
@@ -205,7 +207,10 @@ class _BufferWatch:
     def __init__(self, modules: list[nn.Module]) -> None:
         self._holders: list[Any] = [each._buffers for each in modules]
         self._transient = [each._non_persistent_buffers_set for each in modules]
-        self._names = self._read_names()
+        self._lengths, self._were_transient = (
+            [*map(len, self._holders)],
+            [*map(set, self._transient)],
+        )
         places = [
             (holder, key)
             for holder, transient in zip(self._holders, self._transient, strict=True)
@@ -216,15 +221,13 @@ class _BufferWatch:
 
     def layouts(self) -> object:
         """Changes when one is added, removed, cast, moved or resized."""
-        if not self._holders:
-            return ()
-        if self._read_names() != self._names:
+        if [*map(len, self._holders)] != self._lengths or self._transient != self._were_transient:
             return None
-        return layouts_and_addresses(list(map(operator.getitem, *self._places)))[0]
-
-    def _read_names(self) -> object:
-        names = chain.from_iterable([*map(_keys, self._holders), *self._transient])
-        return list(names), list(map(len, self._holders)), list(map(len, self._transient))
+        try:
+            buffers: list[Any] = list(map(operator.getitem, *self._places))
+        except KeyError:
+            return None
+        return buffers and layouts_and_addresses(buffers)[0]
 
 
 def _is_trained(parameter: Tensor) -> bool:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence, Set
 from itertools import compress
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from corehooks._torch._fused import Fusable
 from corehooks._torch._optimizers import Pairs
-from corehooks._torch._tensors import has_memory, is_tracing, local, local_shards
+from corehooks._torch._tensors import any_dtensor, has_memory, is_tracing, local, local_shards
 from corehooks.ema import _offload
 from corehooks.ema._entries import Entry, LiveTensors
 from corehooks.ops import _native, _plain, _validate
@@ -21,32 +20,44 @@ from corehooks.ops._pass import Pass
 from corehooks.ops._reference import AVERAGE, COPY, REFRESH, Op
 
 
-class _Parameters(NamedTuple):
+class _Parameters:
     """Those that one op averages."""
 
-    op: Op
-    ids: list[int]
-    columns: list[list[Tensor]]
+    def __init__(self, op: Op, entries: list[Entry], columns: list[list[Tensor]]) -> None:
+        self._op, self._ids, self._columns = op, _ids(entries), columns
+        self._last: Pass | None = None
 
-    def columns_without(self, done: Set[int]) -> list[list[Tensor]]:
-        if not done:
-            return self.columns
-        left = [each not in done for each in self.ids]
-        return [list(compress(column, left)) for column in self.columns]
+    def read(self, done: Set[int]) -> Pass | None:
+        """A pass over those that are not done, if there are any."""
+        columns = self._columns
+        if done:
+            left = [each not in done for each in self._ids]
+            columns = [list(compress(column, left)) for column in columns]
+        last, self._last = self._last, None
+        if columns[0]:
+            self._last = Pass.after(last, self._op, columns)
+        return self._last
 
 
 class _Buffers:
-    """Entries whose tensors are looked up for each update, as a forward pass may rebind them."""
+    """Those that one op takes. They are looked up each time, as a forward pass may rebind them."""
 
-    def __init__(self, entries: list[Entry]) -> None:
-        self.entries, self.values, self._live = entries, _values(entries), LiveTensors(entries)
+    def __init__(self, op: Op, entries: list[Entry]) -> None:
+        self._op, self.entries, self._values = op, entries, _values(entries)
+        self._live = LiveTensors(entries)
+        self._is_sharded = any_dtensor(self._live.get())
+        self._last: Pass | None = None
 
-    def sources(self) -> list[Tensor]:
-        return local_shards(self._live.get())
+    def read(self) -> Pass | None:
+        last, self._last = self._last, None
+        if self.entries:
+            sources = local_shards(self._live.get()) if self._is_sharded else self._live.get()
+            self._last = Pass.after(last, self._op, [sources, *self._values])
+        return self._last
 
 
 class UpdatePlan:
-    """The entries of one `sync`, sorted by how they are updated. It keeps no address.
+    """The entries of one `sync`, sorted by how they are updated.
 
     Attributes:
         fusable: The averages that an optimizer's pass may update, by the id of their parameter.
@@ -59,13 +70,15 @@ class UpdatePlan:
         remote = [e for e in entries if _offload.is_remote(self._source(e), e.values[0])]
         self.offload = _offload.Offload(remote, self._source)
         near = [entry for entry in entries if entry not in self.offload.entries]
-        self._buffers = _Buffers([entry for entry in near if entry.averaged and entry.is_buffer])
-        self._copied = _Buffers([entry for entry in near if not entry.averaged])
+        self._buffers = _Buffers(AVERAGE, [e for e in near if e.averaged and e.is_buffer])
+        self._copied = _Buffers(COPY, [entry for entry in near if not entry.averaged])
 
         parameters = [entry for entry in near if entry.averaged and not entry.is_buffer]
         fused = _taken_by_kernels(AVERAGE, parameters, self._columns(parameters))
         self.fusable = Fusable({id(e.parameter): local_shards(e.values) for e in fused})
-        self._lerped = [entry for entry in parameters if self._needs_lerp(entry)]
+        self._lerped = [
+            e for e in parameters if id(e.parameter) not in self.fusable and self._needs_lerp(e)
+        ]
         self._lerp: Lerp | None = None
 
         # Our masters may be stale. Where a kernel can, it mends that in the pass that averages.
@@ -75,8 +88,8 @@ class UpdatePlan:
         others = {*led, *self._lerped}
         plain = [entry for entry in parameters if entry not in others]
         self._parameters = [
-            _Parameters(AVERAGE, _ids(plain), self._columns(plain)),
-            _Parameters(REFRESH, _ids(led), [_weights(led), *self._columns(led)]),
+            _Parameters(AVERAGE, plain, self._columns(plain)),
+            _Parameters(REFRESH, led, [_weights(led), *self._columns(led)]),
         ]
         left = {*_ids(entries)} - {*_ids(led)}
         self._other_masters = [pair for pair in own_masters if id(pair[0]) in left]
@@ -90,10 +103,8 @@ class UpdatePlan:
 
     def run(self, lerp_weights: Sequence[float], skip: Tensor | None, done: Set[int]) -> None:
         """Updates all but `done`, which an optimizer's pass has. Nothing moves if `skip` is set."""
-        work = [(each.op, each.columns_without(done)) for each in self._parameters if each.ids]
-        if self._buffers.entries:
-            work.append((AVERAGE, [self._buffers.sources(), *self._buffers.values]))
-        passes = [Pass(op, columns).check() for op, columns in work if columns[0]]
+        found = [each.read(done) for each in self._parameters] + [self._buffers.read()]
+        passes = [each.check() for each in found if each]
         if self._lerped and self._lerp is None:
             Pass(AVERAGE, columns := self._columns(self._lerped)).check()
             self._lerp = Lerp(list(zip(*columns, strict=True)))
@@ -102,10 +113,12 @@ class UpdatePlan:
         self.offload.start(lerp_weights, skip)
         for each in passes:
             each.run(skip, weights=lerp_weights)
+            each.release()  # Or a buffer would outlive its rebinding.
         if self._lerp and not skip:  # This alone waits for the device.
             self._lerp.run(lerp_weights)
-        if self._copied.entries:
-            self._copy_buffers(skip)
+        if copy := self._copied.read():
+            self._copy_buffers(copy, skip)
+            copy.release()
 
     def settle(self) -> None:
         """Waits for the worker, and puts back the infinities that `lerp` has turned into NaN."""
@@ -127,17 +140,17 @@ class UpdatePlan:
         peaks = (torch._foreach_norm(shards, float("inf")) for shards in by_device.values())
         return all(torch.stack(each).isfinite().all() for each in peaks)
 
-    def _copy_buffers(self, skip: Tensor | None) -> None:
-        sources, (copies,) = self._copied.sources(), self._copied.values
+    def _copy_buffers(self, copy: Pass, skip: Tensor | None) -> None:
         # A foreach op launches once for a list only if its dtypes and devices agree.
         alike: dict[object, list[tuple[Tensor, Tensor]]] = {}
-        for row in copy_with_kernels(copies, sources, skip):
-            _validate.check_not_freed(source := sources[row], self._copied.entries[row].name)
-            alike.setdefault((source.dtype, source.device), []).append((source, copies[row]))
+        for entry in map(self._copied.entries.__getitem__, copy_with_kernels(copy, skip)):
+            _validate.check_not_freed(source := self._source(entry), entry.name)
+            row = source, local(entry.values[0])
+            alike.setdefault((source.dtype, source.device), []).append(row)
         for rows in alike.values():
             if skip is None:
                 with torch.no_grad():
-                    torch._foreach_copy_([copy for _, copy in rows], [each for each, _ in rows])
+                    torch._foreach_copy_([row[1] for row in rows], [row[0] for row in rows])
             else:
                 _plain.run(COPY, rows, skip, {})
 

@@ -28,7 +28,7 @@ from corehooks._torch._tensors import local
 from corehooks.core import _checks
 from corehooks.ema import _ema_state, _importers, _offload
 from corehooks.ema._ema_state import Counts
-from corehooks.ema._entries import Entry, check_patterns
+from corehooks.ema._entries import Entry, check_patterns, values_of
 from corehooks.ema._pairing import pair_with_model
 from corehooks.ema._swap import Swap, SwapBlock
 from corehooks.ema._teacher import Teachers
@@ -144,9 +144,11 @@ class EMA:
             yield
             return
         # A new average starts from the weights after the step, and a check must see those too.
-        fuses = not (self._skip_nonfinite or self.tracked.has_new_tensors())
+        fuses = not self._skip_nonfinite
         _offload.fence()
-        if fuses:
+        # The optimizer finds its masters itself, so a change of those can wait.
+        is_stale = fuses and not self.tracked.is_current(self.tracked.masters)
+        if is_stale and (fuses := not self.tracked.has_new_tensors()):
             self._sync()
         self._plan.refuse_capture()
         update = FusedUpdate(self._plan.fusable if fuses else _NOTHING, _lerp_weights(counts))
@@ -227,7 +229,7 @@ class EMA:
     def copy_to(self, model: nn.Module | None = None, index: int = 0) -> None:
         """Writes the average into the model and its master weights, or into another like it."""
         if model is not None:
-            _modules.check_model(model)
+            _modules.check_is_module(model)
         index = self._checked_index(index)
         if self._is_left_behind(index):
             raise RuntimeError(f"{_NEVER_UPDATED} So copy_to() would undo the training.")
@@ -235,7 +237,7 @@ class EMA:
             self._copy_to_own_model(index)
         else:
             tensors, entries = pair_with_model(model, self.tracked)
-            copy_(tensors, [entry.value(index) for entry in entries])
+            copy_(tensors, values_of(entries, index))
 
     def load_average(
         self, source: Any, index: int | None = None, *, steps: int | None = None
@@ -420,14 +422,14 @@ class EMA:
                 "These averages share one copy of the buffers, so keep_buffers would overwrite "
                 "the others'. Use EMA(buffers='average'), or module(own_buffers=True)."
             )
-        swap = Swap(tracked.model, tracked.entries)
+        swap = Swap(tracked)
         try:
             try:
                 swap.enter(index, backup)
                 yield
             finally:
                 if kept and swap.is_open:
-                    copy_([entry.value(index) for entry in kept], [entry.tensor for entry in kept])
+                    copy_(values_of(kept, index), [entry.tensor for entry in kept])
                     self._refresh_teachers()
                 swap.exit()
         finally:
@@ -446,8 +448,8 @@ class EMA:
         master_of = {id(parameter): master for parameter, master in self.tracked.masters}
         led = [entry for entry in entries if id(entry.parameter) in master_of]
         with deferred_signals():
-            copy_([entry.tensor for entry in entries], [entry.value(index) for entry in entries])
-            copy_([master_of[id(e.parameter)] for e in led], [e.value(index) for e in led])
+            copy_(self.tracked.live.get(), values_of(entries, index))
+            copy_([master_of[id(entry.parameter)] for entry in led], values_of(led, index))
             refresh_foreign_masters(self.optimizer)
 
     def _checked_index(self, index: int) -> int:
@@ -469,6 +471,7 @@ class EMA:
     def _take_loaded(self, values: Mapping[Entry, Sequence[Tensor | None]], counts: Counts) -> None:
         _ema_state.write(self.tracked, values)
         self._counts.set(counts)
+        self._plan.settle()  # It must know of infinities that were loaded.
         if self._teachers:
             # No new average starts yet: the model's own weights may be the next to be loaded.
             self.tracked.sync(master_pairs(self.optimizer), start_new=False)

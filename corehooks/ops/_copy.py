@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -20,13 +21,13 @@ def copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
     Unlike `master_copy_`, it refuses and warns of nothing: targets may overlap, be expanded, have
     been made in inference mode, or be sharded otherwise than their sources.
     """
-    if any_dtensor(targets) or any_dtensor(sources):
+    if any_dtensor(chain(targets, sources)):
         sources = [shard_for(s.detach(), t) for s, t in zip(sources, targets, strict=True)]
         increment_version(list(filter(is_dtensor, targets)))  # Autograd does not watch a shard.
         targets = local_shards(targets)
     # A foreach op launches once for a list only if its dtypes agree.
     alike: dict[object, list[int]] = {}
-    for row in copy_with_kernels(targets, sources):
+    for row in copy_with_kernels(Pass(COPY, [sources, targets])) if targets else ():
         alike.setdefault((targets[row].dtype, sources[row].dtype), []).append(row)
     for rows in alike.values():
         _copy_with_torch([targets[row] for row in rows], [sources[row] for row in rows])
@@ -34,15 +35,10 @@ def copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch.clear_autocast_cache()
 
 
-def copy_with_kernels(
-    targets: list[Tensor], sources: list[Tensor], skip: Tensor | None = None
-) -> Sequence[int]:
-    """Copies the pairs that a kernel takes, and returns the rows of the others. No DTensors."""
-    if not targets:
-        return ()
-    copy = Pass(COPY, [sources, targets])
+def copy_with_kernels(copy: Pass, skip: Tensor | None = None) -> Sequence[int]:
+    """Runs the rows of a COPY of plain tensors that a kernel takes, and returns the others."""
     if copy.may_overlap:
-        return range(len(targets))
+        return range(copy.row_count())
     copy.run_kernels(skip, {})
     return copy.fallback_rows
 

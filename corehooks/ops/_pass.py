@@ -38,6 +38,11 @@ class Pass:
             self._read(list(map(local_shards, columns)))
             self._written_dtensors += filter(is_dtensor, chain(*columns[op.first_written :]))
 
+    @staticmethod
+    def after(last: Pass | None, op: Op, columns: list[list[Tensor]]) -> Pass:
+        """A pass over the columns. That is `last`, which must be of that op, if it still holds."""
+        return last if last is not None and last.reread(columns) else Pass(op, columns)
+
     def reread(self, columns: list[list[Tensor]]) -> bool:
         """Takes columns in which only the first has moved, in less time than a new pass would.
 
@@ -50,6 +55,9 @@ class Pass:
             and (self._engine, self._forced_backend) == (_native.engine(), _native.forced_backend())
             and self._engine.reread([batch for _, batch, _ in self._batches], columns)
         )
+
+    def row_count(self) -> int:
+        return len(self._columns[0])
 
     def release(self) -> None:
         """Lets go of the tensors, so that a pass that waits for `reread` keeps no memory alive."""

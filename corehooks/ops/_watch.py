@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from corehooks._torch._tensors import address, local_shards
+from corehooks._torch._tensors import address, any_dtensor, is_dtensor, local_shards
 from corehooks.ops import _native
 
 
@@ -19,11 +19,15 @@ def identities(dicts: list[Any]) -> object:
 
 def layouts_and_addresses(tensors: list[Tensor]) -> tuple[object, object]:
     """A layout is the dtype, device, shape and strides of this rank's shard."""
-    shards = local_shards(tensors)
-    if engine := _native.engine():
-        layouts, addresses, unreadable = engine.describe(shards)
-        return (layouts, [_layout(shards[row]) for row in unreadable]), addresses
-    return list(map(_layout, shards)), list(map(address, shards))
+    if not (engine := _native.engine()):
+        shards = local_shards(tensors)
+        return list(map(_layout, shards)), list(map(address, shards))
+    # The engine finds DTensors unreadable, which spares the usual model a search for them.
+    shards = local_shards(tensors) if tensors and is_dtensor(tensors[0]) else tensors
+    layouts, addresses, unreadable = engine.describe(shards)
+    if any_dtensor(shards[row] for row in unreadable):
+        return layouts_and_addresses(local_shards(shards))
+    return (layouts, [_layout(shards[row]) for row in unreadable]), addresses
 
 
 def _layout(tensor: Tensor | None) -> object:

@@ -85,7 +85,7 @@ class ClippingOptimizer(OurOptimizer):
         if self.max_grad_norm is not None and self.max_grad_norm < math.inf:
             clip = clip_factor(norm, self.max_grad_norm)
             factor = clip * factor.to(norm.device) if isinstance(factor, Tensor) else clip
-        skip = any_of([~norm.isfinite(), skip])
+        skip = any_of([~(norm < math.inf), skip])
         if self.skip_spikes is not None:
             assert skip is not None
             before = self._window_beside(norm)

@@ -137,12 +137,18 @@ Owned bytes_of(const std::vector<T>& values) {
   return Owned(checked(PyBytes_FromStringAndSize(start, values.size() * sizeof(T))));
 }
 
-std::vector<PyObject*> columns_in(PyObject* lists) {
-  std::vector<PyObject*> columns(PyList_Size(lists));
-  for (size_t i = 0; i < columns.size(); ++i) {
-    columns[i] = PyList_GetItem(lists, i);
-    if (!PyList_Check(columns[i]) || PyList_Size(columns[i]) != PyList_Size(columns[0])) {
-      throw std::invalid_argument("the columns must be lists of one length");
+std::vector<PyObject*> items_of(PyObject* list) {
+  if (!PyList_Check(list)) throw std::invalid_argument("expected a list");
+  std::vector<PyObject*> items(PyList_Size(list));
+  for (size_t i = 0; i < items.size(); ++i) items[i] = PyList_GetItem(list, i);
+  return items;
+}
+
+std::vector<Tensors> columns_in(PyObject* lists) {
+  std::vector<Tensors> columns;
+  for (PyObject* list : items_of(lists)) {
+    if (columns.emplace_back(items_of(list)).size() != columns[0].size()) {
+      throw std::invalid_argument("the columns must be of one length");
     }
   }
   if (columns.empty()) throw std::invalid_argument("there are no columns");
@@ -219,34 +225,37 @@ PyObject* launch(PyObject* arguments) {
 
 // identities(dicts) -> bytes that change with any key or value, or None if one is no dict.
 PyObject* identities(PyObject* list) {
+  const std::vector<PyObject*> dicts = items_of(list);
   std::vector<PyObject*> found;
-  found.reserve(4 * std::max<Py_ssize_t>(PyList_Size(list), 0));
-  for (Py_ssize_t index = 0; index < PyList_Size(list); ++index) {
-    if (index + 8 < PyList_Size(list)) prefetch(PyList_GetItem(list, index + 8));
-    PyObject *dict = PyList_GetItem(list, index), *key, *value;
+  found.reserve(7 * dicts.size());
+  for (size_t index = 0; index < dicts.size(); ++index) {
+    if (index + 8 < dicts.size()) prefetch(dicts[index + 8]);
+    PyObject *dict = dicts[index], *key, *value;
     if (!PyDict_CheckExact(dict) && !PyDict_Check(dict)) Py_RETURN_NONE;
-    for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value);) {
+    // By its size, since looking at the entries of an empty dict would only wait for memory.
+    Py_ssize_t position = 0;
+    for (Py_ssize_t left = PyDict_Size(dict); left && PyDict_Next(dict, &position, &key, &value);
+         --left) {
       found.push_back(key);
       found.push_back(value);
     }
     found.push_back(nullptr);
   }
-  if (PyErr_Occurred()) return nullptr;
   return bytes_of(found).release();
 }
 
 // describe(tensors) -> (bytes of their layouts, bytes of their addresses, the unreadable rows)
 PyObject* describe(PyObject* list) {
-  const Py_ssize_t count = PyList_Size(list);
-  if (count < 0) return nullptr;
+  const Tensors tensors = items_of(list);
+  const Py_ssize_t count = tensors.size();
   std::vector<int64_t> layouts;
   std::vector<const char*> addresses;
   std::vector<Py_ssize_t> unreadable;
   layouts.reserve(6 * count), addresses.reserve(count);
   for (Py_ssize_t index = 0; index < count; ++index) {
-    prefetch_tensors(list, index, count);
+    prefetch_tensors(tensors, index);
     TensorView view;
-    if (!read_tensor(PyList_GetItem(list, index), view)) {
+    if (!read_tensor(tensors[index], view)) {
       unreadable.push_back(index);
       layouts.push_back(-1);
       continue;

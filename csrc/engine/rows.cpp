@@ -157,7 +157,7 @@ bool touches_any(const std::vector<Extent>& sorted, const TensorView& view) {
   return next != sorted.end() && next->begin < begin + view.extent;
 }
 
-bool reread_batch(Batch& batch, const std::vector<PyObject*>& columns, Py_ssize_t rows) {
+bool reread_batch(Batch& batch, const std::vector<Tensors>& columns, Py_ssize_t rows) {
   const Signature& signature = signatures(Kernels{})[batch.kernel];
   const size_t width = columns.size();
   const size_t first_written = width - batch.written.size() / batch.sizes.size();
@@ -169,8 +169,8 @@ bool reread_batch(Batch& batch, const std::vector<PyObject*>& columns, Py_ssize_
     void** cells = &batch.cells[row * width];
     if (index >= rows) return false;
     for (size_t column = 0; column < width; ++column) {
-      prefetch_tensors(columns[column], index, rows);
-      PyObject* tensor = PyList_GetItem(columns[column], index);
+      prefetch_tensors(columns[column], index);
+      PyObject* tensor = columns[column][index];
       if (!read_tensor(tensor, views[column])) return false;
       if (column && views[column].data != cells[column]) return false;
       if (column >= first_written) *written++ = tensor;
@@ -189,10 +189,10 @@ bool reread_batch(Batch& batch, const std::vector<PyObject*>& columns, Py_ssize_
 
 }  // namespace
 
-Reading read_rows(std::string_view op, const std::vector<PyObject*>& columns, int first_written) {
+Reading read_rows(std::string_view op, const std::vector<Tensors>& columns, int first_written) {
   const std::vector<int> candidates = kernels_of(op, columns.size(), first_written);
   const auto& all = signatures(Kernels{});
-  const Py_ssize_t rows = PyList_Size(columns[0]);
+  const Py_ssize_t rows = columns[0].size();
   const bool any_is_bitwise = std::any_of(candidates.begin(), candidates.end(),
                                           [&](int each) { return all[each].bitwise; });
   Reading reading;
@@ -204,9 +204,9 @@ Reading read_rows(std::string_view op, const std::vector<PyObject*>& columns, in
     const size_t row_start = extents.size();
     bool readable = true;
     for (size_t column = 0; column < columns.size(); ++column) {
-      prefetch_tensors(columns[column], index, rows);
+      prefetch_tensors(columns[column], index);
       TensorView& view = views[column];
-      if (!read_tensor(tensors[column] = PyList_GetItem(columns[column], index), view)) {
+      if (!read_tensor(tensors[column] = columns[column][index], view)) {
         readable = false;
       } else if (view.size) {
         reading.may_overlap |= view.freed;
@@ -244,8 +244,8 @@ Reading read_rows(std::string_view op, const std::vector<PyObject*>& columns, in
   return reading;
 }
 
-bool reread_rows(const std::vector<Batch*>& batches, const std::vector<PyObject*>& columns) {
-  const Py_ssize_t rows = PyList_Size(columns[0]);
+bool reread_rows(const std::vector<Batch*>& batches, const std::vector<Tensors>& columns) {
+  const Py_ssize_t rows = columns[0].size();
   std::vector<bool> is_in_a_batch(rows);
   for (Batch* batch : batches) {
     if (!reread_batch(*batch, columns, rows)) return false;
@@ -253,8 +253,7 @@ bool reread_rows(const std::vector<Batch*>& batches, const std::vector<PyObject*
   }
   for (Py_ssize_t index = 0; index < rows; ++index) {
     TensorView view;
-    if (!is_in_a_batch[index] &&
-        (!read_tensor(PyList_GetItem(columns[0], index), view) || view.size)) {
+    if (!is_in_a_batch[index] && (!read_tensor(columns[0][index], view) || view.size)) {
       return false;
     }
   }

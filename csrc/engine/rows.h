@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "job.h"
+#include "tensor.h"
 
 namespace corehooks {
 
@@ -24,7 +25,7 @@ struct Batch {
   std::vector<int64_t> sizes;
   std::vector<void*> cells;
   std::vector<Py_ssize_t> indices;                         // Their places in the lists.
-  std::vector<PyObject*> written;                          // Borrowed from the lists.
+  Tensors written;                                         // Borrowed from the lists.
   std::shared_ptr<const std::vector<Extent>> all_written;  // Of its whole Reading, by address.
 };
 
@@ -36,11 +37,11 @@ struct Reading {
 };
 
 // `columns` are lists of one length. Those from `first_written` on are written.
-Reading read_rows(std::string_view op, const std::vector<PyObject*>& columns, int first_written);
+Reading read_rows(std::string_view op, const std::vector<Tensors>& columns, int first_written);
 
 // Reads the tensors of a Reading again, which saves sorting them. Those of the first column, which
 // no op writes, may be others. Returns false, and spoils the batches, if anything else has changed.
-bool reread_rows(const std::vector<Batch*>& batches, const std::vector<PyObject*>& columns);
+bool reread_rows(const std::vector<Batch*>& batches, const std::vector<Tensors>& columns);
 
 // Storage for the Scalars of any kernel.
 struct alignas(8) AnyScalars {

@@ -108,6 +108,7 @@ bool prepare_the_quick_way() {
 // All of the view but `negated`. What it points to belongs to the tensor, and not to the handle.
 bool read_handle(AtenTensorHandle tensor, TensorView& view) {
   static const int32_t strided = aoti_torch_layout_strided(), meta = aoti_torch_device_type_meta();
+  static const int32_t float32 = aoti_torch_dtype_float32();
   int32_t layout;
   int64_t *shape, *strides, offset, stored_bytes;
   void* data;
@@ -130,7 +131,7 @@ bool read_handle(AtenTensorHandle tensor, TensorView& view) {
     view.size *= shape[d];
     last += (shape[d] - 1) * strides[d];
   }
-  const int64_t item = aoti_torch_dtype_element_size(view.dtype);
+  const int64_t item = view.dtype == float32 ? 4 : aoti_torch_dtype_element_size(view.dtype);
   view.extent = view.size ? (last + 1) * item : 0;
   view.dense = view.contiguous || has_no_gaps(view);
   view.freed = view.size && stored_bytes < offset * item + view.extent;
@@ -188,13 +189,13 @@ bool read_tensor(PyObject* object, TensorView& view) {
   return read_handle(handle_of(object), view);
 }
 
-void prefetch_tensors(PyObject* list, Py_ssize_t index, Py_ssize_t size) {
-  prefetch_ahead([&](Py_ssize_t ahead) {
-    return index + ahead < size ? PyList_GetItem(list, index + ahead) : nullptr;
+void prefetch_tensors(const Tensors& tensors, size_t index) {
+  prefetch_ahead([&](size_t ahead) {
+    return index + ahead < tensors.size() ? tensors[index + ahead] : nullptr;
   });
 }
 
-void note_writes(const std::vector<PyObject*>& tensors) {
+void note_writes(const Tensors& tensors) {
   for (size_t index = 0; index < tensors.size(); ++index) {
     if (new_stable_handle) {
       Py_XDECREF(PyObject_CallFunctionObjArgs(increment_version, tensors[index], nullptr));

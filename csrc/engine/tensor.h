@@ -34,10 +34,13 @@ inline void prefetch([[maybe_unused]] const void* address) {
 #endif
 }
 
+// Borrowed from a Python list.
+using Tensors = std::vector<PyObject*>;
+
 // Asks the processor for the tensors after this index, since waiting is most of read_tensor's time.
-void prefetch_tensors(PyObject* list, Py_ssize_t index, Py_ssize_t size);
+void prefetch_tensors(const Tensors& tensors, size_t index);
 
 // Lets autograd notice a write between forward and backward.
-void note_writes(const std::vector<PyObject*>& tensors);
+void note_writes(const Tensors& tensors);
 
 }  // namespace corehooks

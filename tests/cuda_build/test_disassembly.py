@@ -10,7 +10,7 @@ import pytest
 
 from tests.helpers import environment
 
-KERNELS = 84
+KERNELS = 93
 
 
 def cuobjdump(checkout, *arguments):
@@ -34,6 +34,7 @@ def widths(name):
     loads, stores = {
         "Average": (bits, []),
         "Copy": (bits[:1], bits[1:]),
+        "Clone": (bits, bits),
         "Refresh": ([64, 128], [128]),
         "Count": ([128], [128]),
         "Squares": ([128], []),

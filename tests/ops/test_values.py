@@ -239,3 +239,20 @@ def test_a_flag_on_the_device_skips_any_op(flag):
     Pass(COUNT, [counts]).run(torch.tensor([flag]))
     for column, moved in ((copies, 1), (averages, 0.5), (counts, 1)):
         assert torch.cat(column).unique().tolist() == [0 if flag else moved]
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [torch.bfloat16, torch.half, torch.float, torch.double, torch.int16, torch.int32, torch.int64],
+)
+def test_a_copy_within_one_dtype_keeps_every_bit(dtype):
+    every_half = torch.arange(-(2**15), 2**15).short().repeat(2)[:-12]
+    sources = [every_half.view(dtype), every_half[:8].view(dtype)[0]]
+    targets = list(map(torch.zeros_like, sources))
+    copy = Pass(COPY, [sources, targets])
+    copy.run()
+    assert ops.backend(targets[0].device) == "reference" or not copy.fallback_rows
+    for source, target in zip(sources, targets, strict=True):
+        assert torch.equal(
+            target.reshape(-1).view(torch.int16), source.reshape(-1).view(torch.int16)
+        )

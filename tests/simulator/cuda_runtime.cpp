@@ -64,6 +64,8 @@ int run(Kernel kernel, unsigned blocks, unsigned threads, const void* parameter)
   return 0;
 }
 
+int64_t launches = 0;
+
 [[noreturn]] void not_simulated(const char* name) {
   std::fprintf(stderr, "The simulated card has no %s.\n", name);
   std::abort();
@@ -82,6 +84,7 @@ int cudaLaunchKernel(const void* stub, Dimensions grid, Dimensions block, void**
   if (stream != simulator::current_stream_handle(simulator::current_card())) {
     return fail(kInvalidConfiguration, "that is not the current stream of the current card");
   }
+  ++launches;
   const Kernel kernel = kernel_for(stub);
   if (!simulator::is_capturing()) return run(kernel, grid.x, block.x, arguments[0]);
   const char* bytes = static_cast<const char*>(arguments[0]);
@@ -91,6 +94,7 @@ int cudaLaunchKernel(const void* stub, Dimensions grid, Dimensions block, void**
   return 0;
 }
 
+int64_t simulated_launches() { return launches; }
 int cudaGetLastError() { return std::exchange(last_error, 0); }
 const char* cudaGetErrorString(int) { return last_message.c_str(); }
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 
+from bench.optimizers import layer_wise
 from bench.shapes import LAYOUTS
 from corehooks import EMA, FusedAdamW, Trainer, ops
 from corehooks.callbacks import EMACallback
@@ -132,6 +133,20 @@ def test_a_steady_step_waits_for_nothing():
         with ema.fused_update():
             optimizer.step()
     assert card.synchronizations() == before
+
+
+def test_a_group_for_each_tensor_takes_no_more_launches_than_one_group():
+    def launches(grouped):
+        parameters = [nn.Parameter(torch.ones(4, device="cuda")) for _ in range(600)]
+        for parameter in parameters:
+            parameter.grad = torch.ones_like(parameter)
+        optimizer = FusedAdamW(grouped(parameters), max_grad_norm=1)
+        optimizer.step()
+        before = card.launches()
+        optimizer.step()
+        return card.launches() - before
+
+    assert launches(layer_wise) == launches(list) == 17
 
 
 def test_a_short_demo_trains_through_the_kernels(capsys):

@@ -1,8 +1,11 @@
 """FusedAdamW as an ordinary optimizer."""
 
+import contextlib
 import copy
+import gc
 import math
 import pickle
+import warnings
 import weakref
 from functools import partial
 
@@ -13,8 +16,9 @@ from torch.amp import GradScaler
 from torch.optim import AdamW
 from torch.optim.lr_scheduler import OneCycleLR
 
-from corehooks import EMA, FusedAdamW, MasterWeightOptimizer, Trainer
+from corehooks import EMA, FusedAdamW, MasterWeightOptimizer, Trainer, ops
 from corehooks.callbacks import EMACallback, GradClipCallback
+from corehooks.optim._step_plan import StepPlan
 from corehooks.testing import Recorder
 from tests.helpers import allocations, assert_same, backward, batches, mse, small_model, train
 
@@ -408,3 +412,85 @@ def test_no_gradient_outlives_zero_grad():
         optimizer.step()
         optimizer.zero_grad()
         assert gradient() is None
+
+
+def test_groups_that_differ_in_rate_and_decay_share_a_launch(backend, launches):
+    def groups(parameters):
+        own = [
+            {"params": [p], "lr": 0.1 / (i + 1), "weight_decay": i / 50}
+            for i, p in enumerate(parameters)
+        ]
+        own[3]["betas"], own[4]["maximize"] = (0.5, 0.9), True
+        return own
+
+    # More rows than one CUDA launch holds. No kernel takes the last two.
+    ours = [nn.Parameter(torch.randn(index + 1)) for index in range(150)]
+    ours += [nn.Parameter(torch.randn(3, dtype=torch.float64)) for _ in range(2)]
+    theirs = copy.deepcopy(ours)
+    optimizers = FusedAdamW(groups(ours)), torch.optim.AdamW(groups(theirs))
+    for step in range(4):
+        for index, (first, second) in enumerate(zip(ours, theirs, strict=True)):
+            is_idle = step == 2 and index % 3 == 2
+            first.grad = second.grad = None if is_idle else torch.randn_like(first)
+        launches.clear()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ops.FallbackWarning)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.param_groups[step]["lr"] *= 2
+        torch.testing.assert_close(ours, theirs)
+    if backend != "reference":
+        assert [len(rows) for op, rows in launches if op == "adamw"] == [148, 1, 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_no_step_is_planned_again_for_other_gradients_or_a_returning_average(monkeypatch, dtype):
+    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(5))).to(dtype)
+    twin = copy.deepcopy(model)
+    optimizer, other = (FusedAdamW(each.parameters(), 0.1) for each in (model, twin))
+    ema, unfused = EMA(model, 0.5, optimizer=optimizer), EMA(twin, 0.5, optimizer=other)
+    planned, plan = [], StepPlan.__init__
+    monkeypatch.setattr(StepPlan, "__init__", lambda *given: planned.append(plan(*given)))
+    for step in range(20):
+        for first, second in zip(model.parameters(), twin.parameters(), strict=True):
+            is_idle = step > 3 and torch.rand(()) < 0.5
+            first.grad = second.grad = None if is_idle else torch.randn_like(first)
+        with ema.fused_update() if step % 2 else contextlib.nullcontext():
+            optimizer.step()
+        other.step()
+        if step % 2:
+            unfused.update()
+        if step == 7:
+            planned.clear()
+    assert not planned
+    torch.testing.assert_close(ema.model_state_dict(), unfused.model_state_dict(), rtol=0, atol=0)
+
+
+def test_a_plan_keeps_no_dropped_average_alive():
+    model = nn.Linear(4, 4)
+    optimizer = FusedAdamW(model.parameters())
+    ema = EMA(model, optimizer=optimizer)
+    model(torch.ones(4)).sum().backward()
+    with ema.fused_update():
+        optimizer.step()
+    average = weakref.ref(ema.tracked.entries[0].values[0])
+    del ema
+    gc.collect()
+    optimizer.step()
+    assert average() is None
+
+
+def test_an_update_refreshes_and_averages_the_masters_in_one_pass(launches):
+    model = nn.Linear(4, 4, bias=False).bfloat16()
+    optimizer = FusedAdamW(model.parameters())
+    model.weight.grad = torch.ones_like(model.weight)
+    optimizer.step()
+    ema = EMA(model, 0.0, optimizer=optimizer)
+    master = optimizer.state[model.weight]["master_weight"]
+    expected = master.clone()
+    model.weight.data[0] = expected[0] = 7
+    launches.clear()
+    ema.update()
+    assert [op for op, _ in launches] == ["refresh"]
+    assert torch.equal(master, expected)
+    assert torch.equal(ema.model_state_dict()["weight"], expected)
