@@ -38,6 +38,7 @@ def clip_grad_norm(optimizer: object, stepped: list[Tensor]) -> None:
 def with_changing_gradients(model: nn.Module, make: Maker) -> Recipe:
     """Another half of the parameters has a gradient in each step, as with experts."""
     recipe, parameters, draw = make(model), list(model.parameters()), random.Random(0)
+    recipe.run()  # So that all have their state, as they soon do in a real run.
     choices = itertools.cycle(
         [[p.grad if draw.random() < 0.5 else None for p in parameters] for _ in range(17)]
     )

@@ -1,4 +1,4 @@
-"""Values that change whenever some dicts or tensors do. The engine runs no Python for each."""
+"""Looks at many dicts or tensors, for which the engine runs no Python."""
 
 from __future__ import annotations
 
@@ -15,6 +15,12 @@ def identities(dicts: list[Any]) -> object:
     if (engine := _native.engine()) and (found := engine.identities(dicts)):
         return found
     return [(key, id(value)) for each in dicts for key, value in each.items()], [*map(len, dicts)]
+
+
+def gradients_of(tensors: list[Tensor]) -> list[Any]:
+    """The `grad` of each."""
+    engine = _native.engine()
+    return engine.gradients(tensors) if engine else [tensor.grad for tensor in tensors]
 
 
 def layouts_and_addresses(tensors: list[Tensor]) -> tuple[object, object]:

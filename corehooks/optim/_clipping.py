@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 import sys
 from collections.abc import Iterator
 from itertools import compress
@@ -16,6 +15,7 @@ from torch import Tensor
 from corehooks._torch._skipping import any_of, requested_skip
 from corehooks._torch._tensors import any_dtensor, placed_like
 from corehooks.core import _checks
+from corehooks.ops._watch import gradients_of
 from corehooks.optim._norm import clip_factor, is_sharded_by_fsdp1, total_norm
 from corehooks.optim._optimizer import OurOptimizer
 
@@ -30,7 +30,6 @@ _PARTITIONERS = {
     "torch.distributed.optim.zero_redundancy_optimizer": "ZeroRedundancyOptimizer",
     "megatron.core.optimizer.distrib_optimizer": "Megatron's distributed optimizer",
 }
-_gradient = operator.attrgetter("grad")
 
 
 class Decision(NamedTuple):
@@ -185,7 +184,7 @@ class ClippingOptimizer(OurOptimizer):
 
 def with_gradients(parameters: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """The parameters that have a gradient, and those gradients, sharded as their parameters are."""
-    gradients = list(map(_gradient, parameters))
+    gradients = gradients_of(parameters)
     kinds = set(map(type, gradients))
     if NoneType in kinds:
         present = [gradient is not None for gradient in gradients]

@@ -131,7 +131,7 @@ struct Walk<Isa, K, List<C...>, std::index_sequence<I...>> {
     const auto cells = CellsOf<K>::of(job.rows, span.row);
     const K kernel = kernel_for<K>(job, cells, span.row);
     if (span.end - span.begin <= kPrefetchAhead && span.row + 1 < job.rows.count) {
-      prefetch_start(CellsOf<K>::of(job.rows, span.row + 1));
+      prefetch_start(CellsOf<K>::of(job.rows, span.row + 1), job.rows.sizes[span.row + 1]);
     }
     if constexpr (kSums<K>) {
       return sum(kernel, cells, span);
@@ -155,8 +155,9 @@ struct Walk<Isa, K, List<C...>, std::index_sequence<I...>> {
   }
 
   // Short tensors are over before any prefetcher has noticed them.
-  static COREHOOKS_INLINE void prefetch_start(const CellsOf<K>& cells) {
-    for (int at = 0; at < 2 * kBlock; at += kBlock) {
+  static COREHOOKS_INLINE void prefetch_start(const CellsOf<K>& cells, int64_t size) {
+    ((C::kAccess == Access::kPerRow ? __builtin_prefetch(cells.at[I]) : void()), ...);
+    for (int at = 0; at < size && at < 8 * kBlock; at += kBlock) {
       (prefetch<C>(cells.at[I], at - kPrefetchAhead), ...);
     }
   }

@@ -276,7 +276,22 @@ PyObject* describe(PyObject* list) {
                        list_of(unreadable).get());
 }
 
-PyMethodDef functions[] = {{"identities", guarded<identities>, METH_O, nullptr},
+// gradients(tensors) -> the `grad` of each
+PyObject* gradients(PyObject* list) {
+  // A subclass's `grad` may run any Python, so the tensors are held.
+  const Owned held(checked(PySequence_List(list))),
+      name(checked(PyUnicode_InternFromString("grad")));
+  const Tensors tensors = items_of(held.get());
+  Owned result(checked(PyList_New(tensors.size())));
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    prefetch_tensors(tensors, index, Part::kAutograd);
+    PyList_SetItem(result.get(), index, checked(PyObject_GetAttr(tensors[index], name.get())));
+  }
+  return result.release();
+}
+
+PyMethodDef functions[] = {{"gradients", guarded<gradients>, METH_O, nullptr},
+                           {"identities", guarded<identities>, METH_O, nullptr},
                            {"describe", guarded<describe>, METH_O, nullptr},
                            {"read", guarded<read>, METH_VARARGS, nullptr},
                            {"reread", guarded<reread>, METH_VARARGS, nullptr},

@@ -151,25 +151,6 @@ bool read_the_stable_way(PyObject* object, TensorView& view) {
   return readable;
 }
 
-// Each link of the chain from an object to its storage is asked for two places before the next.
-// `object_at` gives the object that many places ahead, or null.
-template <class ObjectAt>
-void prefetch_ahead(ObjectAt object_at) {
-  if (new_stable_handle) return;
-  const auto implementation = [&](int ahead) -> void* const* {
-    PyObject* object = object_at(ahead);
-    PyObject* type = object ? reinterpret_cast<PyObject*>(Py_TYPE(object)) : nullptr;
-    if (type != tensor_type && type != parameter_type) return nullptr;
-    return *reinterpret_cast<void***>(handle_of(object));
-  };
-  prefetch(object_at(6));
-  if (void* const* words = implementation(4)) {
-    for (int word = 0; word < 24; word += 8) prefetch(words + word);
-  }
-  // Its storage and its version counter. If torch moves those, this only helps less.
-  if (void* const* words = implementation(2)) prefetch(words[2]), prefetch(words[5]);
-}
-
 }  // namespace
 
 bool prepare_to_read_tensors() {
@@ -189,10 +170,24 @@ bool read_tensor(PyObject* object, TensorView& view) {
   return read_handle(handle_of(object), view);
 }
 
-void prefetch_tensors(const Tensors& tensors, size_t index) {
-  prefetch_ahead([&](size_t ahead) {
-    return index + ahead < tensors.size() ? tensors[index + ahead] : nullptr;
-  });
+// Each link of the chain from an object to its part is asked for some places before the next.
+void prefetch_tensors(const Tensors& tensors, size_t index, Part part) {
+  constexpr size_t kLead = 6;
+  if (new_stable_handle) return;
+  const auto implementation = [&](size_t at) -> void* const* {
+    PyObject* type =
+        at < tensors.size() ? reinterpret_cast<PyObject*>(Py_TYPE(tensors[at])) : nullptr;
+    if (type != tensor_type && type != parameter_type) return nullptr;
+    return *reinterpret_cast<void***>(handle_of(tensors[at]));
+  };
+  if (index + 3 * kLead < tensors.size()) prefetch(tensors[index + 3 * kLead]);
+  if (void* const* words = implementation(index + 2 * kLead)) {
+    for (int word = 0; word < 24; word += 8) prefetch(words + word);
+  }
+  if (void* const* words = implementation(index + kLead)) {
+    const char* start = static_cast<const char*>(words[static_cast<int>(part)]);
+    prefetch(start), prefetch(start + 56);  // It may cross into the next cache line.
+  }
 }
 
 void note_writes(const Tensors& tensors) {
@@ -201,10 +196,7 @@ void note_writes(const Tensors& tensors) {
       Py_XDECREF(PyObject_CallFunctionObjArgs(increment_version, tensors[index], nullptr));
       continue;
     }
-    // A write is noted in a fraction of a read's time, so this looks further ahead.
-    prefetch_ahead([&](size_t ahead) {
-      return index + 3 * ahead < tensors.size() ? tensors[index + 3 * ahead] : nullptr;
-    });
+    prefetch_tensors(tensors, index, Part::kVersion);
     const auto& tensor = *reinterpret_cast<const at::Tensor*>(handle_of(tensors[index]));
     if (!at::native::is_inference(tensor)) torch::autograd::impl::bump_version(tensor);
   }

@@ -31,14 +31,18 @@ bool read_tensor(PyObject* object, TensorView& view);
 inline void prefetch([[maybe_unused]] const void* address) {
 #ifdef __GNUC__
   __builtin_prefetch(address);
+  asm volatile("");  // GCC drops the calls of a function that does nothing but prefetch.
 #endif
 }
 
 // Borrowed from a Python list.
 using Tensors = std::vector<PyObject*>;
 
+// By the word of a TensorImpl that points to it. If torch moves those, prefetching only helps less.
+enum class Part { kStorage = 2, kAutograd = 3, kVersion = 5 };
+
 // Asks the processor for the tensors after this index, since waiting is most of read_tensor's time.
-void prefetch_tensors(const Tensors& tensors, size_t index);
+void prefetch_tensors(const Tensors& tensors, size_t index, Part part = Part::kStorage);
 
 // Lets autograd notice a write between forward and backward.
 void note_writes(const Tensors& tensors);

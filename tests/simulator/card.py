@@ -26,7 +26,6 @@ for name in ("is_capturing", "synchronizing_is_forbidden"):
 library.simulated_end_capture.restype = ctypes.c_void_p
 
 synchronizations = library.simulated_synchronizations
-launches = library.simulated_launches
 streams_made = library.simulated_streams_made
 
 

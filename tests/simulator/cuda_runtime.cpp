@@ -64,7 +64,7 @@ int run(Kernel kernel, unsigned blocks, unsigned threads, const void* parameter)
   return 0;
 }
 
-int64_t launches = 0;
+int launches = 0;
 
 [[noreturn]] void not_simulated(const char* name) {
   std::fprintf(stderr, "The simulated card has no %s.\n", name);
@@ -94,7 +94,7 @@ int cudaLaunchKernel(const void* stub, Dimensions grid, Dimensions block, void**
   return 0;
 }
 
-int64_t simulated_launches() { return launches; }
+int simulated_launches() { return launches; }
 int cudaGetLastError() { return std::exchange(last_error, 0); }
 const char* cudaGetErrorString(int) { return last_message.c_str(); }
 

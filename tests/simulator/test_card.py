@@ -136,15 +136,17 @@ def test_a_steady_step_waits_for_nothing():
 
 
 def test_a_group_for_each_tensor_takes_no_more_launches_than_one_group():
+    count = ctypes.CDLL(_native.library("cuda").__file__).simulated_launches
+
     def launches(grouped):
         parameters = [nn.Parameter(torch.ones(4, device="cuda")) for _ in range(600)]
         for parameter in parameters:
             parameter.grad = torch.ones_like(parameter)
         optimizer = FusedAdamW(grouped(parameters), max_grad_norm=1)
         optimizer.step()
-        before = card.launches()
+        before = count()
         optimizer.step()
-        return card.launches() - before
+        return count() - before
 
     assert launches(layer_wise) == launches(list) == 17
 

@@ -44,7 +44,10 @@ def race(
     """Times one call of each contender. Quick ones are called many times in a row."""
     timers = {}
     for name, function in contenders.items():
-        calls = max(1, int(_SAMPLE_SECONDS / _seconds(function, 1, device)))
+        seconds = _seconds(function, 1, device)
+        if seconds < _SAMPLE_SECONDS:  # That call found the caches cold.
+            seconds = _seconds(function, 1, device)
+        calls = max(1, int(_SAMPLE_SECONDS / seconds))
         timers[name] = partial(_seconds, function, calls, device)
     return race_timers(timers, rounds)
 
