@@ -38,10 +38,9 @@ def clip_grad_norm(optimizer: object, stepped: list[Tensor]) -> None:
 def with_changing_gradients(model: nn.Module, make: Maker) -> Recipe:
     """Another half of the parameters has a gradient in each step, as with experts."""
     recipe, parameters, draw = make(model), list(model.parameters()), random.Random(0)
-    recipe.run()  # So that all have their state, as they soon do in a real run.
-    choices = itertools.cycle(
-        [[p.grad if draw.random() < 0.5 else None for p in parameters] for _ in range(17)]
-    )
+    halves = [[p.grad if draw.random() < 0.5 else None for p in parameters] for _ in range(17)]
+    # The first step gives all their state, which they soon have in a real run.
+    choices = itertools.chain([[p.grad for p in parameters]], itertools.cycle(halves))
 
     def run() -> None:
         for parameter, gradient in zip(parameters, next(choices), strict=True):

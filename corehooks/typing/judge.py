@@ -27,6 +27,7 @@ from corehooks.typing.classes import CALLBACK
 
 ANY = types.AnyType(types.TypeOfAny.special_form)
 _MODULE = "torch.nn.modules.module.Module"
+_DDP = "torch.nn.parallel.distributed.DistributedDataParallel"
 _OPTIMIZER = "torch.optim.optimizer.Optimizer"
 _MAY_BE_NARROWED = ("optimizer", "scheduler", "grad_scaler")
 
@@ -209,6 +210,8 @@ class Judge:
 
     def _takes_model(self, taken: Type) -> bool:
         proper = get_proper_type(taken)
+        if isinstance(proper, Instance) and proper.type.has_base(_DDP):
+            return True  # Cosmos hands some hooks the wrapper, which says nothing of what it wraps.
         if isinstance(get_proper_type(self.model), types.AnyType):
             if not isinstance(proper, Instance) or proper.type.fullname in (
                 _MODULE,

@@ -97,11 +97,12 @@ constexpr bool kIndexed = std::is_base_of_v<Indexed, Kernel>;
 // as words of its own, if all columns have the same.
 struct Bitwise {};
 
+// The array needs its length written out: for nvcc it has none until it is used.
 template <class Kernel, class = void>
 constexpr int kRowScalarCount = 0;
 template <class Kernel>
 constexpr int kRowScalarCount<Kernel, std::void_t<decltype(Kernel::kRowScalars)>> =
-    std::extent_v<decltype(Kernel::kRowScalars)>;
+    sizeof(decltype(Kernel::kRowScalars)) / sizeof(const char*);
 
 COREHOOKS_INLINE float value_of(Scalar scalar) {
   return scalar.on_device ? *scalar.on_device : scalar.value;

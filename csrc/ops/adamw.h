@@ -41,7 +41,7 @@ template <int Count>
 struct AdamWStep {
   using Scalars = AdamWScalars<Count>;
   // So the rows of many parameter groups share a launch.
-  static constexpr const char* kRowScalars[] = {"lr", "weight_decay"};
+  static constexpr const char* kRowScalars[2] = {"lr", "weight_decay"};
   Scalars given;
   float gradient_factor, decay, step_size, inverse_root_bias2;
 

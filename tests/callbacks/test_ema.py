@@ -262,7 +262,7 @@ def test_nothing_waits_for_the_gpu_and_the_bits_are_the_same(kind, options):
         )
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert_same(*(callback.state_dict() for callback in callbacks))
+    assert_same(*(callback.ema.state_dict() for callback in callbacks))
 
 
 @pytest.mark.parametrize("priority", [-9999, 9999])

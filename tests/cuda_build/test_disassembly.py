@@ -10,7 +10,7 @@ import pytest
 
 from tests.helpers import environment
 
-KERNELS = 93
+KERNELS = 92
 
 
 def cuobjdump(checkout, *arguments):

@@ -213,3 +213,13 @@ def places(
     trainer.fit(nn.DataParallel(Net()), optimizer, [], step=step)
     trainer.fit(torch.compile(Net()), optimizer, [], step=step)
     trainer.fit(Other(), optimizer, [], step=step)  # for the model "Net", not "Other"
+
+
+class WrappedInSomeHooks:
+    def on_train_start(self, model: Net, iteration: int = 0) -> None: ...
+    def on_after_backward(
+        self, model_ddp: nn.parallel.DistributedDataParallel, iteration: int = 0
+    ) -> None: ...
+
+
+CallbackGroup[Net]([WrappedInSomeHooks()])
