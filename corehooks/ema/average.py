@@ -146,8 +146,7 @@ class EMA:
         # A new average starts from the weights after the step, and a check must see those too.
         fuses = not self._skip_nonfinite
         _offload.fence()
-        # The optimizer finds its masters itself, so a change of those can wait.
-        is_stale = fuses and not self.tracked.is_current(self.tracked.masters)
+        is_stale = fuses and not self.tracked.is_current(master_pairs(self.optimizer))
         if is_stale and (fuses := not self.tracked.has_new_tensors()):
             self._sync()
         self._plan.refuse_capture()
