@@ -240,7 +240,8 @@ def test_fused_adamw_resumes_exactly_and_its_masters_export(tmp_path, launches):
         return [dict(trainer.model.state_dict()), trainer.optimizer.state_dict(), ema.state_dict()]
 
     unbroken = run(None)
-    assert [op for op, _ in launches].count("average") == STEPS  # Under a bridge, none is fused.
+    # Under a bridge no update is fused. Each has a parameter, its master and the average in a row.
+    assert [(op, len(rows[0])) for op, rows in launches].count(("refresh", 3)) == STEPS
     assert_same(run(str(tmp_path / "checkpoint-3")), unbroken)
     masters = read_weights(tmp_path, masters=True)
     assert_same(masters["net.0.weight"], unbroken[1]["state"][0]["master_weight"])

@@ -246,7 +246,8 @@ def test_fused_adamw_resumes_exactly_and_its_masters_export(tmp_path, launches):
         return [dict(model.state_dict()), trainer.optimizers[0].state_dict(), ema.state_dict()]
 
     unbroken = run("a", 6)
-    assert [op for op, _ in launches].count("average") == 6  # Under a bridge, none is fused.
+    # Under a bridge no update is fused. Each has a parameter, its master and the average in a row.
+    assert [(op, len(rows[0])) for op, rows in launches].count(("refresh", 3)) == 6
     run("b", 3)
     assert_same(run("b", 6), unbroken)
     masters = read_weights(tmp_path / "b/step=6.ckpt", masters=True)
