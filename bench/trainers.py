@@ -130,7 +130,7 @@ def hugging_face(model: Model, steps: int, is_ours: bool, **options: Any) -> Non
 
 
 def seconds_a_step(fit: Callable[..., None], layout: Layout, steps: int, device: Any) -> float:
-    gc.collect()  # Trainers have cycles, and the states of a few earlier fits would fill the memory.
+    gc.collect()  # Trainers have cycles, and a few earlier ones would fill the memory.
     model = Model(layout, device)
     fit(model, steps)
     # With one gradient for all steps, each moves the weights by the rate.
