@@ -156,6 +156,10 @@ class EMACallback(Attached):
             f"There is no average until training has reached iteration {self._start_iter}.{fix}"
         )
 
+    def on_load_checkpoint_start(self, model: nn.Module) -> None:
+        if self._averages_another(model):  # The state that follows is not the earlier model's.
+            self._drop_average()
+
     def on_load_checkpoint_end(
         self, model: nn.Module, iteration: int = 0, checkpoint_path: str | None = None
     ) -> None:
@@ -168,7 +172,7 @@ class EMACallback(Attached):
     def on_train_start(self, model: nn.Module, iteration: int = 0) -> None:
         self._has_started, self._is_training, self._idle_since = True, True, iteration
         self._check_neighbours()
-        if self._ema is not None and self._ema.tracked.model is not _modules.unwrap(model):
+        if self._averages_another(model):
             raise RuntimeError("This EMACallback averages another model. Make a new one for each.")
         self._bind_loaded_state(model)
         self._may_preview = False
@@ -312,6 +316,7 @@ class EMACallback(Attached):
 
         `state` is this callback's, another library's to start from, or None.
         """
+        self.on_load_checkpoint_start(model)
         if state is None:
             self._drop_average()
         elif is_of_ema_callback(state):
@@ -370,6 +375,9 @@ class EMACallback(Attached):
             )
         if sum(bool(each.apply_at_end) for each in self._neighbours()) > 1:
             raise ValueError("Only one average can end up in the model. Set apply_at_end on one.")
+
+    def _averages_another(self, model: nn.Module) -> bool:
+        return self._ema is not None and self._ema.tracked.model is not _modules.unwrap(model)
 
     def _neighbours(self) -> list[EMACallback]:
         """All of the run, with this one."""
