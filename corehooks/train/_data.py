@@ -17,7 +17,7 @@ from torch.utils.data import (
 
 from corehooks._torch import _random, _ranks
 from corehooks.run._batches import first_dimension, length_of
-from corehooks.train._order import MODULUS, Draws, can_follow
+from corehooks.train._order import MODULUS, Draws, can_follow, skips_whole_batches
 from corehooks.train._workers import forget_workers, iterate
 
 END = object()
@@ -186,7 +186,8 @@ class Stream:
         is_checked = self._draws is not None and state.get("fingerprint") is not None
         if (workers := state.get("shape", self._shape())[2]) != self._shape()[2]:
             raise OrderLost(f"its {workers} workers took turns at an IterableDataset")
-        if self._stateful and state["loader"] is not None:
+        has_state = self._stateful and state["loader"] is not None
+        if has_state and not (by_samples and skips_whole_batches(self._loader)):
             self._loader.load_state_dict(state["loader"])
             self._begin_again(state["pass_start"])  # Its sampler may have no state of its own.
             self._position, self._samples = state["position"], samples

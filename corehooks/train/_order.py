@@ -26,6 +26,16 @@ def can_follow(loader: Any) -> bool:
     )
 
 
+def skips_whole_batches(loader: Any) -> bool:
+    """Whether a loader with a state goes on by its count of batches, as torchdata's may."""
+    if not isinstance(loader, DataLoader):
+        return False
+    if isinstance(loader.dataset, IterableDataset):
+        return not hasattr(loader.dataset, "state_dict")
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return loader.batch_size is None and not hasattr(sampler, "state_dict")
+
+
 def fingerprint(indices: Iterable[Any]) -> int:
     """A sum, and so the same however the samples are dealt out to batches and ranks."""
     try:
@@ -92,9 +102,18 @@ class Draws:
         return map(self._note, batches)
 
     def _note(self, batch: Any) -> Any:
-        indices = _indices_in(batch)
+        if isinstance(batch, Iterator) and self._attribute == "batch_sampler":
+            batch = list(batch)  # Reading it uses it up.
+        indices = self._indices_in(batch)
         self._batches.append((len(indices), fingerprint(indices)))
         return batch
+
+    def _indices_in(self, batch: Any) -> list[Any]:
+        """A plain sampler gives one key, which may be a tuple, or else a list or array of them."""
+        if getattr(batch, "ndim", 0):
+            return list(batch.tolist())
+        is_many = self._attribute == "batch_sampler" or isinstance(batch, list | range)
+        return list(batch) if is_many else [batch]
 
     def _pass_over(self, indices: list[Any]) -> None:
         self.passed = self.passed[0] + len(indices), self.passed[1] + fingerprint(indices)
@@ -111,10 +130,6 @@ class Draws:
     def _after_whole_batches(self) -> Iterator[Any]:
         for batch in self._sampler:
             if self.passed[0] < self._skip:
-                self._pass_over(_indices_in(batch))
+                self._pass_over(self._indices_in(batch))
             else:
                 yield batch
-
-
-def _indices_in(batch: Any) -> list[Any]:
-    return batch if isinstance(batch, list) else [batch]

@@ -2,10 +2,12 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from corehooks import CheckpointError, Trainer
 
@@ -44,6 +46,17 @@ class OwnShuffle:
         return iter(self.draw.sample(range(len(DATA)), len(DATA)))
 
 
+class Cut:
+    def __init__(self, size, kind):
+        self.starts, self.kind = range(0, len(DATA), size), kind
+
+    def __len__(self):
+        return len(self.starts)
+
+    def __iter__(self):
+        return (self.kind(range(start, start + self.starts.step)) for start in self.starts)
+
+
 LOADERS = {
     "in order": lambda size: DataLoader(DATA, size),
     "shuffled": lambda size: DataLoader(DATA, size, shuffle=True),
@@ -52,7 +65,15 @@ LOADERS = {
     "batch sampler": lambda size: DataLoader(
         DATA, batch_sampler=BatchSampler(RandomSampler(DATA), size, False)
     ),
+    "arrays": lambda size: DataLoader(DATA, batch_sampler=np.arange(96).reshape(-1, size)),
+    "tensors": lambda size: DataLoader(DATA, batch_sampler=torch.arange(96).split(size)),
+    "tuples": lambda size: DataLoader(DATA, batch_sampler=Cut(size, tuple)),
+    "iterators": lambda size: DataLoader(DATA, batch_sampler=Cut(size, iter)),
+    "arrays as keys": lambda size: DataLoader(DATA, None, sampler=Cut(size, np.array)),
     "streamed": lambda size: DataLoader(Streamed(), size),
+    "stateful": lambda size: StatefulDataLoader(DATA, size, shuffle=True),
+    "stateful, streamed": lambda size: StatefulDataLoader(Streamed(), size),
+    "stateful, batches": lambda size: StatefulDataLoader(DATA, batch_sampler=Cut(size, list)),
     "a list": lambda size: list(DATA.split(size)),
 }
 
