@@ -22,6 +22,8 @@ settings.load_profile("seeded")
 # Set by tests/cuda, which runs the op tests again on the CUDA source compiled for the host.
 EMULATOR = os.environ.get("COREHOOKS_TEST_EMULATOR")
 BACKENDS = ["native", "cpu-portable", "reference", pytest.param("cuda", marks=pytest.mark.gpu)]
+if torch.backends.cpu.get_cpu_capability() == "AVX512":  # Elsewhere "native" covers it.
+    BACKENDS.append("cpu-avx2")
 if EMULATOR:
     spec = importlib.util.spec_from_file_location("corehooks.ops._cpu", EMULATOR)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -67,7 +69,7 @@ def any_backend(request, monkeypatch):
 
 def use_backend(name, monkeypatch):
     """For CUDA, new tensors are on the GPU by default."""
-    if name in ("cpu-portable", "reference", "foreach"):
+    if name in ("cpu-avx2", "cpu-portable", "reference", "foreach"):
         monkeypatch.setenv("COREHOOKS_BACKEND", name)
         assert ops.backend("cpu") == name.replace("foreach", "reference")
     elif name == "cuda":

@@ -9,7 +9,7 @@ import torch
 from torch._dynamo.testing import CompileCounter
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from corehooks import EMA, ops
+from corehooks import EMA, FusedAdamW, ops
 from corehooks.ops import FallbackWarning, _native, _stochastic, _validate
 from corehooks.ops._reference import OPS
 from tests.helpers import ROOT, allocations, assert_same, no_waiting, python
@@ -186,6 +186,39 @@ def test_an_ema_that_was_traced_goes_back_to_the_kernels(launches):
     assert "aten.where" in graph.code
     ema.update()
     assert len(launches) == 1
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() != "AVX512", reason="not run: needs AVX-512"
+)
+@pytest.mark.parametrize("moments", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("dtype", "masters"),
+    [(torch.float32, True), (torch.float16, True), (torch.bfloat16, True), (torch.bfloat16, False)],
+)
+def test_avx512_steps_to_the_bits_of_avx2(monkeypatch, dtype, masters, moments):
+    def train():
+        torch.manual_seed(0)
+        # Unaligned, with tails of each kind, and large enough for the streaming stores.
+        sizes = [1, 15, 16, 47, 8197, (1 << 22) + 19]
+        model = torch.nn.ParameterList(torch.randn(size + 1).to(dtype)[1:] for size in sizes)
+        formats = {"moment_dtype": moments, "master_weights": masters}
+        optimizer = FusedAdamW(model.parameters(), max_grad_norm=1, **formats)
+        ema = EMA(model, 0.9, optimizer=optimizer)
+        for parameter in model:
+            parameter.grad = torch.randn_like(parameter)
+        for _ in range(2):
+            with ema.fused_update():
+                optimizer.step()
+        ema.update()
+        ema.copy_to()
+        return ops.backend("cpu"), [model.state_dict(), optimizer.state_dict(), ema.state_dict()]
+
+    widest, expected = train()
+    monkeypatch.setenv("COREHOOKS_BACKEND", "cpu-avx2")
+    narrower, found = train()
+    assert (widest, narrower) == ("cpu-avx512", "cpu-avx2")
+    assert_same(found, expected)
 
 
 def test_an_unknown_backend_is_an_error(monkeypatch):
