@@ -280,7 +280,9 @@ def prune(
     recent = filter(None, map(read, checkpoints[-_RECENT:]))
     were_pinned = {iteration for manifest in recent for iteration in manifest.pinned}
     for folder in checkpoints:
-        if (iteration := _iteration_of(folder.name)) in were_pinned and iteration not in pinned:
+        iteration = _iteration_of(folder.name)
+        # One that is still pinned stays, but must not use up keep_last if it is ephemeral.
+        if iteration in were_pinned and (keep_last or iteration not in pinned):
             read(folder)
     passing = {folder for folder, manifest in known.items() if not manifest or manifest.ephemeral}
     lasting = [folder for folder in checkpoints if folder not in passing]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -45,11 +45,14 @@ def open_checkpoint(folder: Location, run: _ranks.Ranks | None = None) -> Checkp
     return opened[0]
 
 
-def newest_without_nan(newest_first: Iterable[Location]) -> Location | None:
-    """Passes over checkpoints with NaN weights, which earlier releases went on saving."""
+def newest_without_nan(
+    newest_first: Iterable[Location],
+    has_nan: Callable[[Location], bool] = lambda folder: Checkpoint(folder).has_nan_weights(),
+) -> Location | None:
+    """Passes over checkpoints with NaN weights, which other trainers and earlier releases save."""
     broken = None
     for folder in newest_first:
-        if not Checkpoint(folder).has_nan_weights():
+        if not has_nan(folder):
             if broken is not None:
                 warnings.warn(f"{broken} holds NaN, so {folder} is used.", stacklevel=2)
             return folder
@@ -57,7 +60,7 @@ def newest_without_nan(newest_first: Iterable[Location]) -> Location | None:
     if broken is not None:
         raise CheckpointError(
             f"{broken} holds NaN, and there is no finite checkpoint beside it. Start a new run in "
-            "another folder."
+            "another folder. To export it as it is, name it."
         )
     return None
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -43,6 +43,11 @@ class Base:
         changed = [name for name in frozen if _checksum(local(state[name])) != self._own[name]]
         anywhere = {name for each in _ranks.gather(run, changed) for name in each}
         return {name: checksum for name, checksum in frozen.items() if name not in anywhere}
+
+    def keep_saving(self, names: Iterable[str]) -> None:
+        """Takes what a resumed checkpoint holds, which may have been trained in this process."""
+        for name in names:
+            self._whole.pop(name, None)
 
     def differing(self, saved: Mapping[str, int]) -> list[str]:
         return [name for name, checksum in saved.items() if self._whole.get(name) != checksum]

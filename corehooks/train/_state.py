@@ -116,6 +116,8 @@ def restore(
     state = _read(loop, checkpoint, base)
     loop.owes_validation = state.get("owes_validation", False)
     settings.apply_to(state, manifest.iteration)
+    if base is not None:
+        base.keep_saving(state["model"])
 
     # Each part is let go once it is loaded, so that few are in memory twice.
     same_dtypes = _load_model(loop.model, state.pop("model"))

@@ -60,3 +60,11 @@ def test_what_has_changed_or_has_state_is_saved_though_it_is_frozen(tmp_path):
     train(tmp_path, 2), train(tmp_path, 3)
     assert BASE & read_weights(tmp_path).keys() == {"0.bias", "2.bias"}
     assert_same(train(tmp_path, 5), train(None, 5))
+
+
+def test_what_this_process_has_trained_and_then_frozen_is_no_base(tmp_path):
+    model, options = tuned().requires_grad_(), {"save_frozen": False, "keep_last": 1}
+    fit(tmp_path, model=model, optimizer=torch.optim.SGD, max_iter=2, **options)
+    model[0].requires_grad_(False)
+    fit(tmp_path, model=model, optimizer=torch.optim.SGD, max_iter=4, **options)
+    assert_same(read_weights(tmp_path), dict(model.state_dict()))

@@ -8,10 +8,12 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from functools import partial
+from functools import lru_cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+
+from torch import Tensor
 
 from corehooks._checkpoint import embedded, folders, foreign
 from corehooks._checkpoint.export import names
@@ -20,6 +22,7 @@ from corehooks._checkpoint.reader import RankState, newest_without_nan, open_che
 from corehooks._storage._files import Location
 from corehooks._storage._urls import Url
 from corehooks._torch import _modules
+from corehooks._torch._tensors import is_finite
 from corehooks.core import _checks
 
 _NUMBERED = re.compile(r"(?:step-?|checkpoint-|iter_)(\d+)(?:\.pt)?")
@@ -77,26 +80,35 @@ def sources_at(path: Location) -> list[Source]:
         return [_as_cosmos(_beside(weights, _cosmos_state(path.parent, path.name)))]
     if _has(path / "model", "iter_*.pt"):  # The checkpoints of cosmos-predict2.
         return sources_at(path / "model")
-    return sources_at(_newest_in(path))
+    return _newest_in(path)
 
 
 def _has(folder: Location, pattern: str) -> bool:
     return any(fnmatchcase(name, pattern) for name in folder.sizes())
 
 
-def _newest_in(directory: Location) -> Location:
+def _newest_in(directory: Location) -> list[Source]:
     entries = directory.sizes()
     numbered = [(int(found[1]), name) for name in entries if (found := _NUMBERED.fullmatch(name))]
     if numbered and not folders.STEP.fullmatch(max(numbered)[1]):
-        return directory / max(numbered)[1]
+        read = lru_cache(1)(sources_at)  # Another trainer's must be read to be checked.
+        in_order = (name for _, name in sorted(numbered, reverse=True))
+        theirs = (directory / name for name in in_order if not folders.STEP.fullmatch(name))
+        if newest := newest_without_nan(theirs, lambda path: any(map(_has_nan, read(path)))):
+            return read(newest)
     if newest := newest_without_nan(folders.newest_first(directory, entries)):
-        return newest
+        return sources_at(newest)
     if isinstance(directory, Url) and not entries and not directory.top.exists():
         raise CheckpointError(f"{directory} cannot be read: there is no {directory.top}.")
     raise CheckpointError(
         f"there is no checkpoint in {directory}. Name a folder like step-00000100 or "
         "checkpoint-100, or a .ckpt file."
     )
+
+
+def _has_nan(source: Source) -> bool:
+    tensors = (each for each in source.weights.values() if isinstance(each, Tensor))
+    return any(not is_finite(each) and each.isnan().any() for each in tensors)
 
 
 def _ours(folder: Location) -> list[Source]:
