@@ -52,11 +52,23 @@ def put_in_train_mode(wrapped: nn.Module, optimizer: Optimizer) -> None:
         if (module := waiting.pop()).training:
             waiting += module.children()
         elif not trained.isdisjoint(map(id, module.parameters())):
-            # A norm in eval mode keeps its statistics, which users ask for while they train it.
-            norms = [m for m in module.modules() if hasattr(m, "running_mean") and not m.training]
+            resting = [part for part in module.modules() if _stays_in_eval_mode(part, trained)]
             module.train()
-            for norm in norms:
-                norm.eval()
+            for part in resting:
+                part.eval()
+
+
+def _stays_in_eval_mode(part: nn.Module, trained: set[int]) -> bool:
+    """A norm then keeps its statistics, which users ask for while they train it.
+
+    A frozen layer of a trained model needs its dropout. A frozen model of its own does not.
+    """
+    if part.training:
+        return False
+    is_a_model = hasattr(type(part), "save_pretrained")
+    return hasattr(part, "running_mean") or (
+        is_a_model and trained.isdisjoint(map(id, part.parameters()))
+    )
 
 
 def build_scheduler(

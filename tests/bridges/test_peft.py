@@ -7,6 +7,7 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer
 
+import corehooks
 from corehooks import CheckpointError, FusedAdamW, read_weights
 from corehooks.bridges.hf import HFBridge
 from corehooks.callbacks import EMACallback
@@ -85,3 +86,14 @@ def test_prompts_that_a_network_computes_are_refused(tmp_path):
     train(tmp_path, peft.get_peft_model(base(), config))
     with pytest.raises(CheckpointError, match="another form"):
         read_weights(tmp_path, 0)
+
+
+def test_our_trainer_leaves_a_frozen_encoder_inside_the_base_in_eval_mode():
+    (pretrained := base()).encoder = base()
+    config = peft.LoraConfig(target_modules=r"model\..*q_proj", **TASK)
+    model = peft.get_peft_model(pretrained.eval(), config)
+    corehooks.Trainer(max_iter=1).fit(
+        model, FusedAdamW, [TOKENS], step=lambda model, x: model(input_ids=x, labels=x).loss
+    )
+    assert all(part.training for part in pretrained.model.modules())
+    assert not any(part.training for part in pretrained.encoder.modules())
