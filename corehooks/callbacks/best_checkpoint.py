@@ -81,6 +81,8 @@ class BestCheckpointCallback(Attached):
         self._validated_at = min(self._validated_at, iteration)
 
     def on_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None:
+        if not self._training:
+            return
         self._known.update(metrics)
         if self._metric not in self._known and iteration >= self._validated_at:
             raise ValueError(
@@ -88,7 +90,7 @@ class BestCheckpointCallback(Attached):
                 f"{_checks.nearest(self._metric, self._known)}"
             )
         value = float(metrics.get(self._metric, math.nan))
-        if not self._training or math.isnan(value) or iteration in self.ranked_iterations():
+        if math.isnan(value) or iteration in self.ranked_iterations():
             return
         ranking = sorted([*self._ranking, (value, iteration)], key=lambda e: self._sign * e[0])
         if (value, iteration) not in ranking[: self._keep]:

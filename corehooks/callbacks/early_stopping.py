@@ -57,7 +57,8 @@ class EarlyStoppingCallback(Attached):
             self._stop(iteration)
 
     def on_validation_end(self, model: Any, iteration: int = 0) -> None:
-        self._validated_at = min(self._validated_at, iteration)
+        if self._has_run:  # One without training has no training metric.
+            self._validated_at = min(self._validated_at, iteration)
 
     def on_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None:
         self._known.update(metrics)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from corehooks import CheckpointError, Trainer
-from corehooks.callbacks import BestCheckpointCallback, EMACallback
+from corehooks.callbacks import BestCheckpointCallback, EarlyStoppingCallback, EMACallback
 from corehooks.testing import Recorder
 from tests.helpers import assert_same, batches, cloned, mse, perturb, sgd, small_model
 
@@ -82,3 +82,15 @@ def test_before_the_first_checkpoint_the_model_is_scored_and_nothing_is_made(tmp
     trainer = Trainer(max_iter=1, checkpoint_dir=tmp_path / "new")
     assert trainer.validate(small_model(), batches(1), step=mse)["iteration"] == 0
     assert not list(tmp_path.iterdir())
+
+
+def test_one_trainer_scores_each_new_model_with_the_checkpoints_average(tmp_path):
+    _, loss = trained(tmp_path, EMACallback(0.9))
+    trainer = Trainer([EMACallback(0.9)], max_iter=4, checkpoint_dir=tmp_path)
+    for _ in range(2):
+        assert trainer.validate(small_model(), batches(2), step=mse)["val/loss"] == loss
+
+
+def test_callbacks_that_watch_a_training_metric_do_not_miss_it():
+    watchers = [BestCheckpointCallback("train/loss"), EarlyStoppingCallback("train/loss")]
+    assert Trainer(watchers, max_iter=4).validate(small_model(), batches(2), step=mse)["val/loss"]
