@@ -11,8 +11,9 @@ from typing import Any, ClassVar, Generic, Literal
 
 import torch
 
-from corehooks._torch import _modules
+from corehooks._torch import _modules, _ranks
 from corehooks._torch._optimizers import is_ours, optimized_names
+from corehooks._torch._running_statistics import RunningStatistics
 from corehooks._torch._skipping import check_can_skip
 from corehooks._torch._swaps import holds_an_average
 from corehooks.bridges._loggers import TrainersLoggers
@@ -54,6 +55,7 @@ class Bridge(Generic[M]):
     # A section that has begun, and whose end the trainer does not announce.
     _open_section: Section | None = None
     _losses: tuple[torch.Tensor, ...] = ()  # Of this step's micro-batches, for `on_check_step`.
+    _statistics: RunningStatistics | None = None  # While it trains.
 
     def __init__(
         self,
@@ -154,7 +156,7 @@ class Bridge(Generic[M]):
         return session
 
     def _end(self, error: BaseException | None = None) -> None:
-        session, self._session = self._session, None
+        session, self._session, self._statistics = self._session, None, None
         if session is not None and error is not None:
             session.__exit__(type(error), error, error.__traceback__)
         elif session is not None:
@@ -164,6 +166,7 @@ class Bridge(Generic[M]):
         self._saves.pins.start(iteration)
         self._group.on_train_start(self._model, iteration)
         self._saves.pins.keep()
+        self._statistics = RunningStatistics(self._model)
 
     def _start_epoch(self, epoch: int, iteration: int) -> None:
         if self._epoch is None:
@@ -217,6 +220,8 @@ class Bridge(Generic[M]):
     def _after_step(self, iteration: int) -> None:
         stepping, self._stepping = self._stepping, None
         if stepping is not None:
+            if self._statistics is not None:
+                self._statistics.after_step(stepping[0])
             self._group.on_before_zero_grad(self._model, *stepping, iteration)
 
     def _record_deepspeeds_norm(self, engine: Any) -> None:
@@ -235,14 +240,23 @@ class Bridge(Generic[M]):
                 group.metrics.store.record(name, value, reduce="last")
                 loggers.theirs.add(name)
         group.on_validation_end(self._model, iteration)
-        if not group.logs_metrics:
-            group.metrics.log(iteration)
+        self._log_for_the_trainer(iteration)
+
+    def _end_training(self, iteration: int) -> None:
+        self._group.on_train_end(self._model, iteration)
+        self._log_for_the_trainer(iteration)
 
     def _log_if_due(self, iteration: int) -> None:
-        """After a poll. Where no callback takes the metrics, the group would not log them."""
-        group, run = self._group, self._group.run
+        """After a poll."""
+        run = self._group.run
         is_due = iteration % run.logging_iter == 0 or iteration == run.max_iter
-        if is_due and run.any_rank_records and not group.logs_metrics:
+        if is_due and run.any_rank_records:
+            self._log_for_the_trainer(iteration)
+
+    def _log_for_the_trainer(self, iteration: int) -> None:
+        """A collective. Where no callback takes the metrics, the group would not log them."""
+        group = self._group
+        if not group.logs_metrics and any(_ranks.gather(group.run, group.metrics.store.names())):
             group.metrics.log(iteration)
 
     def _close_section(self, section: Section, iteration: int) -> bool:

@@ -11,6 +11,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from corehooks._torch._running_statistics import RunningStatistics
 from corehooks._torch._skipping import expect_requests
 from corehooks.run._batches import to_device
 from corehooks.run.step import StepCheck
@@ -39,6 +40,12 @@ class Loop(Passes):
         """After an error in the middle of a step, the gradients must get their dtype back."""
         self._accumulation.narrow()
         self.stream.close()
+
+    def start_training(self) -> None:
+        """After all that may load weights."""
+        self._statistics = RunningStatistics(self.model)
+        self.set_mode(training=True)
+        self.start_epoch()
 
     def start_epoch(self) -> None:
         self.stream.announce_epoch()
@@ -109,6 +116,7 @@ class Loop(Passes):
         self.group.on_before_optimizer_step(*arguments, self.scaler, self.iteration)
         self.scaler.step(self.optimizer)
         self.scaler.update()
+        self._statistics.after_step(self.optimizer, self.scaler)
         self.scheduler.step()
         self.group.on_before_zero_grad(*arguments, self.iteration)
         self.optimizer.zero_grad()

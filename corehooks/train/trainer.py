@@ -212,8 +212,7 @@ class Trainer(Generic[M]):
         if done:
             self._note_stop(loop, requests)
             return
-        loop.set_mode(training=True)
-        loop.start_epoch()
+        loop.start_training()
         checkpointer.finish_resuming()
         while not done:
             loop.train_step(step)

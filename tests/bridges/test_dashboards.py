@@ -153,3 +153,36 @@ def test_wandb_gets_each_value_once(tmp_path, offline_wandb, host, with_ours):
     values = [value for row in rows for key, value in row.items() if key.endswith("mine")]
     assert values == [1.5, 3.5, 5.5]
     assert sum(any(key.startswith("samples/raw/image") for key in row) for row in rows) == 1
+
+
+def at_the_ends():
+    return FunctionCallback(
+        on_epoch_end=lambda run, iteration: run.record("of_epoch", iteration),
+        on_train_end=lambda run: run.record("final", 7),
+    )
+
+
+@with_and_without_our_logger
+def test_lightning_gets_what_is_recorded_last(tmp_path, logger):
+    lightning(tmp_path, [at_the_ends(), *logger()], logger=(table := CSVLogger(tmp_path)))
+    assert [value for name in ("of_epoch", "final") for _, value in column(table, name)] == [6, 7]
+
+
+@with_and_without_our_logger
+def test_hugging_face_gets_what_is_recorded_last(tmp_path, logger):
+    stop = FunctionCallback(
+        on_training_step_end=lambda run, iteration: run.request_stop() if iteration == 3 else None
+    )
+    bridge = HFBridge([counting(), stop, at_the_ends(), *logger()])
+    (trainer := build(tmp_path, bridge, eval_strategy="no")).train()
+    assert logged_by(trainer, "mine") == [(2, 1.5), (3, 3)]
+    assert logged_by(trainer, "final") == [(3, 7)]
+
+
+@with_and_without_our_logger
+def test_lightning_monitors_each_epochs_own_value_without_validation(tmp_path, logger):
+    saver = ModelCheckpoint(tmp_path, monitor="of_epoch", save_top_k=-1)
+    bridge = LightningBridge([counting(), at_the_ends(), *logger()])
+    callbacks = [bridge, saver, EarlyStopping("mine", mode="max")]
+    pl.Trainer(callbacks=callbacks, max_epochs=3, **QUIET).fit(Module(), loader(4))
+    assert list(saver.best_k_models.values()) == [4, 8, 12]

@@ -262,3 +262,43 @@ def test_the_error_for_a_damaged_state_hides_the_password(tmp_path):
         torch.save(saved, file)
     with pytest.raises(CheckpointError, match=r"memory://\*\*\*@"):
         trainer.test(model, loader(2), ckpt_path=url)
+
+
+@pytest.mark.parametrize("stage", ["test", "validate"])
+def test_a_checkpoint_in_a_new_module_scores_its_average_and_spares_the_first(tmp_path, stage):
+    saver = ModelCheckpoint(tmp_path, monitor="score", mode="max")  # An early one.
+    bridge = LightningBridge([EMACallback(0.9)])
+    trainer = pl.Trainer(callbacks=[bridge, saver], max_epochs=3, **QUIET)
+    trainer.fit(first := Module(), loader(), loader(2))
+    before = cloned(first.state_dict())
+    (scores,) = getattr(trainer, stage)(Module(), loader(2), saver.best_model_path, verbose=False)
+    assert scores["score"] == saver.best_model_score
+    assert_same(dict(first.state_dict()), before)
+
+
+def test_a_best_checkpoint_is_refused_if_no_epoch_is_validated(tmp_path):
+    trainer = lightning(tmp_path, BestCheckpointCallback(), check_val_every_n_epoch=4)
+    with pytest.raises(ValueError, match="never validates"):
+        trainer.fit(Module(), loader(), loader(2))
+
+
+def test_an_export_of_hugging_faces_folder_passes_over_nan(tmp_path):
+    def poison(model, iteration):
+        if iteration == 3:
+            model.net[0].weight.data.fill_(torch.nan)
+
+    bridge = HFBridge([FunctionCallback(on_training_step_end=poison)])
+    build(tmp_path, bridge, max_steps=6, save_steps=2).train()
+    with pytest.warns(UserWarning, match="checkpoint-6 holds NaN"):
+        assert_same(read_weights(tmp_path), read_weights(tmp_path / "checkpoint-2"))
+    shutil.rmtree(tmp_path / "checkpoint-2")
+    with pytest.raises(CheckpointError, match="no finite checkpoint"):
+        read_weights(tmp_path)
+
+
+def test_a_skipped_batch_leaves_batch_norm_usable_under_lightning(tmp_path):
+    model, data = Module(partial(FusedAdamW, max_grad_norm=1)), list(loader())
+    model.net.insert(1, torch.nn.BatchNorm1d(8))
+    data[1] = data[1][0] * torch.nan, data[1][1]
+    lightning(tmp_path, EMACallback(0.9)).fit(model, torch.utils.data.DataLoader(data, None))
+    assert model.net.eval()(data[0][0]).isfinite().all()

@@ -2,6 +2,7 @@
 
 import lightning.pytorch as pl
 import pytest
+import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.plugins import AsyncCheckpointIO
 
@@ -21,12 +22,12 @@ def fit(tmp_path, monkeypatch):
     def tick():
         now[0] += 10
 
-    def fit(clock, *theirs, ckpt_path=None, **settings):
+    def fit(clock, *theirs, ckpt_path=None, model=None, **settings):
         recorder = Recorder("on_train_start", "on_validation_start", "on_save_checkpoint_start")
         ours = [FunctionCallback(on_training_step_end=tick), ClockCallback(**clock), recorder]
         callbacks = [LightningBridge(ours), ModelCheckpoint(tmp_path, save_last=True), *theirs]
         trainer = pl.Trainer(callbacks=callbacks, max_epochs=3, **QUIET, **settings)
-        trainer.fit(Module(), loader(20), loader(2), ckpt_path=ckpt_path)
+        trainer.fit(model or Module(), loader(20), loader(2), ckpt_path=ckpt_path)
         return trainer, lambda hook: [call["iteration"] for call in recorder.arguments_of(hook)]
 
     return fit
@@ -50,3 +51,14 @@ def test_last_finds_the_newest_save_and_older_ones_go(fit, tmp_path, plugins, ke
     trainer, fired = fit({"stop_after": 25}, ckpt_path="last")
     assert (fired("on_train_start"), trainer.global_step) == ([9], 11)
     assert [path.name[-12:] for path in tmp_path.glob("*.ckpt")] == ["step=11.ckpt"]
+
+
+def test_a_plateau_schedule_does_not_miss_the_validation_that_had_no_time(fit):
+    class OnPlateau(Module):
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters())
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+            return [optimizer], [{"scheduler": scheduler, "monitor": "score"}]
+
+    trainer, fired = fit({"stop_after": 205}, model=OnPlateau())
+    assert (trainer.global_step, fired("on_validation_start")) == (20, [])

@@ -21,7 +21,12 @@ from corehooks import (
     reconstruct_ema,
 )
 from corehooks._checkpoint import embedded, staging
-from corehooks.callbacks import EMACallback, EMASnapshotCallback
+from corehooks.callbacks import (
+    BestCheckpointCallback,
+    EMACallback,
+    EMASnapshotCallback,
+    GradClipCallback,
+)
 from tests.helpers import assert_same, batches, cloned, mse, sgd, small_model
 from tests.train.short_runs import fit, saved
 
@@ -245,3 +250,36 @@ def test_a_nan_that_is_only_in_the_average_counts(tmp_path):
         trainer = Trainer(stack, max_iter=4, checkpoint_dir=tmp_path, save_iter=1, keep_last=1)
         trainer.fit(small_model(), sgd, batches(), step=mse)
     assert saved(tmp_path) == ["2"]
+
+
+def test_checkpoints_that_are_only_pinned_do_not_use_up_keep_last_after_a_resume(tmp_path):
+    def run(folder, steps):
+        falling = FunctionCallback(
+            on_training_step_end=lambda run, iteration: run.record("my_loss", -iteration)
+        )
+        best = BestCheckpointCallback("my_loss", keep=6)
+        fit(folder, falling, best, max_iter=steps, logging_iter=1, save_iter=10, keep_last=3)
+        return saved(folder)
+
+    run(tmp_path, 29)  # A run's last step counts among those that last.
+    assert run(tmp_path, 30) == ["20", "25", "26", "27", "28", "29", "30"]
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("at", [0, 2])
+@pytest.mark.parametrize("skipper", ["callback", "optimizer", "scaler"])
+def test_a_skipped_batch_leaves_batch_norms_statistics_as_they_were(skipper, at, bad):
+    def train(data):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))
+        callbacks = [EMACallback(0.5), GradClipCallback(1) if skipper == "callback" else None]
+        optimizer = FusedAdamW(model.parameters(), skip_nonfinite=skipper == "optimizer")
+        scaler = torch.amp.GradScaler("cpu", enabled=skipper == "scaler")
+        Trainer(callbacks, max_iter=len(data)).fit(
+            model, optimizer, data, step=mse, grad_scaler=scaler
+        )
+        return model[1].running_mean, model[1].running_var
+
+    good = batches(4)
+    spoiled = torch.full((4, 4), bad), good[0][1]
+    assert_same(train([*good[:at], spoiled, *good[at:]]), train(good))

@@ -147,13 +147,15 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._end_epoch(state.global_step)
+        if control.should_training_stop:  # Some loggers close before our on_train_end.
+            self._log_for_the_trainer(state.global_step)
         if self._group.run.out_of_time:  # This step is saved already.
             control.should_evaluate = control.should_save = False
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if args.load_best_model_at_end and state.best_model_checkpoint is not None:
             self._load_best_averages(LocalPath(state.best_model_checkpoint))
-        self._group.on_train_end(self._model, state.global_step)
+        self._end_training(state.global_step)
 
     def _load_best_averages(self, checkpoint: LocalPath) -> None:
         """The Trainer chose that checkpoint by the average, but has loaded only its raw weights."""

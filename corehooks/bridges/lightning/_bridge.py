@@ -77,7 +77,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
         steps = trainer.estimated_stepping_batches
         self._group.run.max_iter = int(steps) if 0 <= steps < math.inf else None
         self._group.run.grad_accum_iter = trainer.accumulate_grad_batches
-        self._group.run.validates = trainer.enable_validation
+        self._group.run.validates = _will_validate(trainer)
         for optimizer in trainer.optimizers:
             self._checks_steps(optimizer)
             if trainer.gradient_clip_val:
@@ -142,6 +142,8 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._end_epoch(trainer.global_step)
+        if self._group.trainers_loggers.monitors_any(self._group.metrics.store.names()):
+            self._group.metrics.log(trainer.global_step)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.sanity_checking:
@@ -175,7 +177,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._end_epoch(trainer.global_step)
-        self._group.on_train_end(self._model, trainer.global_step)
+        self._end_training(trainer.global_step)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         """A resume with nothing left to train has no on_train_end."""
@@ -290,6 +292,11 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
                 location("dirpath", folder), iteration, ".ckpt"
             ).address
         trainer.save_checkpoint(path)
+
+
+def _will_validate(trainer: Any) -> bool:
+    first, last = trainer.check_val_every_n_epoch or 1, trainer.max_epochs
+    return bool(trainer.enable_validation) and (last in (None, -1) or first <= last)
 
 
 def _only_accumulates(trainer: Any) -> bool:

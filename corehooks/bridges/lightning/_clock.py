@@ -44,3 +44,5 @@ def end_at_once(trainer: Any, until: ExitStack) -> None:
             change(each, "save_last", False)
         elif isinstance(each, EarlyStopping):  # Its metric will not come.
             change(each, "strict", False)
+    for config in trainer.lr_scheduler_configs:  # Nor will that of ReduceLROnPlateau.
+        change(config, "strict", False)

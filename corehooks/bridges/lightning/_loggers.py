@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
+from corehooks._torch import _ranks
 from corehooks.bridges._loggers import TrainersLoggers, beside
+from corehooks.run._metrics import is_standard
 from corehooks.run.run import Run
 
 
@@ -26,6 +29,13 @@ class LightningLoggers(TrainersLoggers):
         """Those that do not come from a bridge."""
         metrics = self._trainer.callback_metrics.items()
         return {name: value for name, value in metrics if not hasattr(value, "from_corehooks")}
+
+    def monitors_any(self, names: Iterable[str]) -> bool:
+        """Whether a callback or a scheduler watches one of any rank's `names`. A collective."""
+        watchers = *self._trainer.callbacks, *self._trainer.lr_scheduler_configs
+        monitors = [each.monitor for each in watchers if getattr(each, "monitor", None)]
+        is_watched = any(name in monitors and not is_standard(name) for name in names)
+        return bool(monitors) and any(_ranks.gather(self._run, is_watched))
 
     def _log(self, metrics: dict[str, float]) -> None:
         taken = {"epoch", "step", *self.modules_metrics()}

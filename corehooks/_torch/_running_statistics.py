@@ -1,0 +1,45 @@
+"""Keeps a bad batch out of BatchNorm's statistics, which move before a step can be skipped."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from corehooks._torch._optimizers import scale_of
+from corehooks._torch._skipping import StepWatch
+from corehooks._torch._tensors import has_memory, local
+
+_NAMES = ("running_mean", "running_var")
+
+
+class RunningStatistics:
+    """Holds the last finite value of each of a model's, from when it is made."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._norms = [each for each in model.modules() if _NAMES[0] in each._buffers]
+        self._finite: dict[object, Tensor] = {}
+        self._restore()
+
+    def after_step(self, optimizer: Any, grad_scaler: Any = None) -> None:
+        """If that step could be skipped, puts back those that are not finite. It never waits."""
+        if self._norms and (
+            scale_of(grad_scaler) is not None or StepWatch(optimizer).skipped() is not None
+        ):
+            self._restore()
+
+    def _restore(self) -> None:
+        alike: dict[object, list[Tensor]] = {}
+        for buffer in (norm._buffers.get(name) for norm in self._norms for name in _NAMES):
+            if buffer is not None and has_memory(shard := local(buffer)) and shard.dim() == 1:
+                # Through .data, as a GAN may still hold a graph that has saved them.
+                alike.setdefault((shard.device, shard.dtype), []).append(shard.data)
+        for kind, buffers in alike.items():
+            values, earlier = torch.cat(buffers), self._finite.get(kind)
+            if earlier is not None and earlier.shape == values.shape:
+                values = torch.where(values.isfinite(), values, earlier)
+                torch._foreach_copy_(
+                    buffers, values.split_with_sizes(list(map(Tensor.numel, buffers)))
+                )
+            self._finite[kind] = values
