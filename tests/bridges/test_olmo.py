@@ -1,5 +1,6 @@
 import gc
 import sys
+import threading
 from functools import partial
 from pathlib import Path
 
@@ -106,7 +107,12 @@ def fit(folder, bridge, *others, saver=None, scheduler=None, optim=None, dp=None
             dp_rank=get_rank(),
         ),
     )
-    trainer.eval_checkpoints() if "checkpoints_to_eval" in settings else trainer.fit()
+    try:
+        trainer.eval_checkpoints() if "checkpoints_to_eval" in settings else trainer.fit()
+    finally:  # After an error OLMo-core leaves its save running, which a real job's exit awaits.
+        for thread in threading.enumerate():
+            if thread.name.startswith("AsyncCheckpointExecutor"):
+                thread.join()
     assert not {"model_forward", "save_checkpoint"} & {*vars(module), *vars(trainer)}
     return trainer
 
