@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import math
 from collections.abc import Sequence
 from itertools import chain
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from corehooks.ops import _plain, _scratch
 from corehooks.ops._reference import AVERAGE, Cells
+
+_WORTH_A_CALL = 1 << 14  # To sum a smaller tensor by itself takes longer than to copy it.
 
 
 class Lerp:
@@ -54,14 +57,37 @@ class Lerp:
         large = map(_as_columns, _plain.bundles(*self._large))
         for shapes, (sources, *columns) in chain(self._small, large):
             first = columns[0][0]
-            flat, distances = _scratch.cut("wide", first.device, first.dtype, shapes)
+            scratch = _scratch.cut("wide", first.device, first.dtype, shapes)
+            # Only on a CPU is a look at the values free of waiting.
+            finite = _widened_if_finite(sources, *scratch) if first.is_cpu else None
             for averages, weight in zip(columns, weights, strict=True):
-                torch._foreach_copy_(distances, sources)
-                torch._foreach_sub_(distances, averages)
-                flat.nan_to_num_(0, math.inf, -math.inf)  # So a NaN moves nothing.
-                torch._foreach_add_(averages, distances, alpha=weight)
+                if finite is None:
+                    _lerp_past_nan(averages, sources, weight, *scratch)
+                else:
+                    torch._foreach_lerp_(averages, finite, weight)
         if self._masks:
             _plain.run(AVERAGE, self._masks, None, {"weights": weights})
+
+
+def _widened_if_finite(
+    sources: list[Tensor], flat: Tensor, views: list[Tensor]
+) -> list[Tensor] | None:
+    """The sources in the dtype of `flat`, which `views` cut up. None unless their sum is finite."""
+    if sources[0].dtype == flat.dtype and flat.numel() >= _WORTH_A_CALL * len(sources):
+        parts = sources
+    else:
+        torch._foreach_copy_(views, sources)
+        parts, sources = [flat], views
+    return sources if all(cmath.isfinite(part.sum().item()) for part in parts) else None
+
+
+def _lerp_past_nan(
+    averages: list[Tensor], sources: list[Tensor], weight: float, flat: Tensor, views: list[Tensor]
+) -> None:
+    torch._foreach_copy_(views, sources)
+    torch._foreach_sub_(views, averages)
+    flat.nan_to_num_(0, math.inf, -math.inf)
+    torch._foreach_add_(averages, views, alpha=weight)
 
 
 def _as_columns(bundle: list[Cells]) -> tuple[list[torch.Size], list[list[Tensor]]]:

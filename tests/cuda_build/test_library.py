@@ -18,7 +18,9 @@ def test_both_libraries_load(checkout):
 
 def test_the_kernels_pass_their_tests_on_this_torch(checkout):
     files = ["tests/ops", "tests/weights/test_adamw.py", "tests/weights/test_swap_and_state.py"]
-    others = "not (avx or portable or reference or foreach or warning or library or clone or compile)"
+    others = (
+        "not (avx or portable or reference or foreach or warning or library or clone or compile)"
+    )
     python("-m", "pytest", "-q", "-k", others, *files, cwd=checkout)
 
 

@@ -87,3 +87,18 @@ def test_the_average_follows_the_live_weights(change):
     perturb(model)
     ema.update()
     assert_same(dict(ema.model_state_dict()), {k: v.float() for k, v in model.state_dict().items()})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64])
+@pytest.mark.parametrize("size", [8, 1 << 15, (1 << 20) + 8])
+def test_a_nan_stays_out_of_the_average_at_any_size(dtype, size):
+    model = nn.ParameterList([torch.zeros(size, dtype=dtype) for _ in range(2)])
+    ema = EMA(model, 0.5)
+    for parameter in model:
+        parameter.data.fill_(4)
+    ema.update()
+    model[1].data[-1] = math.nan
+    ema.update()
+    averages = torch.cat(list(ema.model_state_dict().values()))
+    assert (averages[:-1] == 3).all()
+    assert averages[-1] == 2
