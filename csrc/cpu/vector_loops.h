@@ -124,8 +124,9 @@ struct Walk<Isa, K, List<C...>, std::index_sequence<I...>> {
   static_assert(((C::kAccess == Access::kWrite) + ...) <= 1, "a head can align only one column");
   using OneRegister = VectorLanes<Isa, 1>;
   static constexpr int kWidth = OneRegister::kWidth;
-  template <bool Streaming = false>
-  using BlockLanes = VectorLanes<Isa, kBlock / kWidth, Streaming>;
+  static constexpr int kInFlight = 4;  // Registers, however wide. See registers.h.
+  static constexpr int kStride = kInFlight * kWidth;
+  using BlockLanes = VectorLanes<Isa, kBlock / kWidth>;
 
   static float run(const Job& job, Span span, bool large) {
     const auto cells = CellsOf<K>::of(job.rows, span.row);
@@ -154,6 +155,10 @@ struct Walk<Isa, K, List<C...>, std::index_sequence<I...>> {
     }
   }
 
+  static COREHOOKS_INLINE void prefetch_stride(const CellsOf<K>& cells, int64_t at) {
+    for (int i = 0; i < kStride; i += kBlock) (prefetch<C>(cells.at[I], at + i), ...);
+  }
+
   // Short tensors are over before any prefetcher has noticed them.
   static COREHOOKS_INLINE void prefetch_start(const CellsOf<K>& cells, int64_t size) {
     ((C::kAccess == Access::kPerRow ? __builtin_prefetch(cells.at[I]) : void()), ...);
@@ -163,14 +168,14 @@ struct Walk<Isa, K, List<C...>, std::index_sequence<I...>> {
   }
 
   static COREHOOKS_INLINE float sum(const K& kernel, const CellsOf<K>& cells, Span span) {
-    typename BlockLanes<>::Floats wide{};
+    typename BlockLanes::Floats wide{};
     int64_t at = span.begin;
     for (; at + kBlock <= span.end; at += kBlock) {
       (prefetch<C>(cells.at[I], at), ...);
-      wide = wide + cells.template apply<BlockLanes<>>(kernel, at);
+      wide = wide + cells.template apply<BlockLanes>(kernel, at);
     }
     float sums[kBlock];
-    BlockLanes<>::template store<Write<float>>(sums, wide);
+    BlockLanes::template store<Write<float>>(sums, wide);
     return finish_sum(kernel, cells, at, span.end, sums);
   }
 
@@ -184,14 +189,14 @@ struct Walk<Isa, K, List<C...>, std::index_sequence<I...>> {
              ((C::kAccess == Access::kWrite && address<C>(cells.at[I], at) % kAlignment) || ...)) {
         cells.template apply<LastLane<Isa>>(kernel, at++);
       }
-      for (; at + kBlock <= span.end; at += kBlock) {
-        (prefetch<C>(cells.at[I], at), ...);
-        cells.template apply<BlockLanes<true>>(kernel, at);
+      for (; at + kStride <= span.end; at += kStride) {
+        prefetch_stride(cells, at);
+        cells.template apply<VectorLanes<Isa, kInFlight, true>>(kernel, at);
       }
     }
-    for (; at + kBlock <= span.end; at += kBlock) {
-      if (large) (prefetch<C>(cells.at[I], at), ...);
-      cells.template apply<BlockLanes<>>(kernel, at);
+    for (; at + kStride <= span.end; at += kStride) {
+      if (large) prefetch_stride(cells, at);
+      cells.template apply<VectorLanes<Isa, kInFlight>>(kernel, at);
     }
     for (; at + kWidth <= span.end; at += kWidth) cells.template apply<OneRegister>(kernel, at);
     for (; at < span.end; ++at) cells.template apply<LastLane<Isa>>(kernel, at);
