@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import operator
+from itertools import chain
 
 from torch import Tensor, nn
 
 from corehooks._torch import _modules
+from corehooks._torch._tensors import any_dtensor
 from corehooks.core import _checks
 from corehooks.ema._entries import Entry, by_name, places, scan
 from corehooks.ema._tracked import TrackedTensors
+from corehooks.ops._watch import layouts_and_addresses
 
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 _shape = operator.attrgetter("shape")
@@ -43,8 +46,16 @@ def _is_twin(theirs: list[Tensor], ours: list[Tensor]) -> bool:
         and len(their_ids) == len(our_ids)
         and (len(their_ids) == len(theirs) or len(their_ids) == len(set(pairs)))
         and not any(issubclass(kind, _LAZY) for kind in set(map(type, theirs)))
-        and list(map(_shape, theirs)) == list(map(_shape, ours))
+        and _have_the_same_shapes(theirs, ours)
     )
+
+
+def _have_the_same_shapes(theirs: list[Tensor], ours: list[Tensor]) -> bool:
+    """Equal layouts say so in a third of the time, but those of DTensors are only their shards'."""
+    are_plain = not any_dtensor(chain(theirs, ours))
+    if are_plain and layouts_and_addresses(theirs)[0] == layouts_and_addresses(ours)[0]:
+        return True
+    return list(map(_shape, theirs)) == list(map(_shape, ours))
 
 
 def _refuse_mismatches(entries: list[Entry], ours: dict[str, Entry]) -> None:
