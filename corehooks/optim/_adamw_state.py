@@ -36,6 +36,7 @@ _SEEDS = 1 << 24  # A kernel gets its seed as a float32, which holds whole numbe
 _SEED_STRIDE = 10_368_889  # That over the golden ratio, which keeps its multiples far apart.
 _MOST_PARTS = 16  # Of a CombinedOptimizer. Any further ones share seeds with other shards.
 _parameters_of = operator.itemgetter("params")
+_dtype_of = operator.attrgetter("dtype")
 
 
 class StateFormat(NamedTuple):
@@ -135,7 +136,7 @@ class KnownState:
             id(parameter) for parameter, entry in entries if not form.fits(parameter, entry)
         }
         self.master_pairs: Pairs = [(p, entry[MASTER]) for p, entry in entries if MASTER in entry]
-        self._dtypes = [parameter.dtype for parameter in self.parameters]
+        self._dtypes = list(map(_dtype_of, self.parameters))
         group_of = [index for index, group in enumerate(groups) for _ in group["params"]]
         self._rows = [
             _row(parameter, group_of[place], entry, place, part)
@@ -145,7 +146,7 @@ class KnownState:
         self._plans: dict[tuple[int, ...], StepPlan] = {}
 
     def parameters_were_cast(self) -> bool:
-        return [parameter.dtype for parameter in self.parameters] != self._dtypes
+        return list(map(_dtype_of, self.parameters)) != self._dtypes
 
     def holds(self, state: dict[Tensor, Any], groups: list[dict[str, Any]]) -> bool:
         lists = list(map(_parameters_of, groups))

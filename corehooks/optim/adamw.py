@@ -170,6 +170,8 @@ class FusedAdamW(ClippingOptimizer):
 
     @torch.no_grad()
     def _step(self, parent: ParentStep | None) -> None:
+        if self._known is not None and self._known.parameters_were_cast():
+            self._known = None  # Which state fits a parameter depends on its dtype.
         parameters = self._known_state().parameters
         refuse_to_step_an_average(parameters)
         stepped, gradients = with_gradients(parameters)
@@ -198,8 +200,6 @@ class FusedAdamW(ClippingOptimizer):
         with known.plan_for(settings.launches, updates).read(stepped, gradients) as step:
             if any(each.fallback_rows for each in step.passes + step.bookkeeping):
                 self._fit_state([*stepped, *step.idle])  # The model may have been cast or moved.
-                if known.parameters_were_cast():
-                    self._known = None
                 if self._known_state() is not known:
                     return self._apply(stepped, gradients, decision, updates)
             for each in step.passes + step.bookkeeping:

@@ -494,3 +494,31 @@ def test_an_update_refreshes_and_averages_the_masters_in_one_pass(launches):
     assert [op for op, _ in launches] == ["refresh"]
     assert torch.equal(master, expected)
     assert torch.equal(ema.model_state_dict()["weight"], expected)
+
+
+def step_with_ones(optimizer, *parameters):
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def test_it_steps_after_its_state_was_read_while_the_model_was_cast():
+    model = nn.ParameterList([torch.zeros(4)])
+    optimizer = FusedAdamW(model.parameters(), 0.125, weight_decay=0)
+    step_with_ones(optimizer, *model)
+    optimizer.load_state_dict(optimizer.state_dict())
+    EMA(model.bfloat16(), optimizer=optimizer)
+    step_with_ones(optimizer, *model.float())
+    assert model[0].tolist() == pytest.approx([-0.25] * 4)
+
+
+@pytest.mark.parametrize("moments", [torch.float32, BF16])
+def test_a_cast_and_a_first_gradient_in_one_step_reach_the_right_parameters(moments):
+    cast, idle, new = (nn.ParameterList([torch.zeros(4)]) for _ in range(3))
+    optimizer = FusedAdamW([*cast, *idle, *new], 0.125, weight_decay=0, moment_dtype=moments)
+    step_with_ones(optimizer, *cast, *idle)
+    step_with_ones(optimizer, *cast.bfloat16(), *new)
+    found = [part[0][0].item() for part in (cast, idle, new)]
+    assert found == pytest.approx([-0.25, -0.125, -0.125], abs=2e-3)
+    assert "master_weight" in optimizer.state[cast[0]]
