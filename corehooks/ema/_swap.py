@@ -78,7 +78,8 @@ class Swap:
             if entry.parameter is not None:
                 continue
             holder, key = entry.places[0]
-            if (now := holder.get(key)) is before:
+            now = holder[key] if key in holder else None  # noqa: SIM401  TorchScript's lacks get.
+            if now is before:
                 continue
             if now is not None and _is_cast_of(now, before):
                 copy_([now], [before])

@@ -64,12 +64,16 @@ class Teacher:
     def refresh(self) -> None:
         """Writes the average into the tensors that are no views of it."""
         _modules.reshard_each(self._sharded_modules)
-        # A cast or a move of this network has given its parameters memory of their own.
-        if self._views and self._read_addresses() != self._addresses:
+        if self.has_lost_views():
             self.note_casts()
             self._link_all(self._views)
+            self._kinds = [(entry, _kind(entry.tensor)) for entry, _ in self._kinds]
         if self._copies:
             copy_(self._copied.get(), values_of(self._sources, self.index))
+
+    def has_lost_views(self) -> bool:
+        """Whether its parameters, or the model's frozen ones, have other memory, as by a cast."""
+        return bool(self._views) and self._read_addresses() != self._addresses
 
     def note_casts(self) -> None:
         self.follows_casts &= all(_kind(entry.tensor) == kind for entry, kind in self._kinds)
@@ -87,7 +91,8 @@ class Teacher:
         self._views = []
         for entry, source in pairs:
             self._link(entry, source)
-        self._viewing = LiveTensors([entry for entry, _ in self._views])
+        frozen = [source for _, source in self._views if not source.values]
+        self._viewing = LiveTensors([entry for entry, _ in self._views] + frozen)
         self._copied = LiveTensors([entry for entry, _ in self._copies])
         self._sources = [source for _, source in self._copies]
         self._addresses = self._read_addresses()
@@ -135,6 +140,8 @@ class Teachers:
         for teacher in self._all:
             same = (teacher.index, teacher.own_buffers) == (index, own_buffers)
             if same and (teacher.is_our_copy if into is None else teacher.network is into):
+                if teacher.has_lost_views():
+                    teacher.refresh()
                 return teacher.network
             if teacher.network is into or (same and own_buffers):
                 raise ValueError(

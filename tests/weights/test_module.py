@@ -279,3 +279,14 @@ def test_a_new_average_starts_from_the_loaded_weights_in_either_order_of_loading
         part.load_state_dict(source.state_dict())
     assert_same(ema.model_state_dict()["2.weight"], saved[2].weight)
     assert_same(teacher[2].weight, saved[2].weight)
+
+
+@pytest.mark.parametrize("updates", [False, True])
+def test_it_follows_frozen_weights_that_are_replaced_or_cast(updates):
+    model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4))
+    teacher = (ema := EMA(model)).module()
+    ema.update()
+    for dtype in (torch.float32, torch.bfloat16, torch.float64):
+        model[0].weight.data = torch.randn(4, 4, dtype=dtype)
+        ema.update() if updates else ema.module()
+        assert_same(teacher[0].weight.data, model[0].weight.data)
