@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from corehooks._torch._optimizers import scale_of
 from corehooks._torch._skipping import StepWatch
 from corehooks._torch._tensors import has_memory, local
 
@@ -20,19 +19,25 @@ class RunningStatistics:
     def __init__(self, model: nn.Module) -> None:
         self._norms = [each for each in model.modules() if _NAMES[0] in each._buffers]
         self._finite: dict[object, Tensor] = {}
+        self._watches: list[StepWatch] = []
         self._restore()
 
-    def after_step(self, optimizer: Any, grad_scaler: Any = None) -> None:
+    def before_step(self, optimizer: Any, grad_scaler: Any) -> None:
+        if self._norms:
+            self._watches.append(StepWatch(optimizer, grad_scaler))
+
+    def after_step(self) -> None:
         """If that step could be skipped, puts back those that are not finite. It never waits."""
-        if self._norms and (
-            scale_of(grad_scaler) is not None or StepWatch(optimizer).skipped() is not None
-        ):
+        watches, self._watches = self._watches, []
+        if any(watch.skipped() is not None for watch in watches):
             self._restore()
 
     def _restore(self) -> None:
         alike: dict[object, list[Tensor]] = {}
-        for buffer in (norm._buffers.get(name) for norm in self._norms for name in _NAMES):
-            if buffer is not None and has_memory(shard := local(buffer)) and shard.dim() == 1:
+        for buffer in (getattr(norm, name, None) for norm in self._norms for name in _NAMES):
+            if not isinstance(buffer, Tensor) or nn.parameter.is_lazy(buffer):
+                continue
+            if has_memory(shard := local(buffer)) and shard.dim() == 1:
                 # Through .data, as a GAN may still hold a graph that has saved them.
                 alike.setdefault((shard.device, shard.dtype), []).append(shard.data)
         for kind, buffers in alike.items():

@@ -215,13 +215,15 @@ class Bridge(Generic[M]):
             self._group.on_check_step(self._model, step, iteration)
         self._stepping = optimizer, scheduler or ConstantSchedule(optimizer)
         scaler = scaler or disabled_scaler()
+        if self._statistics is not None:
+            self._statistics.before_step(optimizer, scaler)
         self._group.on_before_optimizer_step(self._model, *self._stepping, scaler, iteration)
 
     def _after_step(self, iteration: int) -> None:
         stepping, self._stepping = self._stepping, None
         if stepping is not None:
             if self._statistics is not None:
-                self._statistics.after_step(stepping[0])
+                self._statistics.after_step()
             self._group.on_before_zero_grad(self._model, *stepping, iteration)
 
     def _record_deepspeeds_norm(self, engine: Any) -> None:

@@ -114,9 +114,10 @@ class Loop(Passes):
             self.group.on_check_step(self.model, step, self.iteration)
         arguments = self.model, self.optimizer, self.scheduler
         self.group.on_before_optimizer_step(*arguments, self.scaler, self.iteration)
+        self._statistics.before_step(self.optimizer, self.scaler)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        self._statistics.after_step(self.optimizer, self.scaler)
+        self._statistics.after_step()
         self.scheduler.step()
         self.group.on_before_zero_grad(*arguments, self.iteration)
         self.optimizer.zero_grad()

@@ -9,7 +9,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins import AsyncCheckpointIO
+from lightning.pytorch.plugins import AsyncCheckpointIO, MixedPrecision
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer
 
@@ -296,9 +296,15 @@ def test_an_export_of_hugging_faces_folder_passes_over_nan(tmp_path):
         read_weights(tmp_path)
 
 
-def test_a_skipped_batch_leaves_batch_norm_usable_under_lightning(tmp_path):
-    model, data = Module(partial(FusedAdamW, max_grad_norm=1)), list(loader())
+@pytest.mark.parametrize("by_scaler", [False, True])
+def test_a_skipped_batch_leaves_batch_norm_usable_under_lightning(tmp_path, by_scaler):
+    model = Module() if by_scaler else Module(partial(FusedAdamW, max_grad_norm=1))
+    scaling = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 1.0))
+    trainer, data = (
+        lightning(tmp_path, EMACallback(0.9), plugins=[scaling] * by_scaler),
+        [*loader()],
+    )
     model.net.insert(1, torch.nn.BatchNorm1d(8))
     data[1] = data[1][0] * torch.nan, data[1][1]
-    lightning(tmp_path, EMACallback(0.9)).fit(model, torch.utils.data.DataLoader(data, None))
+    trainer.fit(model, torch.utils.data.DataLoader(data, None))
     assert model.net.eval()(data[0][0]).isfinite().all()

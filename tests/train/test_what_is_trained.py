@@ -54,3 +54,13 @@ def test_a_val_loader_that_cannot_serve_is_refused(loader, message):
         Trainer(max_iter=4, validation_iter=2).fit(
             small_model(), FusedAdamW, batches(), step=mse, val_loader=loader
         )
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("norm", [nn.LazyBatchNorm1d, lambda: torch.jit.script(nn.BatchNorm1d(4))])
+def test_lazy_and_scripted_norms_get_over_a_bad_batch_too(norm):
+    model, data = nn.Sequential(norm(), nn.Linear(4, 1)), batches()
+    data[2] = data[2][0] * torch.nan, data[2][1]
+    optimizer = FusedAdamW(model[1].parameters(), max_grad_norm=1)
+    Trainer(max_iter=4).fit(model, optimizer, data, step=mse)
+    assert model[0].running_mean.isfinite().all()
