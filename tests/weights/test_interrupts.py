@@ -2,6 +2,7 @@
 
 import copy
 import faulthandler
+import gc
 import inspect
 import itertools
 import os
@@ -126,17 +127,20 @@ def test_a_real_signal_during_an_op_that_ends_the_block():
     emas = averaged(model)
     expected, moments = everything(model, emas), random.Random(0)
     earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    gc.disable()  # Python drops what is raised in a collector's callback, and Hypothesis has one.
     try:
         for _ in range(100):
             try:
                 signal.setitimer(signal.ITIMER_REAL, moments.uniform(0.0005, 0.003))
-                while True:
+                for _ in range(10_000):
                     with emas[0].swapped():
                         _ = x @ x  # Python looks for signals after a call, but not after this.
+                pytest.fail("The signal was lost.")
             except KeyboardInterrupt:
                 assert_same(everything(model, emas), expected)
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
+        gc.enable()
         signal.signal(signal.SIGALRM, earlier)
 
 
