@@ -22,7 +22,10 @@ _SECRET_WORD = (
 )
 _SECRET_NAME = re.compile(rf"(?i)(^|[_.-]){_SECRET_WORD}$|^token$")
 # As in the repr of an object, or in a command line.
-_ASSIGNED_SECRET = re.compile(rf"""(?i)({_SECRET_WORD}(?:=|['"]: ))(?:'[^']*'|"[^"]*"|[^\s,)]+)""")
+_ASSIGNED_SECRET = re.compile(
+    rf"""(?i)({_SECRET_WORD}(?:=|['"]: )|--[\w-]{{0,20}}{_SECRET_WORD} +)"""
+    r"""(?:'[^']*'|"[^"]*"|[^\s,)]+)"""
+)
 # Names such as eos_token and image_key are as common, so these go by their value too.
 _DOUBTFUL_NAME = re.compile(r"(?i)(token|key|auth|pass|credentials?)$")
 _CREDENTIAL = re.compile(r"[A-Za-z0-9]{20}")
@@ -82,7 +85,9 @@ def _hide(value: Any, name: str, secrets: list[str]) -> Any:
     if isinstance(value, dict):
         return {_hide(k, "", secrets): _hide(each, str(k), secrets) for k, each in value.items()}
     if isinstance(value, list):
-        return [_hide(each, name, secrets) for each in value]
+        # In a command line, an option names the item after it.
+        names = [name, *(each if str(each).startswith("--") else name for each in value)]
+        return [_hide(each, str(own), secrets) for each, own in zip(value, names, strict=False)]
     if value is None or isinstance(value, Number):
         return value
     text = hidden = str(value)  # As W&B would send any other object.
