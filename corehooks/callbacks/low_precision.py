@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from corehooks._torch._dtypes import dtype_named
 from corehooks._torch._modules import unwrap
 from corehooks._torch._optimizers import foreign_pairs, leaf_optimizers
 from corehooks._torch._tensors import local
@@ -23,7 +24,7 @@ def _as_dtype(value: object) -> torch.dtype | None:
     if isinstance(value, torch.dtype):
         return value if value.is_floating_point else None
     with contextlib.suppress(ValueError):
-        return _checks.dtype("dtype", value, ("bfloat16", "float16", "float32"))  # type: ignore[no-any-return]
+        return dtype_named("dtype", value, ("bfloat16", "float16", "float32"))
     return None
 
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from corehooks._checkpoint.lock import on_all_ranks
 from corehooks._storage._files import Location, check_writable, location
 from corehooks._torch import _modules, _ranks
+from corehooks._torch._dtypes import dtype_named
 from corehooks._torch._tensors import local, raw_bytes
 from corehooks.callbacks._stages import check_stages, whole_model
 from corehooks.callbacks.ema import EMACallback
@@ -52,7 +53,7 @@ class EMASnapshotCallback(EMACallback):
             raise ValueError(f"sigma_rels must be a list of different lengths, not {sigma_rels!r}.")
         decays = [PowerDecay(sigma_rel) for sigma_rel in sigma_rels]
         super().__init__(decays, device=device, validate_with=None)
-        self._dtype = _checks.dtype("dtype", dtype, ("float32", "float16"))
+        self._dtype = dtype_named("dtype", dtype, ("float32", "float16"))
         self._exponents = [decay.gamma for decay in decays]
         self._directory = location("directory", directory)
         self._every = _checks.count("every", every)

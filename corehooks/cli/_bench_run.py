@@ -12,12 +12,12 @@ import torch
 from torch import nn
 
 from corehooks import ops
+from corehooks._torch._dtypes import dtype_named
 from corehooks.cli._bench import cases, measure, models
 from corehooks.cli._bench.cases import COMPILED, Row
 from corehooks.cli._bench.models import Layout
 from corehooks.cli._errors import UsageError, reporting
 from corehooks.cli._loading import load
-from corehooks.core import _checks
 
 _ROUNDS = 7
 
@@ -27,7 +27,7 @@ def benchmark(arguments: argparse.Namespace, out: Path | None) -> int:
     with reporting(ValueError, TypeError, OSError):
         layout = models.gpt2() if arguments.model is None else _layout(arguments.model)
         if arguments.dtype is not None:
-            dtype = _checks.dtype("--dtype", arguments.dtype, ("float32", "bfloat16", "float16"))
+            dtype = dtype_named("--dtype", arguments.dtype, ("float32", "bfloat16", "float16"))
             layout = models.cast(layout, dtype)
         machine = measure.describe(device)
     _check_layout(name, layout, device, arguments.compile)

@@ -48,7 +48,7 @@ def _callbacks(target: str, hooks: dict[str, Hook]) -> list[tuple[str, Any]]:
     modules = [loaded] if loaded else []
     found: dict[Any, str] = {}
     for folder in getattr(loaded, "__path__", ()) if loaded else [target]:
-        for path in filter(_may_define_a_callback, files_of(Path(folder))):
+        for path in _files_with_callbacks(Path(folder)):
             try:
                 modules.append(load_file(path))
             except UsageError as error:
@@ -65,9 +65,23 @@ def _callbacks(target: str, hooks: dict[str, Hook]) -> list[tuple[str, Any]]:
     return [(name, candidate) for candidate, name in found.items()]
 
 
-def _may_define_a_callback(path: Path) -> bool:
-    """Importing runs a file, so the others are left alone."""
-    text = path.read_bytes()
+def _files_with_callbacks(folder: Path) -> list[Path]:
+    """Those that seem to define one, or a subclass of their classes. Importing runs a file."""
+    texts = {path: path.read_bytes() for path in files_of(folder)}
+    names: dict[Path, list[bytes]] = {}
+    heirs: dict[bytes, list[Path]] = {}
+    for path, text in texts.items():
+        classes = re.findall(rb"(?m)^class (\w+)([^:]*)", text)
+        names[path] = [name for name, _ in classes]
+        for base in (base for _, bases in classes for base in re.findall(rb"\w+", bases)):
+            heirs.setdefault(base, []).append(path)
+    chosen = [path for path, text in texts.items() if _may_define_a_callback(text)]
+    for path in chosen:  # It grows.
+        chosen += [heir for name in names[path] for heir in heirs.pop(name, ())]
+    return sorted(set(chosen))
+
+
+def _may_define_a_callback(text: bytes) -> bool:
     methods = (name.decode() for name in re.findall(rb"(?m)^[ \t]+(?:async )?def (\w+)", text))
     has_hook = any(name.startswith("on_") or _names.meant_hook(name, HOOKS) for name in methods)
     return (

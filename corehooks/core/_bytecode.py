@@ -4,26 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import dis
+import functools
 import inspect
 from types import CodeType, FunctionType
-from typing import Any
+
+_WRAPPERS = (
+    *(property, staticmethod, classmethod, type(functools.cache(len))),
+    *(functools.cached_property, functools.partialmethod, functools.singledispatchmethod),
+)
 
 
 def is_used(cls: type, name: str) -> bool:
-    """Whether any other method of the class mentions the name."""
-    members = (each for base in cls.__mro__ for key, each in vars(base).items() if key != name)
-    waiting: list[Any] = [each.fget if isinstance(each, property) else each for each in members]
-    seen = set()
+    """Whether any other member of the class mentions the method, or holds it."""
+    method, seen = inspect.getattr_static(cls, name), set()
+    waiting = [each for base in cls.__mro__ for key, each in vars(base).items() if key != name]
     for each in waiting:
+        if each is method or (isinstance(each, str) and each == name):
+            return True
+        if id(each) in seen:
+            continue
+        seen.add(id(each))
         if isinstance(each, CodeType):
-            if name in each.co_names:
-                return True
-            waiting += each.co_consts
-        elif isinstance(each, staticmethod | classmethod):
-            waiting.append(each.__func__)
-        elif isinstance(each, FunctionType) and each not in seen:
-            seen.add(each)
+            waiting += [*each.co_names, *each.co_consts]
+        elif isinstance(each, FunctionType):
             waiting += [each.__code__, *_closed_over(each).values()]
+        elif isinstance(each, tuple | list):
+            waiting += each
+        elif isinstance(each, _WRAPPERS):
+            waiting += [getattr(each, inner, None) for inner in ("fget", "func", "__wrapped__")]
     return False
 
 
@@ -39,8 +47,10 @@ def passed_on_to(wrapper: object) -> FunctionType | None:
     for name, inner in _closed_over(wrapper).items():
         plain = _steps(eval(f"lambda {name}: lambda {arguments}: {name}({arguments})")(None))
         call = plain[plain.index(f" {name} ") : plain.index(" RETURN_VALUE ")]
-        # A result that goes straight into another call, such as asyncio.run, is not passed on.
+        # A result that it uses itself, as by asyncio.run, is not passed on.
         is_consumed = f"{call} CALL" in steps or f"{call} PRECALL" in steps
+        returns_nothing = steps.count(" RETURN_VALUE ") == steps.count(" LOAD_CONST RETURN_VALUE ")
+        is_consumed |= returns_nothing and f"{call} POP_TOP" not in steps
         others = steps.replace(call, " ").split()
         if call in steps and not is_consumed and {name, star, stars}.isdisjoint(others):
             return inner

@@ -65,19 +65,6 @@ def flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-_SHORT_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
-
-
-def dtype(name: str, value: object, choices: tuple[str, ...]) -> Any:
-    """Takes a torch.dtype or its name as people write it: "BF16", "torch.bfloat16"."""
-    import torch  # The mypy plugin imports this module.
-
-    text = str(value).strip().lower().removeprefix("torch.")
-    if (text := _SHORT_DTYPES.get(text, text)) not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
-    return getattr(torch, text)
-
-
 def choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
@@ -105,8 +92,3 @@ def some_of(names: Iterable[str], limit: int = 8) -> str:
     listed = list(names)
     more = f" and {len(listed) - limit} more" if len(listed) > limit else ""
     return ", ".join(listed[:limit]) + more
-
-
-def refuse_mismatches(heading: str, problems: Mapping[str, list[str]]) -> None:
-    if lines := [f"{title}: {', '.join(items)}" for title, items in problems.items() if items]:
-        raise ValueError("\n  ".join([heading, *lines]))

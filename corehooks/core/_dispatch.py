@@ -5,11 +5,11 @@ Only names from Protocols and fixed text reach the generated source; the rest ar
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from corehooks.core._contract import HOOKS, RETURNS_A_VALUE, Hook
+from corehooks.core._methods import must_return_nothing
 from corehooks.core.check import CallbackError, Listener
 
 _FIRST_CALL_LINE = 4
@@ -41,8 +41,7 @@ def compile_hook(hook: Hook, listeners: Sequence[Listener], run: Any) -> Callabl
             positional = hook.parameters[: listener.by_position]
             keywords = [f"{name}={name}" for name in hook.parameters[listener.by_position :]]
             call = f"_listener_{index}({', '.join([*positional, *keywords])})"
-            # A lambda cannot help returning something.
-            if inspect.ismethod(listener.method) and _REPLACEABLE.intersection(hook.parameters):
+            if must_return_nothing(hook, listener.method) and _REPLACEABLE & {*hook.parameters}:
                 call = f"if (_value := {call}) is not None: _returned(_value, {parameters})"
             lines.append(f"        {call}")
         lines += ["    except Exception as _error:", "        _name(_error)", "        raise"]

@@ -17,7 +17,9 @@ from corehooks.core._contract import (
     match_signature,
 )
 
-_NO_VALUE = re.compile(r"[^[|]*\b(None|NoneType|Any|object|NoReturn|Never|_empty)\W*")
+_NO_VALUE = re.compile(
+    r"[^[|]*(\b(Literal|Optional)\[[\w.]*)?\b(None|NoneType|Any|object|NoReturn|Never|_empty)\W*"
+)
 
 
 def refuse_async_or_generator(function: Callable[..., object]) -> None:
@@ -44,6 +46,12 @@ def own_signature(method: Any) -> inspect.Signature | None:
         return None
 
 
+def must_return_nothing(hook: Hook, method: Any) -> bool:
+    """Whether it was written as a standard hook. A lambda cannot help returning something."""
+    is_static = getattr(method, "__name__", None) == hook.name
+    return hook.name in HOOKS and (inspect.ismethod(method) or is_static)
+
+
 def match_method(hook: Hook, method: Any) -> int:
     if (signature := own_signature(method)) is None:
         return len(hook.parameters)
@@ -51,7 +59,7 @@ def match_method(hook: Hook, method: Any) -> int:
     by_position = match_signature(hook.name, hook.parameters, parameters)
     if not hasattr(undecorated(method), "__wrapped__"):
         is_value = not _NO_VALUE.fullmatch(str(signature.return_annotation))
-        if is_value and hook.name in HOOKS and inspect.ismethod(method):
+        if is_value and must_return_nothing(hook, method):
             raise SignatureMismatch(RETURNS_A_VALUE)
     elif any(each.kind is each.VAR_POSITIONAL for each in parameters):
         # What it wraps may get other arguments, so that only tells which ones go by keyword.

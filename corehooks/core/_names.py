@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from corehooks.core import _checks
 from corehooks.core._contract import HOOKS
@@ -50,6 +50,12 @@ def misspelled(name: str, hooks: Collection[str]) -> str | None:
 def meant_hook(name: str, hooks: Collection[str]) -> str | None:
     """The hook that the name stands for: with its `on_`, in another trainer, or spelled right."""
     return _MEANT.get(name) or misspelled(name, hooks)
+
+
+def meant_by_stored(name: str, hooks: Collection[str], has: Callable[[str], object]) -> bool:
+    """Whether a stored function was meant for a hook. One such as `on_save` may be a handler."""
+    is_theirs = name.startswith("on_") and name.count("_") > 1 and name in _MEANT
+    return misspelled(name, hooks) is not None or (is_theirs and not has(_MEANT[name]))
 
 
 def is_reserved(name: str) -> bool:

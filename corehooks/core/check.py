@@ -94,7 +94,8 @@ def is_builder(obj: object, hooks: Mapping[str, Hook]) -> bool:
     """Whether it is no callback itself, but makes one in `build(run)`."""
     if isinstance(obj, type) or not callable(getattr(obj, "build", None)):
         return False
-    return not any(name in hooks or _names.is_reserved(name) for name in dir(obj))
+    names = (name for name in dir(obj) if name in hooks or _names.is_reserved(name))
+    return not any(name in hooks or _was_meant_for_a_hook(obj, name, hooks) for name in names)
 
 
 def class_name(obj: object) -> str:
@@ -168,6 +169,7 @@ def examine(
 def _method_for(obj: object, hook: Hook) -> Any:
     """None if it is left out, switched off with None, or only the Protocol's own no-op."""
     method = getattr(obj, hook.name, None)
+    obj = getattr(method, "__self__", obj)  # It may be stored, and another callback's.
     for cls in type(obj).__mro__:
         if getattr(method, "__func__", None) is not hook.declaration:
             break
@@ -187,7 +189,7 @@ def _was_meant_for_a_hook(obj: object, name: str, hooks: Mapping[str, Hook]) -> 
         return False
     is_field = name in getattr(obj, "__dataclass_fields__", ())
     if is_field or member is not inspect.getattr_static(type(obj), name, None):
-        return _names.misspelled(name, hooks) is not None  # Or it is a stored handler.
+        return _names.meant_by_stored(name, hooks, lambda hook: _method_for(obj, HOOKS[hook]))
     if is_reserved:
         return True
     from corehooks.core._bytecode import is_used

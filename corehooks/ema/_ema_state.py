@@ -13,7 +13,7 @@ from torch import Tensor
 from corehooks._torch._stored_averages import VERSION, tensors_of
 from corehooks._torch._tensors import check_own_shard
 from corehooks.core import _checks
-from corehooks.ema._entries import Entry
+from corehooks.ema._entries import Entry, refuse_mismatches
 from corehooks.ema._tracked import TrackedTensors
 from corehooks.ema.decay import Decay, decay_over
 from corehooks.ops._copy import copy_
@@ -95,9 +95,7 @@ def unpack(state: Mapping[str, Any], tracked: TrackedTensors) -> dict[Entry, lis
         "Not in the model, or excluded": sorted({n for each in saved for n in each} - names),
         "Of another shape": misshapen,
     }
-    _checks.refuse_mismatches(
-        "The EMA state does not fit this model; nothing was loaded.", problems
-    )
+    refuse_mismatches("The EMA state does not fit this model; nothing was loaded.", problems)
     if unexplained and "frozen" in state:
         raise ValueError(
             f"The state has no average of {_checks.some_of(unexplained)}, which it does not list "
@@ -113,7 +111,7 @@ def check_teacher_buffers(saved: TeacherBuffers, ours: TeacherBuffers) -> None:
             n for n, t in ours[key].items() if getattr(saved[key].get(n), "shape", None) != t.shape
         ]
         problems = {"Missing, or of another shape": wrong}
-        _checks.refuse_mismatches("The saved buffers do not fit ema.module().", problems)
+        refuse_mismatches("The saved buffers do not fit ema.module().", problems)
 
 
 def warn_of_another_decay(decays: Sequence[Decay], counts: Counts) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any
@@ -130,6 +130,11 @@ def match_entries(entries: Sequence[Entry], earlier: Sequence[Entry]) -> dict[En
             if name in named:
                 found.setdefault(entry, named[name])
     return {entry: old for entry, old in found.items() if _still_applies(old, entry)}
+
+
+def refuse_mismatches(heading: str, problems: Mapping[str, list[str]]) -> None:
+    if lines := [f"{title}: {', '.join(items)}" for title, items in problems.items() if items]:
+        raise ValueError("\n  ".join([heading, *lines]))
 
 
 def _check_has_values(name: str, tensor: Tensor) -> None:

@@ -13,7 +13,7 @@ from corehooks._torch import _modules, _stored_averages
 from corehooks._torch._tensors import local, shard_for
 from corehooks.core import _checks
 from corehooks.ema._ema_state import Counts
-from corehooks.ema._entries import Entry, is_excluded, scan
+from corehooks.ema._entries import Entry, is_excluded, refuse_mismatches, scan
 from corehooks.ema.decay import Decay
 
 State = Mapping[str, Any]
@@ -65,7 +65,7 @@ def match(tensors: State, entries: Sequence[Entry], needed: Sequence[Entry]) -> 
             e.name for e, value in found.items() if getattr(value, "is_meta", False)
         ],
     }
-    _checks.refuse_mismatches("That average does not fit this model; nothing was loaded.", problems)
+    refuse_mismatches("That average does not fit this model; nothing was loaded.", problems)
     return found
 
 

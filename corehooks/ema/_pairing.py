@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from corehooks._torch import _modules
 from corehooks._torch._tensors import any_dtensor
-from corehooks.core import _checks
-from corehooks.ema._entries import Entry, by_name, places, scan
+from corehooks.ema._entries import Entry, by_name, places, refuse_mismatches, scan
 from corehooks.ema._tracked import TrackedTensors
 from corehooks.ops._watch import layouts_and_addresses
 
@@ -78,4 +77,4 @@ def _refuse_mismatches(entries: list[Entry], ours: dict[str, Entry]) -> None:
             if name in ours and entry.tensor.shape != ours[name].tensor.shape
         ],
     }
-    _checks.refuse_mismatches("That network is not like the model; nothing was written.", problems)
+    refuse_mismatches("That network is not like the model; nothing was written.", problems)

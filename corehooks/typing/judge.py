@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from mypy import nodes, types
 from mypy.checker import TypeChecker
@@ -126,10 +127,9 @@ class Judge:
             return False
         info = callback.type
         node = symbol.node if (symbol := info.get(name)) else None
-        if isinstance(node, nodes.Var):  # Unless it is misspelled, it is a stored handler.
-            return bool(
-                _names.misspelled(name, self._hooks) and members.signatures_of(node.type or ANY)
-            )
+        if isinstance(node, nodes.Var):
+            is_meant = _names.meant_by_stored(name, self._hooks, partial(members.owner_of, info))
+            return is_meant and bool(members.signatures_of(node.type or ANY))
         if not isinstance(node, nodes.FuncBase | nodes.Decorator) or syntax.is_property(node):
             return False
         if meant is None:
@@ -145,9 +145,9 @@ class Judge:
         function = node.func if isinstance(node, nodes.Decorator) else node
         is_method = isinstance(function, nodes.FuncDef) and not function.is_property
         if isinstance(function, nodes.FuncDef) and is_method:
-            if function.is_coroutine and members.stays_async(node):
+            if function.is_coroutine and members.result_comes_out(node):
                 return f"{name} is async, so its body would never run"
-            if function.is_generator:
+            if function.is_generator and members.result_comes_out(node):
                 return f"{name} is a generator, so its body would never run"
             if isinstance(node, nodes.Decorator) and not members.is_function(node.var.type):
                 return None  # What its decorator does with the arguments cannot be known.

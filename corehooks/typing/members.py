@@ -69,8 +69,8 @@ def is_function(given: Type | None) -> bool:
     return isinstance(get_proper_type(given), types.FunctionLike)
 
 
-def stays_async(node: object) -> bool:
-    """For an async function: whether its decorators leave it one."""
+def result_comes_out(node: object) -> bool:
+    """For an async function or a generator: whether no decorator runs it."""
     if not isinstance(node, nodes.Decorator):
         return True
     decorated = get_proper_type(node.var.type)

@@ -117,10 +117,11 @@ def may_be_used(checker: TypeChecker, info: TypeInfo, name: str) -> bool:
     """Whether this file mentions the method, or another file that may do so defines it."""
     if any(name in base.names and not _body_of(checker, base) for base in info.mro):
         return True
-    mentions = (
-        each for each in get_subexpressions(checker.tree) if isinstance(each, nodes.MemberExpr)
+    return any(
+        (isinstance(each, nodes.MemberExpr | nodes.NameExpr) and each.name == name)
+        or (isinstance(each, nodes.StrExpr) and each.value == name)
+        for each in get_subexpressions(checker.tree)
     )
-    return any(each.name == name for each in mentions)
 
 
 def is_declared(checker: TypeChecker, name: str) -> bool:

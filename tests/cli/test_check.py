@@ -151,3 +151,17 @@ def test_a_package_or_folder_has_all_its_problems_reported(tmp_path, capsys, tar
     output = capsys.readouterr().out
     assert all(each in output for each in ("not_there", "error: post_step", "error: on_ap_end"))
     assert output.endswith(f"{3 if 'inner' in target else 4} checked, 3 with problems\n")
+
+
+def test_a_folders_subclasses_are_checked_though_they_add_no_hook(tmp_path, capsys):
+    files = {
+        "heirs_base": "class Base:\n    def on_app_end(self): ...",
+        "heirs_middle": "from heirs_base import Base\nclass Middle(Base): ...",
+        "heirs_last": "import heirs_middle\nclass Last(heirs_middle.Middle): priority = {'x': 1}",
+        "heirs_script": "class Other(dict): ...\nraise SystemExit('must not run')",
+    }
+    (folder := tmp_path / "heirs").mkdir()
+    for name, text in files.items():
+        (folder / f"{name}.py").write_text(text)
+    assert main(["check", str(folder)]) == 1
+    assert "3 checked, 1 with problems" in capsys.readouterr().out

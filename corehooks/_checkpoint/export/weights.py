@@ -20,6 +20,7 @@ from corehooks._storage._files import location
 from corehooks._storage._local import LocalPath
 from corehooks._storage._urls import StoreError
 from corehooks._torch import _stored_averages
+from corehooks._torch._dtypes import dtype_named
 from corehooks.core import _checks
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -45,7 +46,7 @@ def read_weights(
         dtype: What to cast the floating-point tensors to. By default, as they were saved.
     """
     index = _checks.optional_count("ema", ema, 0)
-    target = None if dtype is None else _checks.dtype("dtype", dtype, DTYPES)
+    target = None if dtype is None else dtype_named("dtype", dtype, DTYPES)
     if _checks.flag("masters", masters) and index is not None:
         raise ValueError("An average is in fp32 already. Ask for it or for the masters, not both.")
     checkpoint = location("path", path)

@@ -1,6 +1,6 @@
 """The plugin must report each line that ends in a comment, with its words, and no other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
@@ -223,3 +223,24 @@ class WrappedInSomeHooks:
 
 
 CallbackGroup[Net]([WrappedInSomeHooks()])
+
+
+def drained(function: Callable[[T], Iterator[int]]) -> Callable[[T], None]:
+    return lambda self: print(*function(self))
+
+
+@callback
+class Drained:
+    @drained
+    def on_app_end(self) -> Iterator[int]:
+        yield 1
+
+    def train_end(self, model: nn.Module, iteration: int = 0) -> None: ...
+
+    on_validation_end = train_end
+
+
+@dataclass
+class StoresTheirs(Callback):
+    on_train_begin: Callable[[], None]  # on_train_start
+    on_save: Callable[[], None]
