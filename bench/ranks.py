@@ -33,6 +33,7 @@ def measure_this_rank() -> None:
     dist.all_reduce(peak, dist.ReduceOp.MAX)
     if dist.get_rank() == 0:
         print(json.dumps(peak.item()))
+    dist.barrier()  # A gloo thread that still holds `peak` as Python exits would abort it.
     dist.destroy_process_group()
 
 

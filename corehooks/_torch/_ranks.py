@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import weakref
+from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 import torch.distributed as dist
@@ -43,6 +45,19 @@ def side_group(group: dist.ProcessGroup | None, purpose: str = "loop") -> dist.P
     return side
 
 
+@atexit.register
+def _end_side_groups() -> None:
+    """Has their threads finish. One that frees its last tensor as Python exits aborts the process.
+
+    Destroying the user's group does not end them, as a device mesh keeps that one alive.
+    """
+    sides = [side for groups in _side_groups.values() for side in groups.values()]
+    _side_groups.clear()
+    for side in sides if initialized() else ():
+        with suppress(ValueError):  # It went with an earlier default group.
+            dist.destroy_process_group(side)
+
+
 def _new_group_without_the_others(
     group: dist.ProcessGroup, members: list[int], purpose: str
 ) -> Any:
@@ -71,18 +86,6 @@ def gather(run: Ranks, value: T) -> list[T]:
     if len(values) > 1:
         dist.all_gather_object(values, value, group=side_group(run.process_group))
     return values
-
-
-def first_to_report(subject: str, value: str) -> tuple[int, str]:
-    """The rank that first reported on this subject, and its value. It waits for no other rank."""
-    assert dist.group.WORLD is not None
-    own = f"{dist.get_rank()} {value}"
-    try:
-        first = dist.group.WORLD.get_group_store().compare_set(f"corehooks {subject}", "", own)
-    except RuntimeError:  # The store's process has ended, or it is a fake one.
-        return dist.get_rank(), value
-    rank, _, value = first.decode().partition(" ")
-    return int(rank), value
 
 
 def agree(run: Ranks, what: str, value: object, cure: str) -> None:

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from corehooks._torch import _ranks
 from corehooks._torch._tensors import is_tracing
@@ -118,7 +119,7 @@ def _choose(device: torch.device) -> Backend:
 
 
 def _warn_if_another_rank_differs(kind: str, backend: Backend) -> None:
-    first_rank, first = _ranks.first_to_report(f"backend on {kind}", backend.name)
+    first_rank, first = _first_to_report(f"backend on {kind}", backend.name)
     # Mixed processors are common in a cluster, and these two differ in no bit.
     if first != backend.name and {first, backend.name} != {"cpu-avx2", "cpu-avx512"}:
         warnings.warn(
@@ -128,6 +129,18 @@ def _warn_if_another_rank_differs(kind: str, backend: Backend) -> None:
             RuntimeWarning,
             stacklevel=2,
         )
+
+
+def _first_to_report(subject: str, value: str) -> tuple[int, str]:
+    """The rank that first reported on this subject, and its value. It waits for no other rank."""
+    assert dist.group.WORLD is not None
+    own = f"{dist.get_rank()} {value}"
+    try:
+        first = dist.group.WORLD.get_group_store().compare_set(f"corehooks {subject}", "", own)
+    except RuntimeError:  # The store's process has ended, or it is a fake one.
+        return dist.get_rank(), value
+    rank, _, value = first.decode().partition(" ")
+    return int(rank), value
 
 
 def _offered(device: torch.device, *, widest: str) -> Backend:

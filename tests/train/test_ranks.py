@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from corehooks.cli import main
-from tests.helpers import assert_same, torchrun
+from tests.helpers import assert_same, python, torchrun
 from tests.train.programs import job
 
 pytestmark = pytest.mark.slow
@@ -120,3 +120,29 @@ def test_the_demo_under_torchrun(tmp_path):
         result = torchrun(2, "-m", "corehooks", *arguments)
         assert result.stdout.count("averaged weights") == 1
         assert result.stderr.count(f" {steps - 10}/{steps} ") == 1
+
+
+AT_EXIT = """
+import atexit, pathlib, sys, time, torch.distributed as dist
+def workers():
+    threads = pathlib.Path("/proc/self/task").glob("*/comm")
+    return sum("gloo_runloop" in each.read_text() for each in threads)
+atexit.register(lambda: print(workers() - before))  # It runs after those that follow.
+from corehooks._torch import _ranks
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+dist.barrier(world := dist.group.WORLD)  # Kept alive, as by a device mesh.
+time.sleep(1)  # Threads name themselves.
+before = workers()
+dist.barrier(_ranks.side_group(None))
+time.sleep(1)
+print(workers() - before)
+if sys.argv[1] == "destroyed":
+    dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("group", ["destroyed", "left"])
+def test_no_thread_of_our_groups_runs_on_into_pythons_exit(group):
+    during, at_exit = python("-c", AT_EXIT, group, GLOO_SOCKET_IFNAME="lo").stdout.split()
+    assert int(during) > 0
+    assert int(at_exit) == 0
