@@ -443,3 +443,13 @@ def test_weights_that_require_gradients_only_in_their_backward_pass(update_befor
             expected = weight if expected is None else expected.lerp(weight, 0.1)
     if update_before_zero_grad:
         torch.testing.assert_close(ema.model_state_dict()["0.weight"], expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_model_with_buffers_gets_its_own_back():
+    ema = EMA(model := torch.jit.script(nn.BatchNorm1d(4)))
+    ema.update()
+    model.running_mean.fill_(3)
+    with ema.swapped():
+        assert model.running_mean[0] == 0
+    assert model.running_mean[0] == 3

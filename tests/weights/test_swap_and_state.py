@@ -180,13 +180,3 @@ def test_a_swap_serves_as_a_decorator():
     model, ema = trained()
     read = ema.swapped()(lambda: model[0].weight.detach().clone())
     assert_same([read(), read()], [ema.model_state_dict()["0.weight"]] * 2)
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_scripted_model_with_buffers_gets_its_own_back():
-    ema = EMA(model := torch.jit.script(nn.BatchNorm1d(4)))
-    ema.update()
-    model.running_mean.fill_(3)
-    with ema.swapped():
-        assert model.running_mean[0] == 0
-    assert model.running_mean[0] == 3
