@@ -21,7 +21,7 @@ from corehooks._checkpoint.lock import on_all_ranks
 from corehooks._checkpoint.manifest import METADATA, WrongChecksum, checksum_of
 from corehooks._storage._files import Location
 from corehooks._torch import _ranks
-from corehooks._torch._tensors import is_dtensor, is_finite, local, sharded_like
+from corehooks._torch._tensors import has_nan, is_dtensor, local, sharded_like
 
 _CPU = torch.device("cpu")
 
@@ -47,12 +47,12 @@ def open_checkpoint(folder: Location, run: _ranks.Ranks | None = None) -> Checkp
 
 def newest_without_nan(
     newest_first: Iterable[Location],
-    has_nan: Callable[[Location], bool] = lambda folder: Checkpoint(folder).has_nan_weights(),
+    holds_nan: Callable[[Location], bool] = lambda folder: Checkpoint(folder).has_nan_weights(),
 ) -> Location | None:
     """Passes over checkpoints with NaN weights, which other trainers and earlier releases save."""
     broken = None
     for folder in newest_first:
-        if not has_nan(folder):
+        if not holds_nan(folder):
             if broken is not None:
                 warnings.warn(f"{broken} holds NaN, so {folder} is used.", stacklevel=2)
             return folder
@@ -82,7 +82,7 @@ class Checkpoint:
         for rank in range(0 if self.manifest.finite else self.manifest.world_size):
             state = self.state_of(rank)
             for meta in filter(state.is_parameter, state.skeleton["model"].values()):
-                if not is_finite(weight := state.read(meta, {})) and weight.isnan().any():
+                if has_nan(state.read(meta, {})):
                     return True
         return False
 

@@ -47,7 +47,7 @@ def side_group(group: dist.ProcessGroup | None, purpose: str = "loop") -> dist.P
 
 @atexit.register
 def _end_side_groups() -> None:
-    """Has their threads finish. One that frees its last tensor as Python exits aborts the process.
+    """Ends our gloo groups, as a thread that frees a tensor while Python exits aborts the process.
 
     Destroying the user's group does not end them, as a device mesh keeps that one alive.
     """

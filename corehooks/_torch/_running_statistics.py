@@ -14,7 +14,7 @@ _NAMES = ("running_mean", "running_var")
 
 
 class RunningStatistics:
-    """Holds the last finite value of each of a model's, from when it is made."""
+    """Keeps the last finite running mean and variance of a model's norms, to put them back."""
 
     def __init__(self, model: nn.Module) -> None:
         self._norms = [each for each in model.modules() if _NAMES[0] in each._buffers]

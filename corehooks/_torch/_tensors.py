@@ -141,6 +141,11 @@ def is_finite(tensor: Tensor) -> bool:
     return not tensor.numel() or all(map(math.isfinite, map(float, tensor.detach().aminmax())))
 
 
+def has_nan(tensor: Tensor) -> bool:
+    """Whether it holds a NaN. A finite tensor costs no temporaries."""
+    return not is_finite(tensor) and bool(tensor.isnan().any())
+
+
 def not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
     """The names of those that hold NaN or infinity. It waits once for each device."""
     sums: dict[torch.device, dict[str, Tensor]] = {}

@@ -81,13 +81,17 @@ def _without_environment(written: Any, resolved: Any) -> Any:
     return written if isinstance(written, str) and _FROM_ENVIRONMENT.search(written) else resolved
 
 
+def _is_option(item: Any) -> bool:
+    return isinstance(item, str) and item.startswith("--")
+
+
 def _hide(value: Any, name: str, secrets: list[str]) -> Any:
     if isinstance(value, dict):
         return {_hide(k, "", secrets): _hide(each, str(k), secrets) for k, each in value.items()}
     if isinstance(value, list):
         # In a command line, an option names the item after it.
-        names = [name, *(each if str(each).startswith("--") else name for each in value)]
-        return [_hide(each, str(own), secrets) for each, own in zip(value, names, strict=False)]
+        names = [name, *(each if _is_option(each) else name for each in value)]
+        return [_hide(each, own, secrets) for each, own in zip(value, names, strict=False)]
     if value is None or isinstance(value, Number):
         return value
     text = hidden = str(value)  # As W&B would send any other object.

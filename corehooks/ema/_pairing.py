@@ -50,7 +50,7 @@ def _is_twin(theirs: list[Tensor], ours: list[Tensor]) -> bool:
 
 
 def _have_the_same_shapes(theirs: list[Tensor], ours: list[Tensor]) -> bool:
-    """Equal layouts say so in a third of the time, but those of DTensors are only their shards'."""
+    # Layouts are quicker to compare, but those of DTensors are only their shards'.
     are_plain = not any_dtensor(chain(theirs, ours))
     if are_plain and layouts_and_addresses(theirs)[0] == layouts_and_addresses(ours)[0]:
         return True

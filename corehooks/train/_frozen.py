@@ -45,7 +45,7 @@ class Base:
         return {name: checksum for name, checksum in frozen.items() if name not in anywhere}
 
     def keep_saving(self, names: Iterable[str]) -> None:
-        """Takes what a resumed checkpoint holds, which may have been trained in this process."""
+        """Has these saved though they are frozen, as this process may have trained them."""
         for name in names:
             self._whole.pop(name, None)
 

@@ -109,7 +109,7 @@ class Draws:
         return batch
 
     def _indices_in(self, batch: Any) -> list[Any]:
-        """A plain sampler gives one key, which may be a tuple, or else a list or array of them."""
+        """The keys of a batch's samples. From a plain sampler, a tuple is one key."""
         if getattr(batch, "ndim", 0):
             return list(batch.tolist())
         is_many = self._attribute == "batch_sampler" or isinstance(batch, list | range)

@@ -59,9 +59,10 @@ def put_in_train_mode(wrapped: nn.Module, optimizer: Optimizer) -> None:
 
 
 def _stays_in_eval_mode(part: nn.Module, trained: set[int]) -> bool:
-    """A norm then keeps its statistics, which users ask for while they train it.
+    """Whether it is a norm, or a frozen Hugging Face model, that is in eval mode.
 
-    A frozen layer of a trained model needs its dropout. A frozen model of its own does not.
+    Such a norm keeps its statistics, which users ask for while they train it. A mere layer that is
+    frozen still needs its dropout.
     """
     if part.training:
         return False

@@ -145,9 +145,9 @@ class Judge:
         function = node.func if isinstance(node, nodes.Decorator) else node
         is_method = isinstance(function, nodes.FuncDef) and not function.is_property
         if isinstance(function, nodes.FuncDef) and is_method:
-            if function.is_coroutine and members.result_comes_out(node):
+            if function.is_coroutine and members.returns_to_the_caller(node):
                 return f"{name} is async, so its body would never run"
-            if function.is_generator and members.result_comes_out(node):
+            if function.is_generator and members.returns_to_the_caller(node):
                 return f"{name} is a generator, so its body would never run"
             if isinstance(node, nodes.Decorator) and not members.is_function(node.var.type):
                 return None  # What its decorator does with the arguments cannot be known.

@@ -69,8 +69,8 @@ def is_function(given: Type | None) -> bool:
     return isinstance(get_proper_type(given), types.FunctionLike)
 
 
-def result_comes_out(node: object) -> bool:
-    """For an async function or a generator: whether no decorator runs it."""
+def returns_to_the_caller(node: object) -> bool:
+    """Whether a function's coroutine or generator gets past its decorators without being run."""
     if not isinstance(node, nodes.Decorator):
         return True
     decorated = get_proper_type(node.var.type)

@@ -22,7 +22,7 @@ from corehooks._checkpoint.reader import RankState, newest_without_nan, open_che
 from corehooks._storage._files import Location
 from corehooks._storage._urls import Url
 from corehooks._torch import _modules
-from corehooks._torch._tensors import is_finite
+from corehooks._torch._tensors import has_nan
 from corehooks.core import _checks
 
 _NUMBERED = re.compile(r"(?:step-?|checkpoint-|iter_)(\d+)(?:\.pt)?")
@@ -94,7 +94,9 @@ def _newest_in(directory: Location) -> list[Source]:
         read = lru_cache(1)(sources_at)  # Another trainer's must be read to be checked.
         in_order = (name for _, name in sorted(numbered, reverse=True))
         theirs = (directory / name for name in in_order if not folders.STEP.fullmatch(name))
-        if newest := newest_without_nan(theirs, lambda path: any(map(_has_nan, read(path)))):
+        if newest := newest_without_nan(
+            theirs, lambda path: any(map(_has_nan_weights, read(path)))
+        ):
             return read(newest)
     if newest := newest_without_nan(folders.newest_first(directory, entries)):
         return sources_at(newest)
@@ -106,9 +108,8 @@ def _newest_in(directory: Location) -> list[Source]:
     )
 
 
-def _has_nan(source: Source) -> bool:
-    tensors = (each for each in source.weights.values() if isinstance(each, Tensor))
-    return any(not is_finite(each) and each.isnan().any() for each in tensors)
+def _has_nan_weights(source: Source) -> bool:
+    return any(has_nan(each) for each in source.weights.values() if isinstance(each, Tensor))
 
 
 def _ours(folder: Location) -> list[Source]:
