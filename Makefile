@@ -73,7 +73,7 @@ test-kill: build
 	$(dev) COREHOOKS_KILL_MOMENTS=20 python -m pytest -n 2 tests/train/test_signals.py
 
 test-wheel:
-	$(dev) python -m pytest -n 2 tests/install/test_wheel.py
+	$(dev) python -m pytest -n 2 tests/install/test_wheel.py tests/install/test_reinstall.py
 
 # Every way to install, and the oldest and newest Python and torch. Downloads several gigabytes.
 test-install:

@@ -18,6 +18,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from setuptools import Extension, setup
@@ -25,21 +26,49 @@ from setuptools import Extension, setup
 CUDA_MAJOR = (torch.version.cuda or "").partition(".")[0]
 
 
-def toolkit_on_path() -> Path | None:
-    """Asks nvcc for its toolkit. torch guesses from nvcc's path, which a wrapper defeats."""
-    if not shutil.which("nvcc"):
-        return None
-    command = ["nvcc", "--dryrun", "-E", "-x", "cu", os.devnull]
-    said = subprocess.run(command, capture_output=True, text=True).stderr
-    found = re.search(r"_HERE_=(.+)", said)
-    return Path(found[1].strip()).resolve().parent if found else None
+class Toolkit(NamedTuple):
+    home: Path
+    version: str
+    is_named: bool
+    """Whether CUDA_HOME or CUDA_PATH names it."""
 
 
-def toolkit_of_pip() -> Path | None:
+def output_of(*command: str) -> str:
+    result = subprocess.run(command, capture_output=True, text=True)
+    return result.stdout + result.stderr
+
+
+def homes_on_path() -> Iterator[Path]:
+    """Asks each nvcc for its toolkit. torch guesses from nvcc's path, which a wrapper defeats."""
+    for folder in os.get_exec_path():
+        if nvcc := shutil.which("nvcc", path=folder):
+            said = output_of(nvcc, "--dryrun", "-E", "-x", "cu", os.devnull)
+            found = re.search(r"_HERE_=(.+)", said)
+            yield Path(found[1].strip() if found else folder).resolve().parent
+
+
+def homes_of_pip() -> list[Path]:
     package = importlib.util.find_spec("nvidia")
     folders = package.submodule_search_locations if package else ()
-    homes = (Path(folder, f"cu{CUDA_MAJOR}") for folder in folders)
-    return next((home for home in homes if shutil.which("nvcc", path=home / "bin")), None)
+    return [Path(folder, f"cu{CUDA_MAJOR}") for folder in folders]
+
+
+def find_toolkits() -> Iterator[Toolkit]:
+    """Every toolkit that has an nvcc, of whichever version."""
+    named = [Path(home) for name in ("CUDA_HOME", "CUDA_PATH") if (home := os.getenv(name))]
+    installed = sorted(Path("/usr/local").glob("cuda*"))
+    for home in dict.fromkeys([*named, *homes_on_path(), *homes_of_pip(), *installed]):
+        nvcc = shutil.which("nvcc", path=home / "bin")
+        if nvcc and (release := re.search(r"release (\d+\.\d+)", output_of(nvcc, "--version"))):
+            yield Toolkit(home, release[1], home in named)
+
+
+def best_fit(toolkits: list[Toolkit]) -> Toolkit | None:
+    """Of those with torch's major version: the named one, or one with its minor too, or any."""
+    fitting = [each for each in toolkits if each.version.partition(".")[0] == CUDA_MAJOR]
+    named = [each for each in fitting if each.is_named]
+    exact = [each for each in fitting if each.version == torch.version.cuda]
+    return next(iter(named or exact or fitting), None)
 
 
 def how_to_get_a_toolkit() -> str:
@@ -70,10 +99,9 @@ scripts = tempfile.TemporaryDirectory()
 for variable in {"CC", "CXX"} & set(os.environ):
     os.environ[variable] = as_one_program(os.environ[variable], Path(scripts.name))
 
-# torch reads CUDA_HOME when cpp_extension is imported.
-chosen = {"CUDA_HOME", "CUDA_PATH"} & set(os.environ)
-if CUDA_MAJOR and not chosen and (toolkit := toolkit_on_path() or toolkit_of_pip()):
-    os.environ["CUDA_HOME"] = str(toolkit)
+TOOLKITS = list(find_toolkits()) if CUDA_MAJOR else []
+if TOOLKIT := best_fit(TOOLKITS):
+    os.environ["CUDA_HOME"] = str(TOOLKIT.home)  # torch reads it when cpp_extension is imported.
 
 from torch.utils import cpp_extension  # noqa: E402
 
@@ -102,9 +130,12 @@ def cuda_obstacle() -> str | None:
         return "COREHOOKS_CUDA=0 was set"
     if not CUDA_MAJOR:
         return f"torch {torch.__version__}, which the build saw, has no CUDA"
-    home = cpp_extension.CUDA_HOME
-    if home is None or not shutil.which("nvcc", path=Path(home, "bin")):
-        return f"no CUDA toolkit was found{f' in {home}' if home else ''}. {how_to_get_a_toolkit()}"
+    if TOOLKIT is None:
+        others = ", ".join(f"{each.version} in {each.home}" for each in TOOLKITS)
+        return (
+            f"no toolkit for torch's CUDA {torch.version.cuda} was found"
+            f"{f', only {others}' if others else ''}. {how_to_get_a_toolkit()}"
+        )
     return None
 
 
@@ -193,6 +224,9 @@ class BuildWhatWeCan(cpp_extension.BuildExtension):
         self.extensions = built
 
     def run(self) -> None:
+        # setuptools would pack a library that build/ has from another torch, toolkit or
+        # architecture, as it looks only at the sources' dates. ninja knows what has changed.
+        self.force = self.force or not self.inplace
         super().run()
         folder = Path(self.get_ext_fullpath(CPU)).parent
         folder.mkdir(parents=True, exist_ok=True)

@@ -21,10 +21,13 @@ from corehooks.core import _checks
 from corehooks.ops import _self_check
 
 _FOLDER = Path(__file__).parent
+# Without the last three, pip would keep this install, reuse its cached wheel, or replace torch.
+_REINSTALL = "pip install --no-build-isolation --force-reinstall --no-cache-dir --no-deps ."
 _REBUILD = {
-    "cpu": "Install a C++ compiler and Python's headers (python3-dev), and then the newest "
-    "corehooks with 'pip install --no-build-isolation'.",
-    "cuda": "Reinstall corehooks with 'COREHOOKS_CUDA=1 pip install --no-build-isolation'.",
+    "cpu": "Install a C++ compiler, Python's headers (python3-dev), ninja and setuptools>=77. "
+    f"Then run '{_REINSTALL}' in a clone of corehooks, or with its URL for the dot.",
+    "cuda": f"Install ninja and setuptools>=77. Then run 'COREHOOKS_CUDA=1 {_REINSTALL}' in a "
+    "clone of corehooks, or with its URL for the dot.",
 }
 _CHOICES = ("reference", "foreach", "cpu-portable", "cpu-avx2")
 _INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # The widest first.

@@ -74,12 +74,3 @@ def test_a_cuda_build_that_is_skipped_or_fails(checkout, rebuild, demand, reason
     assert ("#error second" in result.stdout) == (demand != "0")
     assert ("warning: corehooks.ops._cuda" in result.stderr) == (demand == "")
     assert reason is None or re.search(f"(?s)CPU library: +loaded.*was not built: {reason}", info)
-
-
-def test_without_a_toolkit_the_message_has_the_command_that_installs_one(rebuild, tmp_path):
-    _, info = rebuild(CUDA_HOME=str(tmp_path))
-    commands = {
-        "12.8": "conda install -c conda-forge cuda-nvcc=12.8",
-        "13.2": 'pip install "cuda-toolkit[nvcc,cccl]==13.2.2"',
-    }
-    assert commands[torch.version.cuda] in info

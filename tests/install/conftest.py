@@ -21,9 +21,23 @@ def source(tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def clone(source, tmp_path):
+    """One that a test may build in."""
+    subprocess.run(["git", "clone", "--quiet", source, tmp_path / "clone"], check=True)
+    return tmp_path / "clone"
+
+
+@pytest.fixture(scope="session")
+def uv_folder():
+    """Has the uv program."""
+    return subprocess.check_output([ROOT / "scripts/env.sh", "uv"], text=True).strip() + "/bin"
+
+
 @pytest.fixture(scope="session")
 def sdist(source):
-    python("-m", "build", "--sdist", "--no-isolation", cwd=source, PYTHONPATH="")
+    options = ["--no-isolation", "--skip-dependency-check"]  # An sdist needs no CUDA toolkit.
+    python("-m", "build", "--sdist", *options, cwd=source, PYTHONPATH="")
     return next(source.glob("dist/*.tar.gz"))
 
 

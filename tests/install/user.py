@@ -33,6 +33,18 @@ class User:
         self.borrow()
         return result
 
+    def type(self, line, folder, check=True, **env):
+        """Runs a line of the manual in a shell, with the environment activated."""
+        path = f"{self.folder / 'env/bin'}{os.pathsep}{env.pop('PATH', os.environ['PATH'])}"
+        env = {**os.environ, "PYTHONPATH": "", "VIRTUAL_ENV": str(self.folder / "env"), **env}
+        options = {"cwd": folder, "env": {**env, "PATH": path}, "text": True}
+        result = subprocess.run(line, shell=True, capture_output=True, **options)
+        assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+        return result
+
+    def info(self):
+        return self.run("corehooks", "info").stdout
+
     def demo(self):
         return self.run("corehooks", "demo", "--steps", "20")
 
