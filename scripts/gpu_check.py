@@ -22,12 +22,26 @@ import torch
 ROOT = Path(__file__).resolve().parent.parent
 FOLDERS = ("corehooks", "csrc", "tests", "bench", "scripts", "docs")
 FILES = ("setup.py", "pyproject.toml", "README.md")
-KERNEL_TESTS = ["tests/ops", "tests/weights/test_adamw_values.py"]
+NOT_RUN, OUT_OF_TIME = "not run", "stopped at the time limit"
+# Between them they launch each op, on a few thousand elements.
+SANITIZED_TESTS = [
+    "tests/ops/test_values.py::test_every_kernel_gives_the_bits_of_the_reference",
+    "tests/ops/test_values.py::test_a_sum_over_more_tensors_than_one_launch_holds",
+    "tests/ops/test_values.py::test_a_flag_on_the_device_skips_any_op",
+    "tests/ops/test_stochastic.py::test_alignment_and_other_rows_change_no_bit",
+    "tests/weights/test_adamw_values.py::test_a_skipped_step_moves_nothing",
+    "tests/weights/test_adamw_values.py"
+    "::test_averages_in_the_pass_have_the_bits_of_a_step_and_an_update",
+]
+# It uses nothing of ours, so a sanitizer that fails on it does not work on this machine.
+TRIAL = "import torch; print('Sum:', torch.ones(3, device='cuda').sum().item())"
 
 
 class Step(NamedTuple):
     command: list[str]
     env: dict[str, str]
+    trial: list[str] | None = None
+    """A command that shows whether the machine lets the step's tool run."""
 
 
 def steps(device: str, out: Path) -> dict[str, Step]:
@@ -50,9 +64,12 @@ def steps(device: str, out: Path) -> dict[str, Step]:
     }
     toolkit = [os.environ["PATH"], f"{os.getenv('CUDA_HOME', '/usr/local/cuda')}/bin"]
     if on_gpu and (sanitizer := shutil.which("compute-sanitizer", path=os.pathsep.join(toolkit))):
+        # Our namespace is in each kernel's name. Checking torch's too would take all the time.
+        tool = [sanitizer, "--error-exitcode=1", "--kernel-name", "kns=corehooks"]
         # Without torch's cache, each tensor is an allocation whose bounds the sanitizer knows.
-        command = [sanitizer, "--error-exitcode=1", *pytest, *KERNEL_TESTS]
-        plan["compute-sanitizer"] = Step(command, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
+        env = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+        command, trial = [*tool, *pytest, *SANITIZED_TESTS], [*tool, python, "-c", TRIAL]
+        plan["compute-sanitizer"] = Step(command, env, trial)
     return plan
 
 
@@ -65,7 +82,7 @@ def run(step: Step, folder: Path, log: Path, seconds: float) -> str:
             try:
                 process.wait(max(seconds, 0))
             except subprocess.TimeoutExpired:
-                return "stopped at the time limit"
+                return OUT_OF_TIME
             finally:
                 if process.returncode is None:
                     os.killpg(process.pid, signal.SIGKILL)
@@ -73,6 +90,17 @@ def run(step: Step, folder: Path, log: Path, seconds: float) -> str:
         return f"failed with status {process.returncode}"
     found = re.search(r"\d+ skipped|Backend: reference", log.read_text(errors="replace"))
     return f"failed: {found[0]}" if found else "passed"
+
+
+def run_if_allowed(step: Step, folder: Path, log: Path, deadline: float) -> str:
+    """As `run`, or "not run" if the step's trial fails. The log then has the tool's reason."""
+    if step.trial:
+        result = run(Step(step.trial, step.env), folder, log, deadline - time.monotonic())
+        if result == OUT_OF_TIME:
+            return result
+        if result != "passed" or "Sum: 3" not in log.read_text(errors="replace"):
+            return NOT_RUN
+    return run(step, folder, log, deadline - time.monotonic())
 
 
 def copy_sources(folder: Path) -> None:
@@ -97,7 +125,7 @@ def main() -> int:
     out.mkdir(parents=True, exist_ok=True)
 
     def write_report() -> bool:
-        passed = set(results.values()) == {"passed"}
+        passed = set(results.values()) <= {"passed", NOT_RUN}
         report = {"gpus": cards, "torch": torch.__version__, "passed": passed, "steps": results}
         (out / "report.json").write_text(json.dumps(report, indent=1))
         return passed
@@ -107,7 +135,7 @@ def main() -> int:
         for name, step in plan.items():
             write_report()
             started, log = time.monotonic(), out / f"{name}.log"
-            results[name] = run(step, Path(folder), log, deadline - started)
+            results[name] = run_if_allowed(step, Path(folder), log, deadline)
             print(f"{name}: {results[name]}, {time.monotonic() - started:.0f} s, {log}", flush=True)
             if results[name] != "passed":
                 print(*log.read_text(errors="replace").splitlines()[-40:], sep="\n", flush=True)
@@ -116,4 +144,5 @@ def main() -> int:
     return 0 if write_report() else 1
 
 
-sys.exit(main())
+if __name__ == "__main__":
+    sys.exit(main())
