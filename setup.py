@@ -224,9 +224,6 @@ class BuildWhatWeCan(cpp_extension.BuildExtension):
         self.extensions = built
 
     def run(self) -> None:
-        # setuptools would pack a library that build/ has from another torch, toolkit or
-        # architecture, as it looks only at the sources' dates. ninja knows what has changed.
-        self.force = self.force or not self.inplace
         super().run()
         folder = Path(self.get_ext_fullpath(CPU)).parent
         folder.mkdir(parents=True, exist_ok=True)

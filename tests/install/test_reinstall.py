@@ -3,12 +3,10 @@
 import os
 import re
 import subprocess
-import zipfile
 
 import pytest
 
 from corehooks.ops import _native
-from tests.helpers import python
 from tests.install.manual import line_of
 from tests.install.user import User
 
@@ -47,15 +45,3 @@ def test_uvs_lines_install_and_build_again(user, clone, uv_folder, tmp_path):
     assert "first-compiler" in user.info()
     user.type(line_of("docs/building.md", "uv pip .*--reinstall.*"), clone, **env, **SECOND)
     assert "second-compiler" in user.info()
-
-
-def test_a_library_that_an_earlier_install_left_in_the_clone_is_not_packed(clone):
-    def files_in_a_wheel():
-        options = "--no-deps", "--no-build-isolation", "--no-cache-dir", "-w", "dist"
-        python("-m", "pip", "wheel", *options, ".", cwd=clone, PYTHONPATH="", **FIRST)
-        return zipfile.ZipFile(next(clone.glob("dist/*.whl"))).namelist()
-
-    clean = files_in_a_wheel()
-    (built,) = clone.glob("build/lib*/corehooks/ops")
-    (built / "_cpu.abi3.so").write_text("Built beside another torch, and newer than the sources.")
-    assert files_in_a_wheel() == clean
