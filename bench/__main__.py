@@ -13,7 +13,7 @@ from corehooks._storage._local import LocalPath
 from corehooks.cli._bench.measure import describe
 
 SUITES = ("step", "formats", "kernels", "averages", "optimizers", "trainers", "checkpoints")
-SUITES += ("dispatch", "loop", "ranks")
+SUITES += ("dispatch", "loop", "ranks", "fallback")
 PAGE = "docs/benchmarks.md"
 
 

@@ -1,8 +1,6 @@
 """The EMA update and the master copy against torch's foreach ops and other libraries."""
 
-import os
 from collections.abc import Iterator
-from unittest import mock
 
 import torch
 from torch import nn
@@ -61,7 +59,3 @@ def run(options: Options) -> Iterator[Row]:
         names = (OURS, "lerp_, tensor by tensor")  # Any more would not fit in memory.
         case = case._replace(contenders={name: case.contenders[name] for name in names})
         yield from compare(case, options._replace(quick=True), *labels)
-    with mock.patch.dict(os.environ, COREHOOKS_BACKEND="foreach"):
-        for layout, *labels in layouts(["ResNet-50", SMALL]):
-            case = cases.update(layout, with_compile=False)._replace(title="Without kernels")
-            yield from compare(case, options, *labels)

@@ -24,6 +24,7 @@ EMULATOR = os.environ.get("COREHOOKS_TEST_EMULATOR")
 BACKENDS = ["native", "cpu-portable", "reference", pytest.param("cuda", marks=pytest.mark.gpu)]
 if torch.backends.cpu.get_cpu_capability() == "AVX512":  # Elsewhere "native" covers it.
     BACKENDS.append("cpu-avx2")
+WITHOUT_KERNELS = ["foreach", "foreach with no compiler"]
 if EMULATOR:
     spec = importlib.util.spec_from_file_location("corehooks.ops._cpu", EMULATOR)
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -62,13 +63,23 @@ def backend(request, monkeypatch):
     yield from use_backend(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["emulated"] if EMULATOR else [*BACKENDS, "foreach"])
+@pytest.fixture(params=["emulated"] if EMULATOR else [*BACKENDS, *WITHOUT_KERNELS])
 def any_backend(request, monkeypatch):
+    yield from use_backend(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[*WITHOUT_KERNELS, pytest.param("foreach on cuda", marks=pytest.mark.gpu)])
+def without_kernels(request, monkeypatch):
     yield from use_backend(request.param, monkeypatch)
 
 
 def use_backend(name, monkeypatch):
     """For CUDA, new tensors are on the GPU by default."""
+    if name == "foreach with no compiler":
+        monkeypatch.setattr(_native, "library", lambda kind: "it was not built.")
+    elif name == "foreach on cuda":
+        torch.set_default_device("cuda")
+    name = name.split()[0]
     if name in ("cpu-avx2", "cpu-portable", "reference", "foreach"):
         monkeypatch.setenv("COREHOOKS_BACKEND", name)
         assert ops.backend("cpu") == name.replace("foreach", "reference")

@@ -10,12 +10,11 @@ from torch import Tensor
 
 from corehooks._torch._fused import Fusable
 from corehooks._torch._optimizers import Pairs
-from corehooks._torch._tensors import any_dtensor, has_memory, is_tracing, local, local_shards
+from corehooks._torch._tensors import any_dtensor, local, local_shards
 from corehooks.ema import _offload
 from corehooks.ema._entries import Entry, LiveTensors
-from corehooks.ops import _native, _plain, _validate
+from corehooks.ops import _plain, _validate
 from corehooks.ops._copy import copy_with_kernels, refresh_masters
-from corehooks.ops._lerp import Lerp
 from corehooks.ops._pass import Pass
 from corehooks.ops._reference import AVERAGE, COPY, REFRESH, Op
 
@@ -76,16 +75,12 @@ class UpdatePlan:
         parameters = [entry for entry in near if entry.averaged and not entry.is_buffer]
         fused = _taken_by_kernels(AVERAGE, parameters, self._columns(parameters))
         self.fusable = Fusable({id(e.parameter): local_shards(e.values) for e in fused})
-        self._lerped = [
-            e for e in parameters if id(e.parameter) not in self.fusable and self._needs_lerp(e)
-        ]
-        self._lerp: Lerp | None = None
 
         # Our masters may be stale. Where a kernel can, it mends that in the pass that averages.
         own_ids = {id(parameter) for parameter, _ in own_masters}
         led = [entry for entry in fused if id(entry.parameter) in own_ids]
         led = _taken_by_kernels(REFRESH, led, [_weights(led), *self._columns(led)])
-        others = {*led, *self._lerped}
+        others = set(led)
         plain = [entry for entry in parameters if entry not in others]
         self._parameters = [
             _Parameters(AVERAGE, plain, self._columns(plain)),
@@ -105,26 +100,14 @@ class UpdatePlan:
         """Updates all but `done`, which an optimizer's pass has. Nothing moves if `skip` is set."""
         found = [each.read(done) for each in self._parameters] + [self._buffers.read()]
         passes = [each.check() for each in found if each]
-        if self._lerped and self._lerp is None:
-            Pass(AVERAGE, columns := self._columns(self._lerped)).check()
-            self._lerp = Lerp(list(zip(*columns, strict=True)))
-            _native.warn_fallback(_native.backend_for(columns[0][0].device).problem)
         refresh_masters([pair for pair in self._other_masters if id(pair[0]) not in done])
         self.offload.start(lerp_weights, skip)
         for each in passes:
             each.run(skip, weights=lerp_weights)
             each.release()  # Or a buffer would outlive its rebinding.
-        if self._lerp and not skip:  # This alone waits for the device.
-            self._lerp.run(lerp_weights)
         if copy := self._copied.read():
             self._copy_buffers(copy, skip)
             copy.release()
-
-    def settle(self) -> None:
-        """Waits for the worker, and puts back the infinities that `lerp` has turned into NaN."""
-        self.offload.wait()
-        if self._lerp:
-            self._lerp.mend_masks()
 
     @torch.no_grad()
     def all_finite(self) -> bool:
@@ -162,16 +145,6 @@ class UpdatePlan:
 
     def _columns(self, entries: Sequence[Entry]) -> list[list[Tensor]]:
         return [list(map(self._source, entries)), *_values(entries)]
-
-    def _needs_lerp(self, entry: Entry) -> bool:
-        source = self._source(entry)
-        wants_same_bits = _native.forced_backend() == "reference" or is_tracing()
-        return (
-            not wants_same_bits
-            and has_memory(source)
-            and source.device == local(entry.values[0]).device
-            and not _native.backend_for(source.device).launcher
-        )
 
 
 def _ids(entries: Sequence[Entry]) -> list[int]:

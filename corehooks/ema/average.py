@@ -185,7 +185,7 @@ class EMA:
         self._finish_fused_update()
         _offload.fence()
         self._sync(may_drop)
-        self._plan.settle()
+        self._plan.offload.wait()
 
     def swapped(
         self,
@@ -313,7 +313,7 @@ class EMA:
     def __getstate__(self) -> dict[str, Any]:
         self._refuse_while_swapped("Copying or pickling an EMA")
         self._finish_fused_update()
-        self._plan.settle()
+        self._plan.offload.wait()
         tracked = self.tracked
         return {
             "pickle_version": _PICKLE_VERSION,
@@ -470,7 +470,6 @@ class EMA:
     def _take_loaded(self, values: Mapping[Entry, Sequence[Tensor | None]], counts: Counts) -> None:
         _ema_state.write(self.tracked, values)
         self._counts.set(counts)
-        self._plan.settle()  # It must know of infinities that were loaded.
         if self._teachers:
             # No new average starts yet: the model's own weights may be the next to be loaded.
             self.tracked.sync(master_pairs(self.optimizer), start_new=False)

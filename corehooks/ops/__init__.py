@@ -59,7 +59,7 @@ def _as_list(name: str, tensors: Iterable[Tensor]) -> list[Tensor]:
 
 def _ema_update(averages: list[Tensor], sources: list[Tensor], decay: float) -> None:
     # 1 - decay is formed in double: in fp32 it is 1.3% off at a decay of 0.999999.
-    Pass(AVERAGE, [sources, averages]).run(weights=[1 - decay])
+    Pass(AVERAGE, [sources, averages], same_bits=True).run(weights=[1 - decay])
 
 
 def _master_copy(params: list[Tensor], masters: list[Tensor]) -> None:

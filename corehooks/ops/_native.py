@@ -86,7 +86,7 @@ def library(kind: str) -> ModuleType | str:
 
 def engine() -> ModuleType | None:
     """The module of csrc/engine, if it is there and wanted. A tracer would not see its work."""
-    if forced_backend() in ("reference", "foreach") or is_tracing():
+    if forced_backend() == "reference" or is_tracing():
         return None
     found = library("cpu")
     return None if isinstance(found, str) else found

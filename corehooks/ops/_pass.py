@@ -4,33 +4,39 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import chain
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from corehooks._torch._tensors import any_dtensor, is_dtensor, local_shards
-from corehooks.ops import _native, _plain, _scratch, _validate
+from corehooks._torch._tensors import any_dtensor, is_dtensor, is_tracing, local_shards
+from corehooks.ops import _foreach, _native, _plain, _python_engine, _scratch, _validate
 from corehooks.ops._reference import AVERAGE, COPY, Op
 
 
 class Pass:
     """Reads the addresses and layouts of the tensors. It may be run for as long as those hold.
 
+    On a device without kernels, torch's fused and foreach ops take the same rows. `same_bits` has
+    those round averages as the kernels do.
+
     Attributes:
-        fallback_rows: The rows that no kernel takes, and that plain torch will run.
+        fallback_rows: The rows that no kernel could take, and that the reference will run.
         may_overlap: Whether some memory may be freed or shared, which `check` looks into.
     """
 
-    def __init__(self, op: Op, columns: Sequence[list[Tensor]]) -> None:
+    def __init__(self, op: Op, columns: Sequence[list[Tensor]], *, same_bits: bool = False) -> None:
         _validate.check_lengths(op, columns)
-        self._op, self._engine, self._is_checked = op, _native.engine(), False
+        self._op, self._engine, self._is_checked = op, _engine(), False
+        self._same_bits = same_bits
         self._forced_backend = _native.forced_backend()
         self._written_dtensors: list[Tensor] = []
         self._further_averages: Pass | None = None  # Those that are too many for one kernel.
         if self._engine and len(columns) > (most := len(op.columns) + op.most_averages):
-            self._further_averages = Pass(AVERAGE, [columns[op.averaged or 0], *columns[most:]])
+            further = [columns[op.averaged or 0], *columns[most:]]
+            self._further_averages = Pass(AVERAGE, further, same_bits=same_bits)
             columns = columns[:most]
         self._read(list(columns))
         if self.fallback_rows and any(map(any_dtensor, columns)):
@@ -52,7 +58,7 @@ class Pass:
         return (
             self._engine is not None
             and not (self.fallback_rows or self._written_dtensors or self._further_averages)
-            and (self._engine, self._forced_backend) == (_native.engine(), _native.forced_backend())
+            and (self._engine, self._forced_backend) == (_engine(), _native.forced_backend())
             and self._engine.reread([batch for _, batch, _ in self._batches], columns)
         )
 
@@ -84,6 +90,9 @@ class Pass:
         if left and warn:
             for reason in _validate.obstacles(map(self._row, left)):
                 _native.warn_fallback(reason)
+        for launcher, _, device in self._batches:
+            if warn and not launcher:
+                _native.warn_fallback(_native.backend_for(device).problem)
         if self._written_dtensors:  # Autograd watches a DTensor, not its shard.
             increment_version(self._written_dtensors)
         further_weights = None
@@ -99,10 +108,14 @@ class Pass:
 
     def run_kernels(self, skip: Tensor | None, scalars: dict[str, Any]) -> list[Tensor]:
         """Runs all but the fallback rows, and checks nothing."""
-        parts, scalars = [], {**scalars, "skip": 0 if skip is None else skip}
+        parts: list[Tensor] = []
         for launcher, batch, device in self._batches:
             assert self._engine is not None
-            keywords = _plain.beside(device, scalars)
+            if not launcher:
+                rows, same_bits = self._engine.rows(batch), self._same_bits
+                parts += _foreach.run(self._op, self._columns, rows, skip, scalars, same_bits)
+                continue
+            keywords = _plain.beside(device, {**scalars, "skip": 0 if skip is None else skip})
             if count := self._engine.count_partials(launcher, batch):
                 parts.append(torch.empty(count, dtype=torch.float32, device=device))
                 keywords["partials"] = parts[-1]
@@ -122,7 +135,8 @@ class Pass:
         )
         for batch, row in batches:
             device = columns[0][row].device
-            if launcher := _native.backend_for(device).launcher:
+            launcher = _native.backend_for(device).launcher
+            if launcher or device.type in _foreach.DEVICES:
                 self._batches.append((launcher, batch, device))
             else:
                 self.fallback_rows += self._engine.rows(batch)
@@ -157,4 +171,12 @@ class Pass:
             targets[0].copy_(source)
         else:
             staged = _scratch.like("staged", targets[0], source.dtype).copy_(source)
-            Pass(self._op, [[staged], *([target] for target in targets)]).run(skip, **scalars)
+            columns = [[staged], *([target] for target in targets)]
+            Pass(self._op, columns, same_bits=self._same_bits).run(skip, **scalars)
+
+
+def _engine() -> ModuleType | None:
+    """What reads the tensors. None if the reference runs all rows, as it must for a tracer."""
+    if engine := _native.engine():
+        return engine
+    return None if _native.forced_backend() == "reference" or is_tracing() else _python_engine

@@ -115,10 +115,10 @@ def _stochastic_adamw(
     parameter, averages = rest[:has_master], rest[has_master:]
     wide = [cell.float() if cell.dtype == torch.bfloat16 else cell for cell in state]
     _adamw([gradient, steps, *wide, *parameter], has_master, **given)
-    hashed = _stochastic.hashes(seed, steps, indices)
+    hashed = _stochastic.hashes(_stochastic.keys(seed, steps), indices)
     for column, (cell, values) in enumerate(zip(state, wide, strict=True)):
         if values is not cell:
-            cell.copy_(_stochastic.rounded(values, hashed, column))
+            cell.copy_(_stochastic.round_(values, hashed, column))
     _average([state[0], *averages], weights)
 
 

@@ -17,14 +17,19 @@ _kept = threading.local()
 
 def _store(device: torch.device) -> dict[object, Any]:
     """Each thread and stream has its own. What a tracer allocates is no use to anyone else."""
-    on_accelerator = device.type == getattr(torch.accelerator.current_accelerator(), "type", None)
-    place = device, on_accelerator and torch.accelerator.current_stream(device).stream_id
+    place: object = device
+    if device.type not in ("cpu", "meta") and device.type == _accelerator():
+        place = device, torch.accelerator.current_stream(device).stream_id
     return {} if is_tracing() else vars(_kept).setdefault("stores", {}).setdefault(place, {})
+
+
+def _accelerator() -> str | None:
+    return getattr(torch.accelerator.current_accelerator(), "type", None)
 
 
 def _memory(role: object, device: torch.device, dtype: torch.dtype, size: int) -> Tensor:
     store = _store(device)
-    if len(store.get((role, dtype), ())) < max(size, 1):
+    if (role, dtype) not in store or store[role, dtype].numel() < size:
         store.pop((role, dtype, "cuts"), None)
         with torch.inference_mode(False):
             store[role, dtype] = torch.empty(max(size, 1), dtype=dtype, device=device)
@@ -35,6 +40,8 @@ def _memory(role: object, device: torch.device, dtype: torch.dtype, size: int) -
 def like(role: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """On the tensor's device, and in its shape and order."""
     memory = _memory(role, tensor.device, dtype or tensor.dtype, tensor.numel())
+    if tensor.dim() == 1:
+        return memory
     return memory.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
 
 
@@ -51,12 +58,15 @@ def cut(
     role: object, device: torch.device, dtype: torch.dtype, shapes: Sequence[torch.Size]
 ) -> tuple[Tensor, list[Tensor]]:
     """Flat memory, and views of it in these shapes."""
-    sizes = list(map(torch.Size.numel, shapes))
-    flat = _memory(role, device, dtype, sum(sizes))
-    cuts, key = _store(device).setdefault((role, dtype, "cuts"), {}), tuple(shapes)
-    if key not in cuts:
+    store, key = _store(device), tuple(shapes)
+    found: tuple[Tensor, list[Tensor]] | None = store.get((role, dtype, "cuts"), {}).get(key)
+    if found is None:
+        sizes = list(map(torch.Size.numel, shapes))
+        with torch.inference_mode(False):
+            flat = _memory(role, device, dtype, sum(sizes))
+            found = flat, list(map(Tensor.view, flat.split_with_sizes(sizes), shapes))
+        cuts = store.setdefault((role, dtype, "cuts"), {})
         if len(cuts) >= _MOST_CUTS:
             cuts.clear()
-        with torch.inference_mode(False):
-            cuts[key] = list(map(Tensor.view, flat.split_with_sizes(sizes), shapes))
-    return flat, cuts[key]
+        cuts[key] = found
+    return found

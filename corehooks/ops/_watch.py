@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+from itertools import chain
+from operator import methodcaller
 from typing import Any
 
 from torch import Tensor
 
 from corehooks._torch._tensors import address, any_dtensor, is_dtensor, local_shards
-from corehooks.ops import _native
+from corehooks.ops import _native, _python_engine
 
 
 def identities(dicts: list[Any]) -> object:
     """Changes with any key or value, for as long as the caller keeps the old ones alive."""
     if (engine := _native.engine()) and (found := engine.identities(dicts)):
         return found
-    return [(key, id(value)) for each in dicts for key, value in each.items()], [*map(len, dicts)]
+    filled = list(filter(len, dicts))
+    keys = chain.from_iterable(map(methodcaller("keys"), filled))
+    values = chain.from_iterable(map(methodcaller("values"), filled))
+    return list(keys), list(map(id, values)), list(map(len, dicts))
 
 
 def gradients_of(tensors: list[Tensor]) -> list[Any]:
@@ -27,6 +32,8 @@ def layouts_and_addresses(tensors: list[Tensor]) -> tuple[object, object]:
     """A layout is the dtype, device, shape and strides of this rank's shard."""
     if not (engine := _native.engine()):
         shards = local_shards(tensors)
+        if _python_engine.are_plain(shards):
+            return _python_engine.layouts(shards), list(map(Tensor.data_ptr, shards))
         return list(map(_layout, shards)), list(map(address, shards))
     # The engine finds DTensors unreadable, which spares the usual model a search for them.
     shards = local_shards(tensors) if tensors and is_dtensor(tensors[0]) else tensors

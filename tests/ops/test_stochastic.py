@@ -54,9 +54,9 @@ def test_it_is_the_fp32_step_with_the_references_rounding(backend, dtypes, avera
     end = 6 + has_master
     wide = [row[0].float(), row[1], *(c.to(FP32, copy=True) for c in row[3:6]), *clones(row[6:end])]
     stepped([wide], ADAMW_WITH_MASTERS if has_master else ADAMW)
-    hashed = _stochastic.hashes(row[2], row[1], torch.arange(len(row[0])).int())
+    hashed = _stochastic.hashes(_stochastic.keys(row[2], row[1]), torch.arange(len(row[0])).int())
     expected = [
-        _stochastic.rounded(values, hashed, column) if cell.dtype == BF16 else values
+        _stochastic.round_(values, hashed, column).to(BF16) if cell.dtype == BF16 else values
         for column, (values, cell) in enumerate(zip(wide[2:5], row[3:6], strict=True))
     ]
     expected += [*wide[5:], *clones(row[end:])]

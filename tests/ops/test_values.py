@@ -67,7 +67,8 @@ def test_every_kernel_gives_the_bits_of_the_reference(job, dtype, count):
     for row, source in enumerate(sources):
         for column, weight in zip(expected, weights, strict=True):
             AVERAGE.reference([source, column[row]], [weight])
-    Pass(COPY if copies else AVERAGE, [sources, *copies, *averages]).run(weights=weights)
+    op = COPY if copies else AVERAGE
+    Pass(op, [sources, *copies, *averages], same_bits=True).run(weights=weights)
     assert_same(averages, expected)
     assert_same(copies, [[source.to(dtype) for source in sources]] * (job == "copy"))
 

@@ -1,27 +1,35 @@
-"""An EMA where no kernel can run."""
+"""An EMA and FusedAdamW where no kernel can run."""
 
+import copy
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from corehooks import EMA
-from tests.helpers import allocations, assert_same, perturb
+from corehooks import EMA, FusedAdamW
+from corehooks.ops import _bundles, _plain
+from tests.helpers import allocations, assert_same, no_waiting, perturb
 from tests.weights.test_ema import CHANGES
 
-
-@pytest.fixture(autouse=True)
-def _foreach(monkeypatch):
-    monkeypatch.setenv("COREHOOKS_BACKEND", "foreach")
+pytestmark = pytest.mark.usefixtures("without_kernels")
+FORMATS = {
+    "fp32": (torch.float32, {}),
+    "bf16": (torch.bfloat16, {}),
+    "fp16": (torch.float16, {}),
+    "bf16 moments": (torch.bfloat16, {"moment_dtype": torch.bfloat16}),
+    "no masters": (torch.bfloat16, {"moment_dtype": torch.bfloat16, "master_weights": False}),
+}
 
 
 class Calls(TorchDispatchMode):
-    count = 0
+    def __init__(self):
+        self.functions = []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.count += 1
+        self.functions.append(function)
         return function(*args, **kwargs or {})
 
 
@@ -36,7 +44,7 @@ def test_the_calls_do_not_grow_with_the_tensors(dtype, buffers):
         ema.update()
         with Calls() as calls:
             ema.update()
-        counts.append(calls.count)
+        counts.append(len(calls.functions))
     assert 0 < counts[0] == counts[1]
 
 
@@ -102,3 +110,95 @@ def test_a_nan_stays_out_of_the_average_at_any_size(dtype, size):
     averages = torch.cat(list(ema.model_state_dict().values()))
     assert (averages[:-1] == 3).all()
     assert averages[-1] == 2
+
+
+class Training:
+    """Tensors of many sizes and two layouts, in two groups, with two averages."""
+
+    def __init__(self, dtype, options, shapes=((3, 40), (7,), (), (2, 3, 2, 2), (0,), (50,), (9,))):
+        torch.manual_seed(0)
+        self.model = nn.ParameterList(torch.randn(shape).to(dtype) for shape in shapes)
+        self.model.to(memory_format=torch.channels_last)
+        groups = [{"params": self.model[::2]}, {"params": self.model[1::2], "lr": 0.02}]
+        self.optimizer = FusedAdamW(groups, 0.01, weight_decay=0.3, max_grad_norm=1, **options)
+        self.ema = EMA(self.model, [0.9, 0.3], optimizer=self.optimizer)
+
+    def give_gradients(self):
+        for parameter in self.model:
+            parameter.grad = torch.randn_like(parameter)
+
+    def step(self):
+        with self.ema.fused_update():
+            self.optimizer.step()
+
+    def state(self):
+        averages = self.ema.state_dict()["averages"]
+        return copy.deepcopy([[*self.model], self.optimizer.state_dict()["state"], averages])
+
+
+@pytest.mark.parametrize("size", [64, 1 << 19], ids=["cut", "gathered"])
+@pytest.mark.parametrize("form", FORMATS)
+def test_steps_agree_with_the_reference_but_for_rounding(monkeypatch, form, size):
+    def train():
+        training = Training(*FORMATS[form])
+        for index in range(4):
+            training.give_gradients()
+            if index == 2:
+                training.model[0].data[0] = 3  # Its master is now stale.
+                training.model[5].data[0] = -math.inf
+            gradients = [parameter.grad.clone() for parameter in training.model]
+            training.step()
+            assert_same([parameter.grad for parameter in training.model], gradients)
+        return training.state()
+
+    with monkeypatch.context() as patch:
+        patch.setenv("COREHOOKS_BACKEND", "reference")
+        expected = train()
+    monkeypatch.setattr(_bundles, "bundle_size", lambda device: size)
+    monkeypatch.delattr(_plain, "run")
+    # Far less than a place of bf16, so the random bits are the kernels' too.
+    torch.testing.assert_close(train(), expected, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_skipped_step_moves_nothing_and_waits_for_nothing(form):
+    training = Training(*FORMATS[form])
+    for _ in range(2):
+        training.give_gradients()
+        training.step()
+    before = training.state()
+    training.model[1].grad[0] = math.nan
+    with no_waiting() if training.model[0].is_cuda else nullcontext():
+        training.step()
+    assert_same(training.state(), before)
+    assert training.optimizer.skipped_steps == 1
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_step_calls_torchs_fused_adamw_once_for_each_group(form):
+    training = Training(*FORMATS[form], shapes=[(8,)] * 200)
+    training.give_gradients()
+    training.step()
+    with Calls() as calls:
+        training.step()
+    assert calls.functions.count(torch.ops.aten._fused_adamw_.default) == 2
+
+
+def test_the_temporaries_of_a_step_do_not_grow_with_the_tensors(monkeypatch):
+    monkeypatch.setattr(_bundles, "bundle_size", lambda device: 1 << 12)
+    training = Training(*FORMATS["no masters"], shapes=[(1 << 17,)] * 2)
+    training.give_gradients()
+    training.optimizer.state_dict()  # Makes the state.
+    with allocations() as sizes:
+        training.step()
+    assert max(sizes, default=0) <= 4 << 12
+
+
+def test_a_step_refuses_memory_that_was_freed_since_the_last():
+    training = Training(*FORMATS["bf16"])
+    for _ in range(3):
+        training.give_gradients()
+        training.step()
+    training.optimizer.state[training.model[0]]["exp_avg"].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="has been freed"):
+        training.step()
