@@ -183,18 +183,15 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
         output = forward(**batch)
         group.on_after_forward(iteration)
         # It comes as a sum that is divided by the tokens of the whole window.
-        loss = (
-            local(output.loss)
-            * batch["loss_div_factor"]
-            / self._tokens(batch["labels"], output.loss)
-        )
+        loss = local(output.loss) * batch["loss_div_factor"] / self._tokens(batch["labels"])
         self._before_backward(loss, iteration)
         self._micro_batch, self._open_section = (batch, {}, loss.detach()), "backward"
         return output
 
-    def _tokens(self, labels: Any, beside: Any) -> Any:
+    def _tokens(self, labels: Any) -> Any:
+        """Stays beside the labels: a GPU takes a CPU scalar as it is, but a copy would wait."""
         counted = labels != self.trainer.train_module.label_ignore_index
-        return counted.sum().clamp(min=1).to(beside.device)
+        return counted.sum().clamp(min=1)
 
     def _evaluate(
         self, callback: Any, evaluate: Callable[..., None], *args: Any, **kwargs: Any
@@ -220,7 +217,7 @@ class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
         self._group.on_validation_step_start(self._model, batch, self.step)
         seen = dict(batch)  # The train module takes entries out of it.
         output = evaluate(batch, labels=labels)
-        loss = local(output.ce_loss).sum() / self._tokens(labels, output.ce_loss)
+        loss = local(output.ce_loss).sum() / self._tokens(labels)
         self._group.on_validation_step_end(self._model, seen, output._asdict(), loss, self.step)
         return output
 

@@ -89,8 +89,15 @@ def scale_gradients(parameters: Iterable[Tensor], factor: Tensor) -> None:
     alike: dict[tuple[torch.device, torch.dtype, torch.layout], list[Tensor]] = {}
     for gradient in (local(each.grad) for each in parameters if each.grad is not None):
         alike.setdefault((gradient.device, gradient.dtype, gradient.layout), []).append(gradient)
-    for (device, _, _), gradients in alike.items():
-        torch._foreach_mul_(gradients, factor.to(device))
+    for (device, dtype, layout), gradients in alike.items():
+        if (device.type, dtype, layout) == ("cuda", torch.float16, torch.strided):
+            # fp16 has no room for a small factor. The scaler's op takes one in fp32.
+            wide = factor.to(device, torch.float32)
+            torch._amp_foreach_non_finite_check_and_unscale_(gradients, wide.new_zeros(()), wide)
+        else:
+            # A GPU rounds the factor either way, but launches once only if the dtypes agree.
+            own = factor.to(device) if device.type == "cpu" else factor.to(device, dtype)
+            torch._foreach_mul_(gradients, own)
 
 
 def _sum_of_powers(

@@ -218,6 +218,19 @@ def test_each_checkpoint_is_scored_with_its_own_average_or_else_its_own_weights(
     )
 
 
+def test_the_count_of_tokens_is_not_copied_to_the_models_device(tmp_path, monkeypatch):
+    moved, to = [], torch.Tensor.to
+
+    def note(tensor, *arguments, **options):
+        moved.append(sys._getframe(1).f_globals["__name__"])
+        return to(tensor, *arguments, **options)
+
+    monkeypatch.setattr(torch.Tensor, "to", note)
+    recorder = Recorder("on_before_backward")
+    fit(tmp_path, OlmoBridge([recorder]))
+    assert recorder.calls and moved and OlmoBridge.__module__ not in moved
+
+
 def test_the_logged_rate_is_that_of_the_step(tmp_path):
     recorder = Recorder("on_log_metrics")
     fit(tmp_path, OlmoBridge([recorder]), scheduler=LinearWithWarmup(warmup=4))

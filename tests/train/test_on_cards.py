@@ -7,8 +7,16 @@ import torch
 from torch import nn
 from torch.amp import GradScaler
 from torch.optim.lr_scheduler import StepLR
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from corehooks import FunctionCallback, FusedAdamW, MasterWeightOptimizer, Trainer, callbacks
+from corehooks import (
+    FunctionCallback,
+    FusedAdamW,
+    MasterWeightOptimizer,
+    Trainer,
+    callbacks,
+    read_weights,
+)
 from corehooks.testing import Recorder
 from tests.helpers import batches, mse, no_waiting, small_model
 
@@ -104,3 +112,60 @@ def test_validation_keeps_the_raw_weights_off_the_card(monkeypatch):
     monkeypatch.setattr(torch, "empty_like", spy)
     with averaging.scoring(model):
         assert [each.device.type for each in backups] == ["cpu"] * 4
+
+
+class Calls(TorchDispatchMode):
+    def __init__(self):
+        self.calls = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        self.calls.append((function, args, result := function(*args, **kwargs or {})))
+        return result
+
+    def bytes_to_the_host(self):
+        return sum(
+            args[0].nbytes
+            for function, args, result in self.calls
+            if function is torch.ops.aten._to_copy.default and args[0].is_cuda and result.is_cpu
+        )
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.bfloat16, 1.0), (torch.float16, 3e4)])
+def test_a_clip_of_16_bit_gradients_keeps_to_one_fused_op(dtype, size):
+    model = small_model(dtype).cuda()
+    for parameter in model.parameters():
+        parameter.grad = torch.full_like(parameter, size)
+    optimizer = FusedAdamW(model.parameters())
+    with Calls() as watch:
+        callbacks.GradClipCallback(0.01).on_before_optimizer_step(model, optimizer, None, None)
+    (lists,) = [args for function, args, _ in watch.calls if "foreach" in str(function)]
+    # CUDA's _foreach_mul_ launches for each tensor unless the dtypes agree.
+    assert len(lists[0]) == 4 and (dtype == torch.float16 or lists[1].dtype == dtype)
+    norm = torch.cat([parameter.grad.float().flatten() for parameter in model.parameters()]).norm()
+    assert norm.item() == pytest.approx(0.01, rel=torch.finfo(dtype).eps)
+
+
+@pytest.mark.filterwarnings("ignore:.*only what was trained")
+@pytest.mark.parametrize("change", [None, "one bit", "the order", "two signs"])
+def test_changes_of_frozen_weights_are_found_on_the_card(tmp_path, change):
+    model, watch = nn.Sequential(nn.Linear(4, 5000), nn.Linear(5000, 1)).cuda(), Calls()
+    weight = model[0].requires_grad_(False).weight.data
+
+    def meddle():
+        if change == "one bit":
+            weight.view(torch.int32)[-1, -1] ^= 1
+        elif change == "the order":
+            weight[0] = weight[0].flip(0)
+        elif change == "two signs":
+            weight[0, ::2] *= -1
+
+    watching = FunctionCallback(
+        on_training_step_end=meddle,
+        on_save_checkpoint_start=lambda: watch.__enter__() and None,
+        on_save_checkpoint_end=lambda: watch.__exit__(None, None, None),
+    )
+    Trainer([watching], max_iter=1, checkpoint_dir=tmp_path, save_frozen=False).fit(
+        model, torch.optim.SGD, batches(), step=mse
+    )
+    assert ("0.weight" in read_weights(tmp_path)) == bool(change)
+    assert (watch.bytes_to_the_host() >= weight.nbytes) == bool(change)
