@@ -11,10 +11,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "model",
-        nargs="?",
+        nargs="*",
         metavar="MODEL",
-        help="file.py:function or module:function that builds it, or a .safetensors file "
-        "(default: GPT-2 in bf16)",
+        help="file.py:function or module:function that builds it, a save_pretrained folder, a "
+        "shard index, or .safetensors, .pt or .bin files (default: GPT-2 in bf16)",
     )
     add("--device", default="cpu", help="such as cuda or cuda:1 (default: %(default)s)")
     add("--dtype", help="cast the model to float32, bfloat16 or float16")

@@ -1,11 +1,12 @@
 import json
+import re
 import sys
 
 import pytest
 import torch
-from safetensors.torch import save_file
 
 from corehooks import EMA, FusedAdamW, ops
+from corehooks._torch._skipping import AsyncFlag
 from corehooks.cli import main
 from corehooks.cli._bench import cases, measure, models, recipes
 from tests.cli.models import NET, TRAINED
@@ -52,12 +53,63 @@ def test_other_ways_to_build(name):
     assert report_of(f"net.py:{name}")["trained_parameters"] == 4
 
 
-def test_of_a_safetensors_file_only_the_header_is_read(tmp_path):
-    state = torch.nn.Sequential(torch.nn.Linear(3, 5), torch.nn.BatchNorm1d(5)).state_dict()
-    state |= {"training": torch.ones(7).bfloat16(), "packed": torch.ones(9, dtype=torch.int8)}
-    save_file(state, file := tmp_path / "model.safetensors", {"format": "pt"})
-    file.write_bytes(file.read_bytes()[: -sum(each.nbytes for each in state.values())])
-    assert report_of(str(file))["trained_parameters"] == 20 + 10 + 7
+def test_each_time_has_its_spread(capsys):
+    rows = report_of("net.py:build")["results"]
+    line = re.search(r"\| Master copy .*", capsys.readouterr().out)[0]
+    assert re.findall(r"([\d.]+) \((\d+%)\)", line) == [
+        (f"{row['seconds'] * 1e3:.3f}", f"{row['spread']:.0%}")
+        for row in rows
+        if row["case"] == "Master copy"
+    ]
+
+
+def test_a_model_that_is_too_large_is_timed_on_a_share(monkeypatch, capsys):
+    whole = cases.bytes_needed(models.gpt2(), False, measure.CPU)
+    monkeypatch.setattr(measure, "free_bytes", lambda device: whole // 5)
+    report = report_of()
+    timed, names = report["timed_parameters"], report["timed_tensors"]
+    assert report["trained_parameters"] == 124_439_808 > 10 * timed
+    assert timed == sum(models.gpt2()[name].numel() for name in names)
+    output = capsys.readouterr().out
+    assert f"the times are of {timed / 124_439_808:.2%} of it" in output
+    assert f"{timed:,} trained parameters in {len(names)} tensors" in output
+
+
+@pytest.mark.parametrize("stride", [2, 6, 12, 24])
+def test_a_share_has_the_models_mix_of_tensors_from_all_its_depth(stride):
+    layout = models.gpt2(layers=96)  # Each has 12 tensors.
+    del layout["wte.weight"]
+    share = dict(models.shares(layout))[stride]
+    assert cases.count_trained(share) * stride == pytest.approx(cases.count_trained(layout), 0.01)
+    quarters = [int(name.split(".")[1]) // 24 for name in share if name.startswith("h.")]
+    assert [quarters.count(each) for each in range(4)] == pytest.approx([288 / stride] * 4, abs=3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [cases.step, cases.step_with_16_bit_state])
+def test_a_card_has_a_later_step_to_run_while_the_host_waits_for_a_flag(monkeypatch, case):
+    sent, later_steps = [], []
+    send, read = AsyncFlag.__init__, AsyncFlag.is_set
+
+    def sending(flag, tensor):
+        sent.append(flag)
+        send(flag, tensor)
+
+    def reading(flag):
+        later_steps.append(len(sent) - 1 - sent.index(flag))
+        return read(flag)
+
+    def race(runs, rounds, device):
+        monkeypatch.setattr(AsyncFlag, "is_set", reading)
+        for _ in range(6):
+            runs[cases.OURS]()
+        return dict.fromkeys(runs, measure.Timing(1.0, 0.0))
+
+    monkeypatch.setattr(AsyncFlag, "__init__", sending)
+    monkeypatch.setattr(cases, "race", race)
+    layout = {"weight": models.parameter([100], torch.bfloat16)}
+    cases.measure(case(layout, False), torch.device("cuda", 0), rounds=2)
+    assert later_steps == [1] * 6
 
 
 def test_the_default_is_gpt2():
@@ -73,8 +125,7 @@ def test_the_default_is_gpt2():
         ("nett:build", "there is no module 'nett'"),
         ("gone.py:build", "there is no file"),
         ("net.py", "MODEL must be file.py:function"),
-        ("gone.safetensors", "No such file"),
-        ("pointer.safetensors", "Git LFS"),
+        ("net.py:build net.py:frozen", "MODEL must be file.py:function"),
         ("net.py:frozen", "no parameter that is trained"),
         ("net.py:needs_arguments", "missing 1 required"),
         ("net.py:no_model", "must return a torch.nn.Module, not a int"),
@@ -84,8 +135,7 @@ def test_the_default_is_gpt2():
         ("net.py:build --json .", "is a folder"),
     ],
 )
-def test_a_mistake_gets_one_line(tmp_path, capsys, arguments, message):
-    (tmp_path / "pointer.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
+def test_a_mistake_gets_one_line(capsys, arguments, message):
     assert main(["bench", *arguments.split()]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -89,9 +90,10 @@ def step_with_16_bit_state(layout: Layout, with_compile: bool) -> Case:
 STANDARD = (update, master_copy, step, step_with_16_bit_state)
 
 
-def bytes_needed(layout: Layout, with_compile: bool) -> int:
+def bytes_needed(layout: Layout, with_compile: bool, device: torch.device) -> int:
     """The most memory that a standard case takes. That is the step, for each contender."""
-    steps = _bytes(layout, lambda size: 6 * max(size, 4)) * (2 + with_compile)
+    copies = 2 + with_compile + (device.type == "cuda")  # A card has ours twice.
+    steps = _bytes(layout, lambda size: 6 * max(size, 4)) * copies
     buffers = sum(each.nbytes for each in tensors_of(layout) if not isinstance(each, nn.Parameter))
     return steps + 12 * buffers + 8 * _FLAT_LENGTHS[1]
 
@@ -109,6 +111,9 @@ def measure(case: Case, device: torch.device, rounds: int) -> list[Row]:
     _check(case.title, started)
     runs = {name: recipe.run for name, recipe in started.items()}
     extra = {name: memory_of(run, device)[2] for name, run in runs.items()}
+    for name, recipe in started.items():
+        if recipe.waits_for_last_run and device.type == "cuda":
+            runs[name] = _in_turn(recipe, _start(case.contenders[name], case.layout, device))
 
     times = race({**runs, _BANDWIDTH: lambda: target.add_(other)}, rounds, device)
     at_bandwidth = times.pop(_BANDWIDTH).seconds * case.moved / (12 * length)
@@ -131,6 +136,16 @@ def _start(make: Maker, layout: Layout, device: torch.device) -> Recipe:
     recipe = make(build(layout, device))
     recipe.run()
     return recipe
+
+
+def _in_turn(first: Recipe, second: Recipe) -> Callable[[], object]:
+    """Runs one of them at each call, so that a card has work while the host waits for the other.
+
+    In training, the forward and backward passes are that work. With none, the card would idle from
+    the end of one step until the host had launched the next.
+    """
+    turns = itertools.cycle([first, second])
+    return lambda: next(turns).run()
 
 
 def _check(title: str, started: Mapping[str, Recipe]) -> None:

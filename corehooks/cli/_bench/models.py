@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import functools
-import json
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -17,15 +15,6 @@ from corehooks.ema._entries import scan
 Layout = dict[str, Tensor | None]
 """By name: a parameter or buffer on the meta device, or None for a module. Tied names share one."""
 
-_LONGEST_HEADER = 100_000_000  # The format's own limit.
-_TRAINED_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-}
-_BUFFER_DTYPES = {"I64": torch.int64, "I32": torch.int32, "BOOL": torch.bool}
-_BATCH_NORM_BUFFERS = ("running_mean", "running_var")
 _PERIOD = 100_003  # A prime, so that no chunk of a kernel has the values of another.
 
 
@@ -56,30 +45,16 @@ def layout_of(model: nn.Module) -> Layout:
     return layout
 
 
-def layout_of_safetensors(path: Path) -> Layout:
-    """Reads the file's header alone. Quantised tensors count as frozen."""
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = file.read(length) if length <= _LONGEST_HEADER else b""
-    try:
-        entries = json.loads(header)
-        entries.pop("__metadata__", None)
-        return {name: _stored(name, e["dtype"], e["shape"]) for name, e in entries.items()}
-    except (ValueError, TypeError, KeyError, AttributeError, RuntimeError) as error:
-        raise ValueError(
-            f"{path} does not begin as a safetensors file does. Is it an unfinished download, or "
-            "a pointer of Git LFS?"
-        ) from error
+def shares(layout: Layout) -> Iterator[tuple[int, Layout]]:
+    """Yields 2 and every second tensor, 3 and every third, and so on.
 
-
-def _stored(name: str, kind: str, shape: list[int]) -> Tensor:
-    if kind in _BUFFER_DTYPES:
-        return torch.empty(shape, dtype=_BUFFER_DTYPES[kind], device="meta")
-    if kind not in _TRAINED_DTYPES:
-        return parameter(shape, torch.uint8, trained=False)
-    if name.endswith(_BATCH_NORM_BUFFERS):
-        return torch.empty(shape, dtype=_TRAINED_DTYPES[kind], device="meta")
-    return parameter(shape, _TRAINED_DTYPES[kind])
+    They are counted in order of size. In the model's own, a stride could meet the same tensor of
+    each layer, and so take nothing but norms.
+    """
+    named = {id(tensor): (name, tensor) for name, tensor in layout.items() if tensor is not None}
+    ordered = sorted(named.values(), key=lambda pair: (not pair[1].requires_grad, -pair[1].nbytes))
+    for stride in range(2, len(ordered) + 1):
+        yield stride, dict(ordered[stride // 2 :: stride])
 
 
 def cast(layout: Layout, dtype: torch.dtype) -> Layout:
@@ -106,15 +81,16 @@ def build(layout: Layout, device: torch.device) -> nn.Module:
     made = {id(t): _real(t, device, seed) for seed, t in enumerate(tensors_of(layout))}
     model = nn.Module()
     for name, tensor in layout.items():
-        # The prefix keeps a name such as "training" off the attributes of nn.Module.
+        # The prefix keeps a name such as "training" off the attributes of nn.Module. A tensor's
+        # own lets "weight" stand beside "weight.absmax", as it does in quantised files.
         *path, last = (f"_at_{part}" for part in name.split("."))
         module = functools.reduce(_child, path, model)
         if tensor is None:
             _child(module, last)
         elif isinstance(real := made[id(tensor)], nn.Parameter):
-            module.register_parameter(last, real)
+            module.register_parameter(f"tensor{last}", real)
         else:
-            module.register_buffer(last, real)
+            module.register_buffer(f"tensor{last}", real)
     return model
 
 

@@ -27,6 +27,8 @@ class Recipe(NamedTuple):
     """The tensors that it has written, by what they are."""
     is_stochastic: bool = False
     """Whether its averages follow weights that were rounded by chance."""
+    waits_for_last_run: bool = False
+    """Whether a run begins by reading a flag that the last one set on the device."""
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -169,7 +171,7 @@ def fused_step(model: nn.Module, optimizer: torch.optim.Optimizer) -> Recipe:
     def results() -> Results:
         return {"weights": parameters, **step_results(optimizer, parameters), **results_of(ema)}
 
-    return Recipe(run, results)
+    return Recipe(run, results, waits_for_last_run=True)
 
 
 def our_16_bit_step(model: nn.Module) -> Recipe:
