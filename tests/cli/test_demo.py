@@ -1,11 +1,14 @@
 import codecs
 import re
+from unittest.mock import Mock
 
 import pytest
+import torch
 
+from corehooks import ops
 from corehooks.cli import _demo_model, main
 from corehooks.cli._demo_model import ByteTransformer, read_text
-from corehooks.ops import _plain
+from corehooks.ops import _native, _plain
 
 TEXT = "A line of text, naïve as it is.\n" * 200
 
@@ -27,6 +30,28 @@ def test_the_average_wins_and_every_element_went_through_the_kernel(
         rows for op, rows in launches if (op, len(rows[0])) in (("average", 2), ("adamw", 6))
     ]
     assert [sum(row[-1].numel() for row in rows) for rows in averaged] == [elements] * 300
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kernels", [True, False], ids=["with kernels", "without"])
+def test_a_short_demo_trains_on_a_card(capsys, monkeypatch, kernels):
+    monkeypatch.setenv("COREHOOKS_BACKEND", "" if kernels else "foreach")
+    # The simulated card runs torch's CPU kernels, and oneDNN's cannot free its memory.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    ops.backend("cuda")  # Gets the self-check's launches out of the way.
+    engine = _native.library("cpu")
+    monkeypatch.setattr(engine, "launch", launch := Mock(wraps=engine.launch))
+    torch.cuda.reset_peak_memory_stats(0)
+    before = torch.cuda.memory_allocated(0)
+    assert main(["demo", "--steps", "30"]) == 0
+    output = capsys.readouterr().out
+    raw, averaged = map(float, re.findall(r"weights: +(\S+)", output))
+    assert raw < 3.5 and averaged < 3.5  # They start at 5.5.
+    assert raw != averaged
+    weights = sum(parameter.nbytes for parameter in ByteTransformer().parameters())
+    assert torch.cuda.max_memory_allocated(0) - before > 5 * weights
+    assert ("Backend: cuda" in output) == kernels
+    assert launch.call_count >= 30 if kernels else launch.call_count == 0
 
 
 @pytest.mark.parametrize(
