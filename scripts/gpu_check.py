@@ -26,6 +26,8 @@ NOT_RUN, OUT_OF_TIME = "not run", "stopped at the time limit"
 # Between them they launch each op, on a few thousand elements.
 SANITIZED_TESTS = [
     "tests/ops/test_values.py::test_every_kernel_gives_the_bits_of_the_reference",
+    "tests/ops/test_values.py"
+    "::test_refresh_replaces_only_masters_that_no_longer_round_to_their_parameter",
     "tests/ops/test_values.py::test_a_sum_over_more_tensors_than_one_launch_holds",
     "tests/ops/test_values.py::test_a_flag_on_the_device_skips_any_op",
     "tests/ops/test_stochastic.py::test_alignment_and_other_rows_change_no_bit",
