@@ -17,7 +17,7 @@ from corehooks.callbacks import (
     EMASnapshotCallback,
 )
 from corehooks.testing import Recorder
-from tests import pickled, pickled_2, pickled_3
+from tests import pickled, pickled_2, pickled_3, pickled_4
 from tests.helpers import assert_same, batches, mse, python, small_model
 
 STORED = Path(__file__).parent / "formats/1"
@@ -146,7 +146,8 @@ def test_format_2_of_fused_adamws_state():
 
 
 @pytest.mark.parametrize(
-    ("release", "name"), [*((2, n) for n in pickled_2.CASES), *((3, n) for n in pickled_3.CASES)]
+    ("release", "name"),
+    [*((2, n) for n in pickled_2.CASES), *((r, n) for r in (3, 4) for n in pickled_3.CASES)],
 )
 @pytest.mark.parametrize("pickled_again", [False, True])
 def test_objects_that_later_releases_pickled_train_on(
@@ -167,6 +168,12 @@ def test_format_3_with_each_optimizer_trains_on(tmp_path, name):
     folder = shutil.copytree(STORED.with_name("3-optimizers") / name, tmp_path / "run")
     torch.manual_seed(99)
     assert_close(pickled_3.train(name, folder, 5), torch.load(folder / "expected.pt"))
+
+
+def test_a_checkpoint_without_its_frozen_parameters_trains_on(tmp_path):
+    folder = shutil.copytree(STORED.with_name("4-frozen"), tmp_path / "run")
+    assert_close(pickled_4.tune(folder, 5), torch.load(folder / "expected.pt"))
+    assert sorted(path.name for path in folder.glob("step-*")) == ["step-00000003", "step-00000005"]
 
 
 def assert_close(actual, expected):

@@ -49,7 +49,9 @@ def test_the_calls_do_not_grow_with_the_tensors(dtype, buffers):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
-def test_it_agrees_with_float64_and_its_temporaries_are_bounded(dtype):
+def test_it_agrees_with_float64_and_its_temporaries_are_bounded(dtype, monkeypatch):
+    if torch.get_default_device().type == "cuda":  # A card's bundle would hold this model whole.
+        monkeypatch.setattr(_bundles, "bundle_size", lambda device: 1 << 17)
     model, decays = nn.Sequential(nn.Linear(3000, 1000), nn.Linear(3, 3)).to(dtype), [0, 0.9, 1]
     ema, before = (
         EMA(model, decays),
