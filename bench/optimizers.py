@@ -70,7 +70,9 @@ def our_loop(model: nn.Module, fuses: bool, update_every: int = 1) -> Recipe:
             optimizer.step()
             ema.update()
 
-    return Recipe(run, lambda: {"weights": parameters, **recipes.results_of(ema)})
+    return Recipe(
+        run, lambda: {"weights": parameters, **recipes.results_of(ema)}, waits_for_last_run=fuses
+    )
 
 
 def master_weight_optimizer(model: nn.Module) -> Recipe:

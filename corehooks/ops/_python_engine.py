@@ -25,6 +25,7 @@ class Batch(NamedTuple):
     rows: list[int]
     read_from: object
     """The layouts of the first column, and the addresses and sizes of the others."""
+    first_addresses: list[int]
 
 
 def read(
@@ -43,17 +44,20 @@ def read(
     may_overlap = bool(left) or not all(map(_are_whole, columns))
     if first_written < len(columns):
         may_overlap = may_overlap or _any_meet(list(chain.from_iterable(columns)))
-    return [(Batch(own, described), own[0]) for own in by_kind.values()], left, may_overlap
+    addresses = list(map(Tensor.data_ptr, columns[0]))
+    return (
+        [(Batch(own, described, addresses), own[0]) for own in by_kind.values()],
+        left,
+        may_overlap,
+    )
 
 
 def reread(batches: list[Batch], columns: list[list[Tensor]]) -> bool:
     """Whether the batches of one `read` describe these columns, of which the first may be new."""
-    return (
-        bool(batches)
-        and are_plain(columns[0])
-        and _describe(columns) == batches[0].read_from
-        and _are_whole(columns[0])
-    )
+    if not (batches and are_plain(columns[0]) and _describe(columns) == batches[0].read_from):
+        return False
+    has_moved = list(map(Tensor.data_ptr, columns[0])) != batches[0].first_addresses
+    return not has_moved or _are_whole(columns[0])
 
 
 def rows(batch: Batch) -> list[int]:
@@ -61,13 +65,9 @@ def rows(batch: Batch) -> list[int]:
 
 
 def are_plain(tensors: Sequence[Any]) -> bool:
-    """Whether all are dense tensors of no subclass, whose memory holds their values as they are."""
-    return (
-        set(map(type, tensors)) <= {Tensor, nn.Parameter}
-        and all(map(torch._C._has_storage, tensors))
-        and not any(map(Tensor.is_neg, tensors))
-        and not any(map(torch._C._functorch.is_functorch_wrapped_tensor, tensors))
-    )
+    """Whether all are of no subclass and have memory, unlike sparse ones and those of vmap."""
+    are_plain_types = set(map(type, tensors)) <= {Tensor, nn.Parameter}
+    return are_plain_types and all(map(torch._C._has_storage, tensors))
 
 
 def layouts(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import chain
+from itertools import chain, compress
 from operator import methodcaller
 from typing import Any
 
@@ -11,15 +11,16 @@ from torch import Tensor
 from corehooks._torch._tensors import address, any_dtensor, is_dtensor, local_shards
 from corehooks.ops import _native, _python_engine
 
+_items = methodcaller("items")
+
 
 def identities(dicts: list[Any]) -> object:
     """Changes with any key or value, for as long as the caller keeps the old ones alive."""
     if (engine := _native.engine()) and (found := engine.identities(dicts)):
         return found
-    filled = list(filter(len, dicts))
-    keys = chain.from_iterable(map(methodcaller("keys"), filled))
-    values = chain.from_iterable(map(methodcaller("values"), filled))
-    return list(keys), list(map(id, values)), list(map(len, dicts))
+    lengths = list(map(len, dicts))
+    items = list(chain.from_iterable(chain.from_iterable(map(_items, compress(dicts, lengths)))))
+    return items[::2], list(map(id, items[1::2])), lengths
 
 
 def gradients_of(tensors: list[Tensor]) -> list[Any]:

@@ -36,8 +36,6 @@ def test_the_average_wins_and_every_element_went_through_the_kernel(
 @pytest.mark.parametrize("kernels", [True, False], ids=["with kernels", "without"])
 def test_a_short_demo_trains_on_a_card(capsys, monkeypatch, kernels):
     monkeypatch.setenv("COREHOOKS_BACKEND", "" if kernels else "foreach")
-    # The simulated card runs torch's CPU kernels, and oneDNN's cannot free its memory.
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     ops.backend("cuda")  # Gets the self-check's launches out of the way.
     engine = _native.library("cpu")
     monkeypatch.setattr(engine, "launch", launch := Mock(wraps=engine.launch))

@@ -146,6 +146,7 @@ def install_torch_cuda():
         if inspect.isfunction(vars(torch.cuda).get(name)):
             setattr(torch.cuda, name, refusing(name))
     vars(torch.cuda).update(SIMULATED)
+    torch.backends.mkldnn.enabled = False  # oneDNN's CPU kernels cannot free a card's memory.
 
 
 def install_storages():
