@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import shutil
 import tempfile
 import traceback
 import warnings
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from corehooks.core import _checks
 from corehooks.core._contract import HOOKS
+from corehooks.core._dispatch import LATER_FAILURE
 from corehooks.core.check import CallbackError, check_callback
 from corehooks.run.hooks import Callback
 from corehooks.run.run import Run
@@ -119,6 +121,8 @@ def exercise(
         )
         unbroken = drill.run("an unbroken run", f"{folder}/unbroken")
         drill.run("a run that ends in an error", f"{folder}/broken", fail=True)
+        # The error's own save has the callback's state as it was in the middle of a step.
+        shutil.rmtree(f"{folder}/broken/step-{_FAIL_AT:08d}", ignore_errors=True)
         resumed = drill.run("a resumed run", f"{folder}/broken")
     ignored = {ignore} if isinstance(ignore, str) else set(ignore)
     if unknown := ignored - _keys_in(unbroken):
@@ -162,7 +166,8 @@ class _Drill:
             data = copy.deepcopy(self.batches)
             trainer.fit(model, optimizer, data, step=step, val_loader=data[:2])
         except _PlannedError as error:
-            if notes := getattr(error, "__notes__", None):
+            notes = [note for note in getattr(error, "__notes__", ()) if LATER_FAILURE in note]
+            if notes:
                 raise AssertionError(f"It broke in {title}. {' '.join(notes)}") from None
         except Exception as error:
             lines = [

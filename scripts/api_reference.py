@@ -29,7 +29,8 @@ NOT_FOR_USERS = {
     *("decide", "weights_loaded", "scoring", "finish", "swaps", "import_average", "settle"),
     *("before_step", "ranked_iterations", "checkpoint_moved", "saved_ranking", "become_part"),
     *("master_pairs", "algorithm", "model_parameters", "needs_norm", "state", "apply_at_end"),
-    *("scored_ids", "check_names", "trust_the_loop"),
+    *("scored_ids", "check_names", "trust_the_loop", "clips_to", "check_optimizers"),
+    *("states_for_scoring", "load_for_scoring", "gather_state"),
 }
 
 

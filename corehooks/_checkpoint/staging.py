@@ -8,6 +8,7 @@ state, with placeholders for the tensors.
 from __future__ import annotations
 
 import copy
+import re
 import sys
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -15,11 +16,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from corehooks._checkpoint import subclasses
+from corehooks._checkpoint import _unloadable, subclasses
 from corehooks._checkpoint._trees import builtin, map_leaves
 from corehooks._checkpoint.checksums import crc32
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._torch._tensors import (
+    has_nan,
     is_dtensor,
     local,
     not_finite,
@@ -28,12 +30,17 @@ from corehooks._torch._tensors import (
     sharded_like,
 )
 
+_MOMENT = re.compile(r"optimizer/state/[^/]+/exp_avg(_sq)?")
+
 
 class StagedState:
     """One rank's state, ready to write. With `copy`, it is safe from further training.
 
     Args:
-        finite: The paths, or their beginnings, at which NaN or infinity means a run gone wrong.
+        weights: The paths at which a NaN means a run gone wrong.
+
+    Attributes:
+        left_out: Why, for each part that could not be stored. It is whole after `contents`.
     """
 
     def __init__(
@@ -42,16 +49,17 @@ class StagedState:
         model: Mapping[str, Any],
         *,
         copy: bool,
-        finite: Collection[str] = (),
+        weights: Collection[str] = (),
     ) -> None:
-        self._copy, self._finite = copy, finite
+        self._copy, self._weights = copy, weights
+        self.left_out: dict[str, str] = {}
         self._sharded = {name: tensor for name, tensor in model.items() if is_dtensor(tensor)}
         self._like = {(placement(t), t.shape): name for name, t in self._sharded.items()}
         self._tensors: dict[str, Tensor] = {}
         self._records: dict[str, dict[str, Any]] = {}
         self._placeholders: dict[int, tuple[object, torch.Size]] = {}
         self._loadable: set[type] = set()
-        self._skeleton = {key: map_leaves(self._take, part, key) for key, part in state.items()}
+        self._skeleton = {key: map_leaves(self._try, part, key) for key, part in state.items()}
 
     def contents(self, ranks: int) -> tuple[bytes, dict[str, Tensor]]:
         """This rank's own file, and the tensors by their keys."""
@@ -62,16 +70,28 @@ class StagedState:
             for name, tensor in tensors.items()
         }
         inner = {"state": self._skeleton, "tensors": list(self._records.values())}
-        outer = {"keys": keys, "skeleton": subclasses.serialised_if_loadable(inner, self._skeleton)}
+        if (content := subclasses.serialised_if_loadable(inner)) is None:
+            self.left_out = _unloadable.leave_out(self._skeleton)
+            self._skeleton["left_out"] = list(self.left_out)
+            subclasses.check_loadable(inner, "as a whole")
+            content = subclasses.serialised(inner)
+        outer = {"keys": keys, "skeleton": content}
         return subclasses.serialised(outer), {keys[name]: t for name, t in tensors.items()}
 
-    def nonfinite(self) -> list[str]:
-        watched = {
-            name: local(tensor)
-            for name, tensor in self._tensors.items()
-            if name in self._finite or name.partition("/")[0] in self._finite
-        }
-        return not_finite(watched)
+    def nan_weights(self) -> list[str]:
+        weights = {name: local(t) for name, t in self._tensors.items() if name in self._weights}
+        return [name for name in not_finite(weights) if has_nan(weights[name])]
+
+    def nonfinite_moments(self) -> list[str]:
+        tensors = self._tensors.items()
+        return not_finite({name: local(t) for name, t in tensors if _MOMENT.fullmatch(name)})
+
+    def _try(self, value: Any, path: str) -> Any:
+        try:
+            return self._take(value, path)
+        except (CheckpointError, TypeError) as error:  # What cannot be copied raises the second.
+            self._records.pop(path, None)
+            return _unloadable.Unloadable(f"The state {path} cannot be saved: {error}")
 
     def _take(self, value: Any, path: str) -> Any:
         if id(value) in self._placeholders:  # Tied weights are stored once.

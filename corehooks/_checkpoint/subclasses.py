@@ -6,7 +6,6 @@ import io
 import pickle
 import zipfile
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -58,31 +57,12 @@ def loaded(content: bytes) -> Any:
     return torch.load(io.BytesIO(content), weights_only=True)
 
 
-def serialised_if_loadable(value: object, state: Mapping[str, Any]) -> bytes:
-    """Loads it back, so that no checkpoint counts that a resume could not open.
-
-    The error names the part of `state` that is to blame.
-    """
-    try:
+def serialised_if_loadable(value: object) -> bytes | None:
+    """Loads it back, so that no checkpoint counts that a resume could not open."""
+    with suppress(*_UNLOADABLE):
         loaded(content := serialised(value))
-    except _UNLOADABLE:
-        for key, part in state.items():
-            _check_parts(part, key)
-        check_loadable(value, "as a whole")
-        raise
-    return content
-
-
-def _check_parts(value: Any, path: str) -> None:
-    if isinstance(value, Mapping):
-        for key, part in value.items():
-            check_loadable(key, f"{path} has a key that")
-            _check_parts(part, f"{path}/{key}")
-    elif isinstance(value, list | tuple):
-        for index, part in enumerate(value):
-            _check_parts(part, f"{path}/{index}")
-    if type(value) not in (dict, list, tuple, int, float, str, torch.Size):
-        check_loadable(value, path)
+        return content
+    return None
 
 
 def check_loadable(value: object, path: str) -> None:

@@ -47,6 +47,8 @@ class Save:
         self._started = time.perf_counter()
         self.elapsed = 0.0
         self.nonfinite: list[str] = []
+        self.left_out: list[str] = []
+        """Why, for each part of the state that the checkpoint lacks."""
         self.error: BaseException | None = None
         self.done = threading.Event()
         """Not Thread.join, which after an interrupt may claim that a running thread has ended."""
@@ -60,7 +62,7 @@ class Save:
             self.error = error
         try:
             if self._rank == 0 and self.error is None:
-                self._delete_outdated(keep_last)
+                self._delete_outdated(None if self.left_out else keep_last)
             elif self._rank == 0:
                 self._discard()
         except OSError as error:
@@ -68,14 +70,21 @@ class Save:
         finally:
             self.done.set()
 
+    def raise_if_incomplete(self) -> None:
+        if self.left_out:
+            raise CheckpointError(f"{self.left_out[0]} All else is saved in {self.folder}.")
+
     def _write(self, state: StagedState) -> None:
         first = self._rank == 0
-        self.nonfinite = list(dict.fromkeys(chain(*self._together(state.nonfinite))))
-        if weights := [name for name in self.nonfinite if not name.startswith("optimizer/")]:
+        found = self._together(lambda: (state.nan_weights(), state.nonfinite_moments()))
+        weights, self.nonfinite = (
+            list(dict.fromkeys(chain(*each))) for each in zip(*found, strict=True)
+        )
+        if weights:
             raise FloatingPointError(
-                f"At iteration {self.iteration}, {_checks.some_of(weights, 3)} hold NaN or "
-                "infinity, so the run stops without saving. Older checkpoints are untouched. To "
-                "skip bad batches, clip the gradients, as with FusedAdamW(max_grad_norm=1)."
+                f"At iteration {self.iteration}, {_checks.some_of(weights, 3)} hold NaN, so the "
+                "run stops without saving. Older checkpoints are untouched. To skip bad batches, "
+                "clip the gradients, as with FusedAdamW(max_grad_norm=1)."
             )
         self._attempt = self._together(lambda: self._begin() if first else "")[0]
         self._pinned = sorted({*chain(*self._together(lambda: self._pinned))})
@@ -100,6 +109,7 @@ class Save:
             self._commit(files, {name: checksum for name, _, checksum in checked})
 
         skeletons, results = self._together(write_skeleton), []
+        self.left_out = list(chain(*self._together(lambda: list(state.left_out.values()))))
         offers = self._collect(writers[0].offer)
         share = self._scatter(distcp_writer.deal(offers))
         self._together(lambda: results.append(writers[0].write(data, self._rank, share)))

@@ -127,7 +127,7 @@ def optimized_names(optimizer: Any, model: Mapping[str, Any]) -> list[list[str]]
     pairs = master_pairs(optimizer)
     names |= {id(master): names[id(param)] for param, master in pairs if id(param) in names}
     return [
-        [names.get(id(t), f"a tensor of shape {tuple(t.shape)}") for t in group.get("params", ())]
+        [names.get(id(t)) or f"a tensor of shape {tuple(t.shape)}" for t in group.get("params", ())]
         for group in optimizer.param_groups
     ]
 

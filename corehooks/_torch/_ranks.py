@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import time
 import weakref
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
@@ -97,3 +98,25 @@ def agree(run: Ranks, what: str, value: object, cure: str) -> None:
                 f"The ranks differ in {what}, and would wait for each other without end: rank 0 "
                 f"has {values[0]!r}, and rank {rank} has {other!r}. {cure}"
             )
+
+
+def all_arrive(run: Ranks, place: str, seconds: float) -> bool:
+    """Whether every rank calls this with the same `place` within so many seconds.
+
+    All that call it get the same answer. It goes through the store, as a collective would wait
+    for a rank that is elsewhere.
+    """
+    if run.world_size == 1:
+        return True
+    group: Any = run.process_group or dist.group.WORLD
+    key, deadline = f"corehooks {place}", time.monotonic() + seconds
+    try:
+        store = group.get_group_store()
+        arrived = store.add(key, 1)
+        while arrived < run.world_size and time.monotonic() < deadline:
+            time.sleep(0.02)
+            arrived = store.add(key, 0)
+        answer = "all" if arrived == run.world_size else "some"
+        return bool(store.compare_set(f"{key} answer", "", answer) == b"all")
+    except RuntimeError:  # The store's process has ended.
+        return False

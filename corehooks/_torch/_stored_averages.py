@@ -15,6 +15,10 @@ def is_of_ema_callback(state: object) -> bool:
     return isinstance(state, Mapping) and "pending_steps" in state
 
 
+def is_for_snapshots(state: Mapping[str, Any]) -> bool:
+    return "snapshots" in state
+
+
 def tensors_of(state: Mapping[str, Any], index: int) -> dict[str, Tensor]:
     """One average under all its names. Some stores drop empty dicts, so none is required."""
     tensors = {**state.get("averages", {}).get(str(index), {}), **state.get("buffers", {})}

@@ -100,9 +100,7 @@ class Bridge(Generic[M]):
 
     def _load_averages(self, state: Mapping[str, Any] | None) -> None:
         """For weights that were loaded without the rest. An average must not outlive its own."""
-        saved = state["callbacks"]["callbacks"] if state else {}
-        if state:
-            self._group.check_names(saved)
+        saved = self._group.states_for_scoring(state["callbacks"]["callbacks"] if state else {})
         for name, averaging in self._averagings().items():
             averaging.weights_loaded(self._model, saved.get(name))
 
@@ -307,12 +305,22 @@ class Bridge(Generic[M]):
             state["names"] = _modules.first_names(_modules.plain_state(self._model))
         return state
 
-    def _restore(self, state: Mapping[str, Any] | None, iteration: int, path: object) -> None:
-        """Fires the load hooks. Without state of ours, each stateful callback gets a warning."""
+    def _restore(
+        self,
+        state: Mapping[str, Any] | None,
+        iteration: int,
+        path: object,
+        *,
+        scoring: bool = False,
+    ) -> None:
+        """Fires the load hooks. A resume warns of each callback that has no saved state."""
         state = state or {"version": _STATE_VERSION, "callbacks": {"version": 1}, "extras": {}}
         _checks.state_version("a bridge's state", state, _STATE_VERSION)
         self._group.on_load_checkpoint_start(self._model)
-        self._group.load_state_dict(state["callbacks"])
+        if scoring:
+            self._group.load_for_scoring(state["callbacks"].get("callbacks", {}))
+        else:
+            self._group.load_state_dict(state["callbacks"])
         self._group.on_load_checkpoint(self._model, state["extras"])
         self._group.on_load_checkpoint_end(
             self._model, iteration, None if path is None else str(path)

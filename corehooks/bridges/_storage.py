@@ -78,6 +78,7 @@ def write_folder(
     save.write(StagedState(state, _modules.live_tensors(model), copy=False), keep_last=None)
     if save.error is not None:
         raise save.error
+    save.raise_if_incomplete()
 
 
 def _make_way(folder: Location) -> None:

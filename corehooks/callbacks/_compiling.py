@@ -21,17 +21,15 @@ class Compiler:
         self._replaced: list[tuple[nn.Module, str, Any]] = []
 
     def take_result(self, hook: str, model: Any, result: object) -> None:
-        if not isinstance(result, nn.Module) or result is model:
+        if not (isinstance(result, nn.Module) and isinstance(model, nn.Module)) or result is model:
             return
+        if not any(part is unwrap(model) for part in result.modules()):
+            return  # Such as the part whose eval() a lambda has called.
         compile_function = getattr(result, "dynamo_ctx", None)
-        if (
-            compile_function is None
-            or not isinstance(model, nn.Module)
-            or unwrap(result) is not unwrap(model)
-        ):
+        if compile_function is None or unwrap(result) is not unwrap(model):
             raise TypeError(
-                f"The function for {hook} returned a {type(result).__name__}, which would not be "
-                "trained: a hook cannot replace the model. Change it in place, and return None."
+                f"The function for {hook} returned a {type(result).__name__} around the model, "
+                "which would not be trained. Wrap the model before training, or change it in place."
             )
         self.undo()
         for name in _STEP_METHODS:

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import Any
 
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from corehooks._torch._optimizers import leaf_optimizers, parameters_of
+from corehooks.ema._entries import is_excluded, scan
 from corehooks.ema.average import EMA
+
+_ONE_FOR_EACH = (
+    "Give each optimizer's weights an EMACallback of their own, with exclude= for the rest."
+)
 
 
 def trains(optimizer: Any, averaged: Set[int]) -> bool:
@@ -21,6 +26,20 @@ def trains(optimizer: Any, averaged: Set[int]) -> bool:
     held = [each for leaf in leaf_optimizers(optimizer) for each in parameters_of(leaf)]
     has_parameters = bool(held) and isinstance(held[0], nn.Parameter)
     return not has_parameters or not averaged.isdisjoint(map(id, held))
+
+
+def refuse_several(model: nn.Module, exclude: Sequence[str], optimizers: Sequence[Any]) -> None:
+    """Raises if optimizers that are stepped one by one hold different weights of one average."""
+    if len(optimizers) < 2:
+        return
+    averaged = {id(e.parameter) for e in scan(model) if not is_excluded(e, exclude)}
+    shares = {frozenset(averaged.intersection(map(id, parameters_of(o)))) for o in optimizers}
+    if len(shares - {frozenset()}) > 1:
+        raise ValueError(
+            "EMACallback averages the weights of several optimizers, which may take turns, but has "
+            f"one count of steps. {_ONE_FOR_EACH} If they always step together, join them in a "
+            "CombinedOptimizer."
+        )
 
 
 class Turns:
@@ -42,8 +61,7 @@ class Turns:
         if is_back and _held(now) & averaged != _held(self._latest) & averaged:
             raise RuntimeError(
                 "EMACallback averages the weights of optimizers that take turns, so the average of "
-                "one that sits out would be too short. Give each optimizer's weights an "
-                "EMACallback of their own, with exclude= for the rest."
+                f"one that sits out would be too short. {_ONE_FOR_EACH}"
             )
         self._sat_out |= {key: each for key, each in self._latest.items() if key not in now}
         self._latest = now

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from corehooks.callbacks._attached import Attached
 from corehooks.core import _checks
-from corehooks.run.run import Run
 
 _OUR_LOSSES = ("val/objective", "val/token_ce")
 # These say where and when a metric was taken, and not what it is.
@@ -32,13 +33,65 @@ def sign_for(metric: str, mode: str | None) -> int:
     return 1
 
 
-def check_it_is_scored(callback: object, run: Run, metric: str) -> None:
-    if run.validates is False and re.match("e?val(id|idation)?[^a-z]", metric):
-        raise ValueError(
-            f"{type(callback).__name__} watches {metric!r}, but this run never validates. Give the "
-            "trainer validation data and an interval that it reaches, or watch 'train/loss' or a "
-            "metric of your own by another name."
+class Watching(Attached):
+    """The base of callbacks that watch a metric. It reports a metric that is never logged."""
+
+    # Here, as older pickles lack them.
+    _is_training = _completed = _has_warned = False
+
+    def __init__(self, metric: str, mode: str | None) -> None:
+        super().__init__()
+        self._metric, self._sign = metric, sign_for(metric, mode)
+        self._known: set[str] = set()
+        self._validated_at: float = math.inf
+
+    def on_train_start(self, model: Any, iteration: int = 0) -> None:
+        if self._run.validates is False and re.match("e?val(id|idation)?[^a-z]", self._metric):
+            raise ValueError(
+                f"{type(self).__name__} watches {self._metric!r}, but this run never validates. "
+                "Give the trainer validation data and an interval that it reaches, or watch "
+                "'train/loss' or a metric of your own by another name."
+            )
+        self._is_training, self._completed, self._has_warned = True, False, False
+        self._known, self._validated_at = set(), math.inf
+
+    def on_validation_end(self, model: Any, iteration: int = 0) -> None:
+        self._validated_at = min(self._validated_at, iteration)
+
+    def on_train_end(self, model: Any, iteration: int = 0) -> None:
+        self._completed = iteration >= (self._run.max_iter or 0)
+
+    def on_app_end(self) -> None:
+        # Not in on_train_end: the last metrics are logged after that.
+        has_completed, self._is_training, self._completed = self._completed, False, False
+        if has_completed and self._known and self._is_missing():
+            raise ValueError(self._describe("was never logged"))
+
+    def _note_metrics(self, metrics: Mapping[str, float], iteration: int) -> None:
+        """Only warns, since a costly metric may come at a later validation."""
+        self._known.update(metrics)
+        # A trainer may log earlier steps late.
+        is_due = self._is_training and not self._has_warned and iteration >= self._validated_at
+        if is_due and self._is_missing() and self._run.rank == 0:
+            self._has_warned = True
+            warnings.warn(self._describe("the first validation did not log"), stacklevel=2)
+
+    def _has_a_value(self) -> bool:
+        """Whether it has seen the metric, also before a resume."""
+        raise NotImplementedError
+
+    def _is_missing(self) -> bool:
+        return self._metric not in self._known and not self._has_a_value()
+
+    def _describe(self, problem: str) -> str:
+        return (
+            f"{type(self).__name__} watches {self._metric!r}, which {problem}."
+            f"{_checks.nearest(self._metric, self._known)} "
+            f"The known metrics are: {', '.join(sorted(self._known))}."
         )
+
+    def _settings(self) -> dict[str, str]:
+        return {"metric": self._metric, "mode": "min" if self._sign == 1 else "max"}
 
 
 def warn_if_changed(

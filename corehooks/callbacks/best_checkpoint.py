@@ -11,15 +11,14 @@ from typing import Any, Literal
 from corehooks._storage._files import location
 from corehooks._storage._local import LocalPath
 from corehooks._storage._urls import without_secrets
-from corehooks.callbacks._attached import Attached
-from corehooks.callbacks._watching import check_it_is_scored, sign_for, warn_if_changed
+from corehooks.callbacks._watching import Watching, warn_if_changed
 from corehooks.core import _checks
 
 _STATE_VERSION = 1
 _DEEPEST = 3  # A bridge keeps a pinned checkpoint at pinned/<run>/<name>, beside the others.
 
 
-class BestCheckpointCallback(Attached):
+class BestCheckpointCallback(Watching):
     """Has the loop save whenever `metric` is among the `keep` best so far, and pins those.
 
     They outlast `keep_last` and resumes, and are deleted once they are beaten. NaN never counts.
@@ -32,14 +31,10 @@ class BestCheckpointCallback(Attached):
     def __init__(
         self, metric: str = "val/loss", keep: int = 1, *, mode: Literal["min", "max"] | None = None
     ) -> None:
-        super().__init__()
-        self._metric, self._sign = metric, sign_for(metric, mode)
+        super().__init__(metric, mode)
         self._keep = _checks.count("keep", keep)
         self._ranking: list[tuple[float, int]] = []
         self._paths: dict[int, str | None] = {}
-        self._known: set[str] = set()
-        self._validated_at: float = math.inf
-        self._training = False
 
     @property
     def best(self) -> float | None:
@@ -68,27 +63,19 @@ class BestCheckpointCallback(Attached):
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
         if iteration == 0:  # Also another fit, as for the next fold or seed.
             self.__corehooks_reset__()
-        check_it_is_scored(self, self._run, self._metric)
+        super().on_train_start(model, iteration)
         lack = "The Trainer needs a checkpoint_dir." if self._run.saves is False else None
         if problem := lack or self._run.cannot_keep:
             raise ValueError(f"BestCheckpointCallback could not keep a checkpoint. {problem}")
         self._ranking = self._ranking[: self._keep]
         if self._resumed_from and self._can_look_at(self._resumed_from):
             self._find_checkpoints(self._resumed_from)
-        self._resumed_from, self._training = None, True
-
-    def on_validation_end(self, model: Any, iteration: int = 0) -> None:
-        self._validated_at = min(self._validated_at, iteration)
+        self._resumed_from = None
 
     def on_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None:
-        if not self._training:
+        if not self._is_training:
             return
-        self._known.update(metrics)
-        if self._metric not in self._known and iteration >= self._validated_at:
-            raise ValueError(
-                f"BestCheckpointCallback watches {self._metric!r}, which was never logged."
-                f"{_checks.nearest(self._metric, self._known)}"
-            )
+        self._note_metrics(metrics, iteration)
         value = float(metrics.get(self._metric, math.nan))
         if math.isnan(value) or iteration in self.ranked_iterations():
             return
@@ -106,9 +93,6 @@ class BestCheckpointCallback(Attached):
     def on_save_checkpoint_success(self, iteration: int = 0, elapsed_time: float = 0) -> None:
         paths = {**self._paths, iteration: self._run.last_checkpoint}
         self._paths = {i: path for i, path in paths.items() if i in self._run.kept | {iteration}}
-
-    def on_app_end(self) -> None:
-        self._training = False
 
     def state_dict(self) -> dict[str, Any]:
         """The values, iterations and paths of the best checkpoints."""
@@ -139,8 +123,10 @@ class BestCheckpointCallback(Attached):
         self._run.pinned |= set(state.get("also_pinned_by_user", ()))
 
     def __corehooks_reset__(self) -> None:
-        self._ranking, self._paths, self._known = [], {}, set()
-        self._validated_at, self._training = math.inf, False
+        self._ranking, self._paths, self._is_training = [], {}, False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_is_training": state.pop("_training", False), **state})
 
     # What a bridge may ask of a callback that ranks checkpoints.
 
@@ -158,8 +144,8 @@ class BestCheckpointCallback(Attached):
         state = self.state_dict()
         return {**state, "best": [entry for entry in state["best"] if entry[2]]}
 
-    def _settings(self) -> dict[str, str]:
-        return {"metric": self._metric, "mode": "min" if self._sign == 1 else "max"}
+    def _has_a_value(self) -> bool:
+        return bool(self._ranking)
 
     def _can_look_at(self, path: str) -> bool:
         """Another trainer may reach its store with credentials that we do not have."""

@@ -6,19 +6,18 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._console import say
-from corehooks.callbacks._watching import check_it_is_scored, sign_for, warn_if_changed
+from corehooks.callbacks._watching import Watching, warn_if_changed
 from corehooks.core import _checks
 
 _STATE_VERSION = 1
 
 
-class EarlyStoppingCallback(Attached):
+class EarlyStoppingCallback(Watching):
     """Requests a stop once `metric` has been logged `patience` times in a row without improving.
 
     A change counts if it is above `min_delta`; NaN never does. The metric must have been logged
-    by the end of the first validation, or else of the run. One that is no loss needs a `mode`.
+    by the end of the run. One that is no loss needs a `mode`.
 
     On a resume, the settings that you pass hold. Another `metric` or `mode` forgets the best value,
     and another `min_delta` starts the count again. Both give a warning.
@@ -35,39 +34,29 @@ class EarlyStoppingCallback(Attached):
         mode: Literal["min", "max"] | None = None,
         min_delta: float = 0.0,
     ) -> None:
-        super().__init__()
-        self._metric = metric
+        super().__init__(metric, mode)
         self._patience = _checks.count("patience", patience)
-        self._sign = sign_for(metric, mode)
         self._min_delta = _checks.number("min_delta", min_delta)
         if not self._min_delta >= 0:
             raise ValueError(f"min_delta must not be negative, but is {min_delta}.")
         self.best: float | None = None
         self._waited = 0
-        self._known: set[str] = set()
-        self._validated_at = math.inf
-        self._completed = self._has_run = False
+        self._has_run = False
 
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
         if self._has_run and iteration == 0:  # Another fit, as for the next fold or seed.
             self.__corehooks_reset__()
-        check_it_is_scored(self, self._run, self._metric)
-        self._completed, self._has_run = False, True
+        super().on_train_start(model, iteration)
+        self._has_run = True
         if self._waited >= self._patience:  # Resumed from the checkpoint of its own stop.
             self._stop(iteration)
 
-    def on_validation_end(self, model: Any, iteration: int = 0) -> None:
-        if self._has_run:  # One without training has no training metric.
-            self._validated_at = min(self._validated_at, iteration)
-
     def on_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None:
-        self._known.update(metrics)
+        self._note_metrics(metrics, iteration)
         if self._metric not in metrics:
-            if iteration >= self._validated_at:  # A trainer may log earlier steps late.
-                self._require_metric()
             return
         value = float(metrics[self._metric])
-        self._counted_with = {**self._watched(), "min_delta": self._min_delta}
+        self._counted_with = {**self._settings(), "min_delta": self._min_delta}
         best = self._sign * math.inf if self.best is None else self.best
         if self._sign * (best - value) > self._min_delta:
             self.best, self._waited = value, 0
@@ -75,14 +64,6 @@ class EarlyStoppingCallback(Attached):
         self._waited += 1
         if self._waited == self._patience:
             self._stop(iteration)
-
-    def on_train_end(self, model: Any, iteration: int = 0) -> None:
-        self._completed = iteration >= (self._run.max_iter or 0)
-
-    def on_app_end(self) -> None:
-        # Not in on_train_end: the last metrics are logged after that.
-        if self._completed and self._known:
-            self._require_metric()
 
     def state_dict(self) -> dict[str, Any]:
         """The best value, how many have come since, and the settings that they were judged by."""
@@ -95,7 +76,9 @@ class EarlyStoppingCallback(Attached):
         self.best, self._waited = state["best"], state["waited"]
         self._counted_with = {n: state[n] for n in ("metric", "mode", "min_delta") if n in state}
         self._has_run = False
-        if warn_if_changed(self, state, self._watched(), f"it forgets the best value, {self.best}"):
+        if warn_if_changed(
+            self, state, self._settings(), f"it forgets the best value, {self.best}"
+        ):
             self.__corehooks_reset__()
         elif self._waited and warn_if_changed(
             self, state, {"min_delta": self._min_delta}, "its patience starts again"
@@ -103,19 +86,10 @@ class EarlyStoppingCallback(Attached):
             self._waited = 0
 
     def __corehooks_reset__(self) -> None:
-        self.best, self._waited, self._validated_at = None, 0, math.inf
-        self._counted_with = None
+        self.best, self._waited, self._counted_with = None, 0, None
 
-    def _watched(self) -> dict[str, str]:
-        return {"metric": self._metric, "mode": "min" if self._sign == 1 else "max"}
-
-    def _require_metric(self) -> None:
-        if self.best is None and not self._waited:
-            raise ValueError(
-                f"EarlyStoppingCallback watches {self._metric!r}, which was never logged."
-                f"{_checks.nearest(self._metric, self._known)} "
-                f"The known metrics are: {', '.join(sorted(self._known))}."
-            )
+    def _has_a_value(self) -> bool:
+        return self.best is not None or self._waited > 0
 
     def _stop(self, iteration: int) -> None:
         self._run.request_stop(f"early stopping: {self._metric} no longer improves")

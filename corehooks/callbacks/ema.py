@@ -347,6 +347,10 @@ class EMACallback(Attached):
             self._raw = self._raw or RawWeights.of(self._ema)
             self._raw.apply(self._ema, self._validate_with or 0)
 
+    def check_optimizers(self, model: nn.Module, optimizers: Sequence[Any]) -> None:
+        """Raises if it averages the weights of several of a trainer's optimizers."""
+        _steps.refuse_several(model, self._ema_options["exclude"], optimizers)
+
     def swaps(self, model: nn.Module) -> list[AbstractContextManager[None] | None]:
         """For each average, a block that swaps it in, or None until it has been updated."""
         self._bind_loaded_state(model)

@@ -25,7 +25,7 @@ class FunctionCallback(Callback[Any]):
     `pl_module`) and for `run` (or `trainer`, `pl_trainer`), in any letter case. Otherwise one
     required parameter is the model, and two are the run and the model.
 
-    `torch.compile` works as a function. Any other new module that one returns is an error.
+    `torch.compile` works as a function. To return any other wrapper of the model is an error.
     """
 
     def __init__(

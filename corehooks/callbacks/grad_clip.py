@@ -43,6 +43,10 @@ class GradClipCallback(Attached):
             )
         self.priority: dict[str, float] = {"on_before_optimizer_step": _priorities.CLIP}
 
+    def clips_to(self) -> float:
+        """Its `max_norm`."""
+        return self._max_norm
+
     @torch.no_grad()
     def on_before_optimizer_step(
         self, model: Any, optimizer: Any, scheduler: Any, grad_scaler: Any, iteration: int = 0

@@ -122,6 +122,9 @@ class EMASnapshotCallback(EMACallback):
     def weights_loaded(self, model: nn.Module, state: Mapping[str, Any] | None) -> None:
         pass  # The snapshots are of the whole run, whichever weights the model ends with.
 
+    def check_optimizers(self, model: nn.Module, optimizers: Sequence[Any]) -> None:
+        pass  # It has no exclude=, so it serves optimizers that step together, as a GAN's may.
+
     def swaps(self, model: nn.Module) -> list[AbstractContextManager[None] | None]:
         return []
 

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._console import say
-from corehooks.callbacks._redacting import redacted
 from corehooks.core import _checks
 from corehooks.run._dashboards import for_wandb
 
@@ -23,7 +22,7 @@ class WandBCallback(Attached):
     """Logs metrics and media on rank 0, against `iteration`. A resumed job continues its run.
 
     A run that is already open is used and left open. Otherwise the keyword arguments go to
-    `wandb.init`, with `run.config` as the config. Secrets in that are hidden.
+    `wandb.init`, such as `config=`. `run.config` is not sent, since it may hold secrets.
     """
 
     optional_hooks = ("on_error",)
@@ -98,7 +97,8 @@ class WandBCallback(Attached):
         wandb = import_module("wandb")
         self._is_ours, self._aborted = wandb.run is None, False
         arguments = {name: each for name, each in self._init_arguments.items() if each is not None}
-        arguments["config"] = {**redacted(self._run.config), **redacted(arguments.get("config"))}
+        if "config" in arguments:
+            arguments["config"] = _with_dicts(arguments["config"])
         if self._id is not None and not {"fork_from", "resume_from"} & set(arguments):
             arguments = {"id": self._id, "resume": "allow", **arguments}
         try:
@@ -143,6 +143,12 @@ class WandBCallback(Attached):
         if not self._warned:
             self._warned = True
             warnings.warn(f"W&B failed, and training goes on: {error!r}", stacklevel=2)
+
+
+def _with_dicts(config: Any) -> Any:
+    """W&B takes another mapping by its attributes, and OmegaConf's hold the config around it."""
+    is_mapping = isinstance(config, Mapping)
+    return {key: _with_dicts(value) for key, value in config.items()} if is_mapping else config
 
 
 def _step_of(wandb_run: Any) -> int | None:

@@ -5,15 +5,14 @@ Only names from Protocols and fixed text reach the generated source; the rest ar
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from corehooks.core._contract import HOOKS, RETURNS_A_VALUE, Hook
-from corehooks.core._methods import must_return_nothing
-from corehooks.core.check import CallbackError, Listener
+from corehooks.core._contract import HOOKS, Hook
+from corehooks.core.check import Listener
 
 _FIRST_CALL_LINE = 4
-_REPLACEABLE = {"loss", "data", "metrics", "media", "state_dict", "step"}
+LATER_FAILURE = "Then came"
 
 
 def compile_hook(hook: Hook, listeners: Sequence[Listener], run: Any) -> Callable[..., None]:
@@ -25,7 +24,6 @@ def compile_hook(hook: Hook, listeners: Sequence[Listener], run: Any) -> Callabl
         add_note(error, f"Raised by callback {owner!r} in {hook.name}.")
 
     namespace: dict[str, Any] = {"_run": run, "_name": name_the_callback, "_effect": hook.effect}
-    namespace["_returned"] = _refuse_replacement
     parameters = ", ".join(hook.parameters)
     if hook.effect:
         first = f"_effect(_run, {parameters})"
@@ -40,26 +38,13 @@ def compile_hook(hook: Hook, listeners: Sequence[Listener], run: Any) -> Callabl
             namespace[f"_listener_{index}"] = listener.method
             positional = hook.parameters[: listener.by_position]
             keywords = [f"{name}={name}" for name in hook.parameters[listener.by_position :]]
-            call = f"_listener_{index}({', '.join([*positional, *keywords])})"
-            if must_return_nothing(hook, listener.method) and _REPLACEABLE & {*hook.parameters}:
-                call = f"if (_value := {call}) is not None: _returned(_value, {parameters})"
-            lines.append(f"        {call}")
+            lines.append(f"        _listener_{index}({', '.join([*positional, *keywords])})")
         lines += ["    except Exception as _error:", "        _name(_error)", "        raise"]
     exec(compile("\n".join(lines), f"<corehooks {hook.name}>", "exec"), namespace)
     function: Callable[..., None] = namespace[hook.name]
     function.__defaults__ = hook.defaults
     function.__doc__ = hook.declaration.__doc__
     return function
-
-
-def _refuse_replacement(value: object, *arguments: object) -> None:
-    """For a hook without annotations, which was found to return a new loss, batch or verdict."""
-    could_replace = value is True or isinstance(value, Mapping) or hasattr(type(value), "backward")
-    if could_replace and not any(value is each for each in arguments):
-        raise CallbackError(
-            f"This hook {RETURNS_A_VALUE}. Change the loss in your step function, edit a dict in "
-            "place, and use run.request_stop() or step.skip()."
-        )
 
 
 def compile_for_all(hook: Hook, listeners: Sequence[Listener], run: Any) -> Callable[..., None]:
@@ -92,4 +77,4 @@ def add_note(error: BaseException, note: str) -> None:
 def note_failure(error: BaseException, later: BaseException) -> None:
     """Adds a note to `error` about one that was raised while it was being handled."""
     if later is not error:
-        add_note(error, " ".join([f"Then came {later!r}.", *getattr(later, "__notes__", ())]))
+        add_note(error, " ".join([f"{LATER_FAILURE} {later!r}.", *getattr(later, "__notes__", ())]))

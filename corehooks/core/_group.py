@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from types import TracebackType
 from typing import Any, TypeVar, cast
 
@@ -66,8 +67,7 @@ class Group:
 
     def state_dict(self) -> dict[str, Any]:
         """The state of each callback that has a `state_dict`, by its name."""
-        states = {name: member.state_dict() for name, member in self.stateful().items()}
-        return {"version": _STATE_VERSION, "callbacks": states}
+        return self.gather_state(nullcontext)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Gives each callback its state. Warns of state left over, and of a callback with none."""
@@ -152,6 +152,14 @@ class Group:
         """The callbacks that have a `state_dict`, by name."""
         members = self._members.items()
         return {name: each for name, each in members if callable(getattr(each, "state_dict", None))}
+
+    def gather_state(self, guard: Callable[[], AbstractContextManager[None]]) -> dict[str, Any]:
+        """`state_dict`, with each callback asked inside `guard()`, which may swallow its error."""
+        states = {}
+        for name, member in self.stateful().items():
+            with guard():
+                states[name] = member.state_dict()
+        return {"version": _STATE_VERSION, "callbacks": states}
 
     def check_names(self, saved: Collection[str]) -> None:
         """Raises if state would be dropped while a callback has none, as after a renaming."""

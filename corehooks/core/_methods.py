@@ -46,7 +46,7 @@ def own_signature(method: Any) -> inspect.Signature | None:
         return None
 
 
-def must_return_nothing(hook: Hook, method: Any) -> bool:
+def _must_return_nothing(hook: Hook, method: Any) -> bool:
     """Whether it was written as a standard hook. A lambda cannot help returning something."""
     is_static = getattr(method, "__name__", None) == hook.name
     return hook.name in HOOKS and (inspect.ismethod(method) or is_static)
@@ -59,7 +59,7 @@ def match_method(hook: Hook, method: Any) -> int:
     by_position = match_signature(hook.name, hook.parameters, parameters)
     if not hasattr(undecorated(method), "__wrapped__"):
         is_value = not _NO_VALUE.fullmatch(str(signature.return_annotation))
-        if is_value and must_return_nothing(hook, method):
+        if is_value and _must_return_nothing(hook, method):
             raise SignatureMismatch(RETURNS_A_VALUE)
     elif any(each.kind is each.VAR_POSITIONAL for each in parameters):
         # What it wraps may get other arguments, so that only tells which ones go by keyword.

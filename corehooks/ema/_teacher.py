@@ -158,9 +158,6 @@ class Teachers:
         for teacher in self._all:
             teacher.refresh()
 
-    def parameter_ids(self) -> set[int]:
-        return {id(parameter) for each in self._all for parameter in each.network.parameters()}
-
     def buffers(self) -> dict[str, Mapping[str, Tensor]]:
         """Those that networks own, by the index of their average as text."""
         own = {str(each.index): each.buffers() for each in self._all if each.own_buffers}

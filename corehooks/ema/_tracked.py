@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Sequence, Set
 from typing import Any
 
 import torch
@@ -56,8 +56,6 @@ class TrackedTensors:
         self.included: list[Entry] = []
         self.masters: Pairs = ()
         self.sharded_modules: list[nn.Module] = []
-        self._frozen_versions: dict[str, int] = {}
-        self._just_changed: set[str] = set()
         self.replace_entries([])
 
     def is_current(self, masters: Pairs) -> bool:
@@ -132,25 +130,6 @@ class TrackedTensors:
 
     def frozen(self) -> list[Entry]:
         return [entry for entry in self.included if not entry.values]
-
-    def check_frozen(self, update: int, but_for: Callable[[], Set[int]]) -> None:
-        """Raises for frozen parameters that change in two updates in a row, as training ones do.
-
-        It looks in the first updates, then ever more seldom, and right after it has seen a change.
-        """
-        if not (self._just_changed or update <= 4 or update.bit_count() == 1):
-            return
-        others = but_for()
-        frozen = [e for e in self.frozen() if id(e.tensor) not in others]
-        now = {e.name: e.tensor._version for e in frozen if not e.tensor.is_inference()}
-        changed = {name for name in now if self._frozen_versions.get(name, now[name]) != now[name]}
-        if training := sorted(changed & self._just_changed):
-            raise RuntimeError(
-                f"{_checks.some_of(training)} are frozen, yet keep changing, and have no average. "
-                "To average them, build the EMA while they require gradients, or update it before "
-                "zero_grad(). To leave them as they are, pass them as exclude=."
-            )
-        self._frozen_versions, self._just_changed = now, changed
 
     def weights_equal(self, index: int) -> bool:
         """Whether the parameters are that average, but for their rounding."""

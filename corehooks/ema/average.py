@@ -400,6 +400,11 @@ class EMA:
             self._sync()
             self._plan.refuse_capture()
             self._plan.offload.side_stream = self.side_stream
+            if not self.tracked.parameter_ids:
+                raise RuntimeError(
+                    "This EMA has no parameter to average: all are frozen or excluded. Build it "
+                    "while they require gradients, or update it before zero_grad()."
+                )
         if self._skip_nonfinite and not skip and not self._plan.all_finite():
             message = f"EMA update {counts.updates} was skipped: a weight is NaN or infinite."
             warnings.warn(message, RuntimeWarning, stacklevel=3)
@@ -409,7 +414,6 @@ class EMA:
                 self._plan.run(_lerp_weights(counts), skip, done)
             self._counts.set(counts, unless=skip)
             self._refresh_teachers()
-        self.tracked.check_frozen(counts.updates, but_for=self._teachers.parameter_ids)
         return True
 
     def _swap(self, index: int, backup: torch.device | None, keep_buffers: bool) -> Generator[None]:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from corehooks._torch._skipping import any_of, requested_skip
+from corehooks._torch._skipping import AsyncFlag, any_of, requested_skip
 from corehooks._torch._tensors import any_dtensor, placed_like
 from corehooks.core import _checks
 from corehooks.ops._watch import gradients_of
@@ -22,6 +22,8 @@ from corehooks.optim._optimizer import OurOptimizer
 RECENT_NORMS = "recent_grad_norms"
 _WINDOW = 128
 _NORMS_BEFORE_SKIPPING = _WINDOW // 2 - 1  # As OLMo-core, which counts the step's own too.
+_MOST_NONFINITE = 100
+_STEPS_BETWEEN_LOOKS = 10
 # These hand an optimizer only a part of the gradients, as plain tensors.
 _PARTITIONERS = {
     "deepspeed.runtime.zero.stage_1_and_2": "DeepSpeed's ZeRO",
@@ -39,6 +41,40 @@ class Decision(NamedTuple):
     """1 if the step must do nothing. None if nothing could make it so."""
     norm: Tensor | None = None
     recent_norms: Tensor | None = None
+
+
+class _NonFiniteStreak:
+    """Counts the steps in a row whose norm was NaN or infinite, and raises for too many."""
+
+    def __init__(self) -> None:
+        self._length = self._steps = 0
+        self._on_gpu: Tensor | None = None
+        self._is_too_long: AsyncFlag | None = None
+
+    def add(self, is_nonfinite: Tensor) -> None:
+        if is_nonfinite.is_cpu:
+            self._length = self._length + 1 if is_nonfinite else 0
+        if self._length >= _MOST_NONFINITE or self._add_on_gpu(is_nonfinite):
+            raise FloatingPointError(
+                f"The gradients' norm was NaN or infinite in {_MOST_NONFINITE} steps in a row, so "
+                "all were skipped, and the model does not train. Look for the cause with "
+                "torch.autograd.detect_anomaly()."
+            )
+
+    def _add_on_gpu(self, is_nonfinite: Tensor) -> bool:
+        """Says whether the streak was too long some steps ago, which has long reached the host."""
+        if is_nonfinite.is_cpu:
+            return False
+        if self._on_gpu is None or self._on_gpu.device != is_nonfinite.device:
+            with torch.inference_mode(False):
+                self._on_gpu = torch.zeros_like(is_nonfinite, dtype=torch.int64)
+        self._on_gpu.add_(1).mul_(is_nonfinite)
+        self._steps += 1
+        is_captured = is_nonfinite.is_cuda and torch.cuda.is_current_stream_capturing()
+        if is_captured or self._steps % _STEPS_BETWEEN_LOOKS:
+            return False
+        earlier, self._is_too_long = self._is_too_long, AsyncFlag(self._on_gpu >= _MOST_NONFINITE)
+        return earlier is not None and earlier.is_set()
 
 
 class ClippingOptimizer(OurOptimizer):
@@ -59,6 +95,7 @@ class ClippingOptimizer(OurOptimizer):
         self.grad_norm: Tensor | None = None
         self.skipped_steps: Tensor = torch.zeros((), dtype=torch.int64, device="cpu")
         self._recent_norms: Tensor | None = None  # Oldest first, and NaN where there is none yet.
+        self._streak = _NonFiniteStreak()
 
     @property
     def needs_norm(self) -> bool:
@@ -67,7 +104,7 @@ class ClippingOptimizer(OurOptimizer):
     def _decide(self, gradients: list[Tensor], parameters: list[Tensor]) -> Decision:
         """The one place where a step of ours is found to be skipped.
 
-        It changes nothing until `_commit`.
+        It changes no state until `_commit`.
         """
         scale, overflow = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         factor: Tensor | float = 1.0 if scale is None else scale.float().reciprocal()
@@ -84,7 +121,8 @@ class ClippingOptimizer(OurOptimizer):
         if self.max_grad_norm is not None and self.max_grad_norm < math.inf:
             clip = clip_factor(norm, self.max_grad_norm)
             factor = clip * factor.to(norm.device) if isinstance(factor, Tensor) else clip
-        skip = any_of([~(norm < math.inf), skip])
+        self._streak.add(is_nonfinite := ~(norm < math.inf))
+        skip = any_of([is_nonfinite, skip])
         if self.skip_spikes is not None:
             assert skip is not None
             before = self._window_beside(norm)

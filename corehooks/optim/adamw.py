@@ -52,7 +52,7 @@ class FusedAdamW(ClippingOptimizer):
     Args:
         max_grad_norm: Clips the norm of all groups' gradients. With `math.inf`, only measures it.
         skip_nonfinite: Measures it too. Once it is measured, a step whose norm is NaN or infinite
-            is skipped, without waiting for the GPU.
+            is skipped, without waiting for the GPU. 100 in a row raise `FloatingPointError`.
         skip_spikes: Also skips one whose norm is that many standard deviations above the mean of
             the last 128. It starts with the 64th step. OLMo-core uses 6.
         moment_dtype: With `torch.bfloat16`, the moments are stored so, rounded stochastically.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, runtime_checkable
 
@@ -18,6 +18,7 @@ class OwnsWeights(Protocol):
         self, model: nn.Module, *, as_result: bool = False
     ) -> AbstractContextManager[None]: ...
     def finish(self, model: nn.Module) -> None: ...
+    def check_optimizers(self, model: nn.Module, optimizers: Sequence[Any]) -> None: ...
 
 
 @runtime_checkable
@@ -28,3 +29,10 @@ class RanksCheckpoints(Protocol):
     def checkpoint_moved(self, iteration: int, path: str) -> None: ...
     def saved_ranking(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+@runtime_checkable
+class ClipsGradients(Protocol):
+    """A callback that clips the gradients, which a trainer must then not do first."""
+
+    def clips_to(self) -> float: ...

@@ -9,14 +9,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, overload
 
 from corehooks._torch import _ranks
+from corehooks._torch._stored_averages import is_for_snapshots, is_of_ema_callback
 from corehooks.core import _checks
 from corehooks.core._contract import HOOKS, Hook
 from corehooks.core._group import Group
 from corehooks.core.check import Listener
 from corehooks.core.protocols import M
-from corehooks.run import _parts
+from corehooks.run._firing import FiringCheck
+from corehooks.run._metrics import StandardMetrics
+from corehooks.run._protocols import OwnsWeights
 from corehooks.run.hooks import AnyCallback, Callback
 from corehooks.run.run import Run
+from corehooks.run.step import SkipDecision
 
 # Not Iterable: a dict is one too, which leaves mypy unable to infer its values.
 Callbacks = Sequence[AnyCallback[M] | None] | Mapping[str, AnyCallback[M] | None]
@@ -108,9 +112,9 @@ class CallbackGroup(Group, Callback[M], Generic[M]):
     # For loops and bridges.
 
     @functools.cached_property
-    def metrics(self) -> _parts.StandardMetrics:
+    def metrics(self) -> StandardMetrics:
         """What records and logs this group's metrics."""
-        return _parts.StandardMetrics(self.run, self)
+        return StandardMetrics(self.run, self)
 
     @property
     def logs_metrics(self) -> bool:
@@ -121,6 +125,26 @@ class CallbackGroup(Group, Callback[M], Generic[M]):
         """Hands the metrics to a trainer, which later fires the logging hooks itself."""
         self.metrics.trainer_logger, self._trainer_logs = logger, logger is not None
         self._forget_compiled()
+
+    def states_for_scoring(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        """The saved state for each callback that has one. Scoring loses none, so none is required.
+
+        An average finds its state under another name too, or the raw weights would be scored.
+        """
+        stateful = self.stateful()
+        unclaimed = (state for name, state in saved.items() if name not in stateful)
+        spare = (s for s in unclaimed if is_of_ema_callback(s) and not is_for_snapshots(s))
+        states = {name: saved[name] for name in stateful if name in saved}
+        new = (
+            n for n, each in stateful.items() if n not in saved and isinstance(each, OwnsWeights)
+        )
+        return states | dict(zip(new, spare, strict=False))
+
+    def load_for_scoring(self, saved: Mapping[str, Any]) -> None:
+        """Loads `states_for_scoring`. A built-in without state forgets the run that it has seen."""
+        states = self.states_for_scoring(saved)
+        for name, callback in self.stateful().items():
+            callback.load_state_dict(states[name]) if name in states else self.reset_callbacks(name)
 
     def watch_skips(self) -> None:
         """Turns on the warning about skipped steps, also where nobody takes the metrics."""
@@ -149,10 +173,10 @@ class CallbackGroup(Group, Callback[M], Generic[M]):
         yield _RankCheck(self)
         needs = {hook: name for name, each in self.items() for hook in _needed_by(each)}
         if needs and not self._trusts_the_loop:
-            yield _parts.FiringCheck(needs, self.trust_the_loop)
+            yield FiringCheck(needs, self.trust_the_loop)
         checks_steps = self.has_listeners("on_check_step")
         if checks_steps:
-            yield _parts.SkipDecision(self.run)
+            yield SkipDecision(self.run)
         if checks_steps or self.logs_metrics or self._always_watches_skips:
             yield self.metrics.skips
         if self.logs_metrics:

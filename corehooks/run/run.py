@@ -15,7 +15,7 @@ from torch import Tensor
 
 from corehooks._torch import _ranks
 from corehooks.core import _checks
-from corehooks.run import _parts
+from corehooks.run import _media
 from corehooks.run._batches import first_dimension
 
 T = TypeVar("T")
@@ -161,7 +161,7 @@ class Run:
         Images are a float tensor of N x C x H x W, from 0 to 1, with 1 or 3 channels. The entries
         of a mapping are logged as `name/key`.
         """
-        media = _parts.flatten(name, value)
+        media = _media.flatten(name, value)
         if not self.logs_media() and self.rank == 0:
             warnings.warn(f"{name!r} is not logged. {NO_MEDIA_LISTENER}", stacklevel=2)
         for group in self.groups() if media else ():

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import threading
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,13 +21,15 @@ from corehooks._checkpoint.writer import Save
 from corehooks._storage._files import Location, location
 from corehooks._torch import _modules, _random, _ranks
 from corehooks.core import _checks
-from corehooks.core._dispatch import note_failure
+from corehooks.core._dispatch import add_note, note_failure
 from corehooks.run.run import Requests
 from corehooks.train import _state
 from corehooks.train._data import OrderLost
 from corehooks.train._frozen import Base
 from corehooks.train._loop import Loop
 from corehooks.train._settings import ScriptSettings
+
+_SECONDS_FOR_OTHER_RANKS_TO_FAIL = 5
 
 
 @dataclass(frozen=True)
@@ -61,8 +65,7 @@ class Checkpointer:
         if claim is not None:
             self._settings = ScriptSettings(loop)
         self._base: Base | None = None
-        self._finite: set[str] = set()
-        self._warned = False
+        self._warned = self._has_failed = False
         self._pending: Save | None = None
         self._saved_iteration: int | None = None
         self._random_state: dict[str, Any] | None = None
@@ -88,6 +91,7 @@ class Checkpointer:
         loop, run, claim = self._loop, self._run, self._claim
         stateful = sorted(self._group.stateful())
         _ranks.agree(run, "their stateful callbacks", stateful, _ranks.SAME_CALLBACKS)
+        on_all_ranks(run, lambda: _state.check_model_can_be_saved(loop.model))
         if not self._policy.save_frozen:
             self._base = Base(_modules.plain_state(loop.model))
         name = on_all_ranks(run, lambda: None if run.rank else _newest_name(claim))[0]
@@ -95,8 +99,6 @@ class Checkpointer:
             return
         self._group.on_load_checkpoint_start(loop.model)
         checkpoint = open_checkpoint(folder := claim.directory / name, run)
-        if not checkpoint.manifest.finite:
-            self.note_what_is_finite()  # Now, or its infinities would pass for masks.
         state, ranks = (
             _state.restore(loop, self._settings, checkpoint, self._base),
             checkpoint.manifest.world_size,
@@ -116,10 +118,6 @@ class Checkpointer:
         self._saved_iteration = loop.iteration
         self._group.on_load_checkpoint(loop.model, state["extras"])
         self._group.on_load_checkpoint_end(loop.model, loop.iteration, folder.address)
-
-    def note_what_is_finite(self) -> None:
-        if self._claim is not None and not self._finite:
-            self._finite = _state.finite_paths(self._loop)
 
     def finish_resuming(self) -> None:
         """Comes last, since the hooks that open a run may draw random numbers or set a rate."""
@@ -147,11 +145,34 @@ class Checkpointer:
         ):
             self._save(ephemeral=True)
 
+    def save_after(self, error: Exception, owes_validation: Callable[[], bool]) -> None:
+        """Saves the last whole step, if all ranks have met such an error. It raises nothing."""
+        loop, claim = self._loop, self._claim
+        if claim is None or self._has_failed:
+            return
+        with _noted_on(error):
+            self._group.on_error(error, self._run.iteration)  # That ends any swap of an average.
+        with _noted_on(error):
+            if not loop.go_to_last_whole_step() or loop.iteration in (0, self._saved_iteration):
+                return
+            place = f"{claim.job_file} {loop.iteration} {type(error).__name__}"
+            if not _ranks.all_arrive(self._run, place, _SECONDS_FOR_OTHER_RANKS_TO_FAIL):
+                return
+            loop.owes_validation = owes_validation()
+            is_last = loop.iteration == self._run.max_iter
+            ephemeral = not (is_last or self._is_due(self._policy.save_iter))
+            self._save(ephemeral=ephemeral, guard=lambda: _noted_on(error))
+            self._finish()
+            add_note(error, f"Iteration {loop.iteration} is saved in {claim.directory}.")
+
     def _is_due(self, interval: int | None) -> bool:
         return interval is not None and self._loop.iteration % interval == 0
 
     @collector_paused()
-    def _save(self, *, ephemeral: bool) -> None:
+    def _save(
+        self, *, ephemeral: bool, guard: Callable[[], AbstractContextManager[None]] = nullcontext
+    ) -> None:
+        """`guard` goes around the callbacks' code that comes before the writing."""
         loop, policy = self._loop, self._policy
         if self._claim is None:
             warnings.warn(
@@ -162,11 +183,14 @@ class Checkpointer:
             return
         self._finish()
         save = Save(self._run, self._claim, loop.iteration, ephemeral, self._run.kept)
-        self._group.on_save_checkpoint_start(loop.model, loop.iteration)
         extras: dict[str, Any] = {}
-        self._group.on_save_checkpoint(loop.model, extras)
+        with guard():
+            self._group.on_save_checkpoint_start(loop.model, loop.iteration)
+        with guard():
+            self._group.on_save_checkpoint(loop.model, extras)
+        callbacks = self._group.gather_state(guard)
         staged = _state.stage(
-            loop, self._settings, extras, self._base, copy=policy.async_save, finite=self._finite
+            loop, self._settings, callbacks, extras, self._base, copy=policy.async_save
         )
         if policy.async_save:
             # No daemon: one that is inside torch when Python exits aborts the process.
@@ -188,6 +212,7 @@ class Checkpointer:
             return
         self._pending.done.wait()
         save, self._pending = self._pending, None
+        self._has_failed = bool(save.error or save.left_out)
         if save.error is not None:
             raise save.error
         if save.nonfinite and not self._warned and self._run.rank == 0:
@@ -200,6 +225,16 @@ class Checkpointer:
             )
         self._run.last_checkpoint = save.folder.address
         self._group.on_save_checkpoint_success(save.iteration, save.elapsed)
+        save.raise_if_incomplete()
+
+
+@contextmanager
+def _noted_on(error: BaseException) -> Iterator[None]:
+    """A further error in this block only becomes a note on that one."""
+    try:
+        yield
+    except Exception as later:
+        note_failure(error, later)
 
 
 def _newest_name(claim: Claim) -> str | None:

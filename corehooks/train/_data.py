@@ -47,6 +47,7 @@ class Stream:
             Draws(self._loader) if can_follow(self._loader) and not self._stateful else None
         )
         self._has_begun = False
+        self._rewound: tuple[dict[str, Any], bool] | None = None
         self.start_epoch(0)
         if self._length == 0:
             raise self._empty_error()
@@ -88,11 +89,19 @@ class Stream:
 
     def state_dict(self, run: _ranks.Ranks) -> dict[str, Any]:
         """A collective."""
-        state = self._own_state()
-        own = self._samples, self._fingerprint, self._is_over()
+        state, is_over = self._rewound or (self._own_state(), self._is_over())
+        own = state["samples"], state["fingerprint"] or 0, is_over
         samples, fingerprints, are_over = zip(*_ranks.gather(run, own), strict=True)
         state["all_ranks"] = sum(samples), sum(fingerprints) % MODULUS, all(are_over)
         return state
+
+    def mark(self) -> tuple[dict[str, Any], bool] | None:
+        """Its position, for `rewind`. None for a loader with a state, which may be slow to get."""
+        return None if self._stateful else (self._own_state(), self._is_over())
+
+    def rewind(self, mark: tuple[dict[str, Any], bool] | None) -> None:
+        """Has `state_dict` give that position. Only a save may follow."""
+        self._rewound = mark
 
     def resume(self, state: dict[str, Any], run: _ranks.Ranks, saved_ranks: int) -> None:
         """Goes on after the samples that were seen, or raises OrderLost on all ranks."""
@@ -186,7 +195,7 @@ class Stream:
         is_checked = self._draws is not None and state.get("fingerprint") is not None
         if (workers := state.get("shape", self._shape())[2]) != self._shape()[2]:
             raise OrderLost(f"its {workers} workers took turns at an IterableDataset")
-        has_state = self._stateful and state["loader"] is not None
+        has_state = self._stateful and state.get("loader") is not None
         if has_state and not (by_samples and skips_whole_batches(self._loader)):
             self._loader.load_state_dict(state["loader"])
             self._begin_again(state["pass_start"])  # Its sampler may have no state of its own.

@@ -25,7 +25,8 @@ class Base:
         self._whole: dict[str, int | None] = {}
         self._own: dict[str, int | None] = {}
         for name, value in state.items():
-            if isinstance(value, nn.Parameter) and (names is None or name in names):
+            has_values = isinstance(value, nn.Parameter) and not nn.parameter.is_lazy(value)
+            if has_values and (names is None or name in names):
                 self._own[name] = own = _checksum(local(value), _hash_on_its_device)
                 is_same = value.is_cpu and not is_dtensor(value)
                 self._whole[name] = own if is_same else _checksum(whole(value), _crc)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from corehooks._torch import _random
 from corehooks._torch._running_statistics import RunningStatistics
 from corehooks._torch._skipping import expect_requests
 from corehooks.run._batches import to_device
@@ -19,10 +20,14 @@ from corehooks.train._accumulation import Accumulation
 from corehooks.train._data import END, Stream
 from corehooks.train._passes import DEAD_WORKERS, Passes, Step
 
+Phase = Literal["between steps", "before the optimizer", "in the optimizer", "after it"]
+
 
 class Loop(Passes):
     owes_validation = False
     """Whether one was due at this step, and there was no time for it."""
+    _phase: Phase = "between steps"
+    _step_start: tuple[Any, dict[str, Any]]  # The position in the data, and the random state.
 
     def prepare(
         self, optimizer: Optimizer, scheduler: LRScheduler, scaler: GradScaler, stream: Stream
@@ -54,8 +59,24 @@ class Loop(Passes):
     def end_epoch(self) -> None:
         self.group.on_epoch_end(self.model, self.stream.epoch, self.iteration)
 
+    def go_to_last_whole_step(self) -> bool:
+        """Prepares for a save after an error. Returns False if the optimizer stopped halfway."""
+        if self._phase == "in the optimizer":
+            return False
+        if self._phase == "after it":
+            self.iteration += 1
+        elif self._phase == "before the optimizer":
+            self.stream.rewind(self._step_start[0])
+            _random.set_state(self._step_start[1], self.device)
+        self._phase = "between steps"
+        self.set_mode(training=True)  # It may have been validating.
+        return True
+
     def train_step(self, step: Step) -> None:
         group, model, iteration = self.group, self.model, self.iteration
+        if group.run.saves:
+            self._step_start = self.stream.mark(), _random.get_state(self.device)
+        self._phase = "before the optimizer"
         window = group.run.grad_accum_iter
         is_checked, mean_loss = group.has_listeners("on_check_step"), None
         for remaining in reversed(range(window)):
@@ -77,7 +98,7 @@ class Loop(Passes):
             if not remaining:
                 self._optimizer_step(mean_loss)
             group.on_training_step_batch_end(model, batch, output, loss, iteration)
-        self.iteration += 1
+        self.iteration, self._phase = iteration + 1, "between steps"
         group.on_training_step_end(model, batch, output, loss, self.iteration)
 
     def _next_batch(self) -> Any:
@@ -115,7 +136,13 @@ class Loop(Passes):
         arguments = self.model, self.optimizer, self.scheduler
         self.group.on_before_optimizer_step(*arguments, self.scaler, self.iteration)
         self._statistics.before_step(self.optimizer, self.scaler)
-        self.scaler.step(self.optimizer)
+        self._phase = "in the optimizer"
+        try:
+            self.scaler.step(self.optimizer)
+        except FloatingPointError:  # Ours raise that before they write anything.
+            self._phase = "before the optimizer"
+            raise
+        self._phase = "after it"
         self.scaler.update()
         self._statistics.after_step()
         self.scheduler.step()

@@ -30,6 +30,7 @@ class Passes:
     """
 
     optimizer: Any = None
+    validated_at: int | None = None
 
     def __init__(
         self,
@@ -60,6 +61,7 @@ class Passes:
                 group.on_validation_step_end(model, batch, output, loss, iteration)
             _modules.reshard(model)
             group.on_validation_end(model, iteration)
+        self.validated_at = iteration
 
     def _validation_batches(self, loader: Any) -> Iterator[Any]:
         """Half a validation gives a wrong score, so it goes on if a signal kills the workers."""

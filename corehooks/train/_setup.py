@@ -39,9 +39,10 @@ def build_optimizer(given: Optimizer | Callable[..., Optimizer], model: nn.Modul
 
 
 def put_in_train_mode(wrapped: nn.Module, optimizer: Optimizer) -> None:
-    """All of a model that is in eval mode. Of any other, the parts that the optimizer trains.
+    """Puts a model that is in eval mode in train mode. In any other, parts stay as they were set.
 
-    peft wraps a pretrained model, which comes in eval mode, in a module that is in train mode.
+    Only the Hugging Face models that the optimizer trains do not: those arrive in eval mode, and
+    peft wraps them in a module that is in train mode.
     """
     if not _modules.unwrap(wrapped).training:
         wrapped.train()
@@ -51,11 +52,15 @@ def put_in_train_mode(wrapped: nn.Module, optimizer: Optimizer) -> None:
     while waiting:
         if (module := waiting.pop()).training:
             waiting += module.children()
-        elif not trained.isdisjoint(map(id, module.parameters())):
+        elif _is_hugging_faces(module) and not trained.isdisjoint(map(id, module.parameters())):
             resting = [part for part in module.modules() if _stays_in_eval_mode(part, trained)]
             module.train()
             for part in resting:
                 part.eval()
+
+
+def _is_hugging_faces(module: nn.Module) -> bool:
+    return hasattr(type(module), "save_pretrained")
 
 
 def _stays_in_eval_mode(part: nn.Module, trained: set[int]) -> bool:
@@ -66,9 +71,8 @@ def _stays_in_eval_mode(part: nn.Module, trained: set[int]) -> bool:
     """
     if part.training:
         return False
-    is_a_model = hasattr(type(part), "save_pretrained")
     return hasattr(part, "running_mean") or (
-        is_a_model and trained.isdisjoint(map(id, part.parameters()))
+        _is_hugging_faces(part) and trained.isdisjoint(map(id, part.parameters()))
     )
 
 

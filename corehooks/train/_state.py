@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
+from corehooks._checkpoint import subclasses
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.lock import on_all_ranks
 from corehooks._checkpoint.reader import Checkpoint
 from corehooks._checkpoint.staging import StagedState
 from corehooks._storage._files import Location
-from corehooks._torch import _modules, _random, _ranks
+from corehooks._torch import _modules, _random
 from corehooks._torch._optimizers import (
     WITH_MASTERS,
     inner_optimizers,
@@ -24,7 +26,7 @@ from corehooks._torch._optimizers import (
     restore_dtypes,
 )
 from corehooks._torch._stored_averages import is_of_ema_callback
-from corehooks._torch._tensors import is_finite, local, shard_for, sharded_like
+from corehooks._torch._tensors import local, shard_for, sharded_like
 from corehooks.core import _checks
 from corehooks.train._frozen import Base
 from corehooks.train._loop import Loop
@@ -37,15 +39,16 @@ _KEYS_THAT_IDENTIFY_AN_OPTIMIZER = {"betas", "momentum", "alpha", "rho", "lr_dec
 def stage(
     loop: Loop,
     settings: ScriptSettings,
+    callbacks: dict[str, Any],
     extras: dict[str, Any],
     base: Base | None,
     *,
     copy: bool,
-    finite: set[str],
 ) -> StagedState:
     """All that a checkpoint holds of this rank. With `base`, frozen parameters are left out."""
     model = _modules.plain_state(loop.model)
-    tensors = _modules.live_tensors(loop.model) | model
+    live = _modules.live_tensors(loop.model)
+    tensors = live | model
     state: dict[str, Any] = {
         "model": model,
         "optimizer": loop.optimizer.state_dict(),
@@ -55,7 +58,7 @@ def stage(
         "scheduler": {type(loop.scheduler).__name__: loop.scheduler.state_dict()},
         "scaler": loop.scaler.state_dict(),
         "settings": settings.state_dict(),
-        "callbacks": loop.group.state_dict(),
+        "callbacks": callbacks,
         "extras": extras,
         "data": loop.stream.state_dict(loop.group.run),
         "owes_validation": loop.owes_validation,
@@ -65,18 +68,24 @@ def stage(
         with_state = {name for name, _ in _state_by_name(state)}
         state["frozen"] = base.to_leave_out(model, with_state, loop.group.run)
         state["model"] = {name: v for name, v in model.items() if name not in state["frozen"]}
-    finite = finite | _paths_of_averages(state["callbacks"], finite)
-    return StagedState(state, tensors, copy=copy, finite=finite)
-
-
-def _paths_of_averages(group: Mapping[str, Any], finite: set[str]) -> set[str]:
-    """A NaN stays in an average for good, also once the weights have got over it."""
-    return {
-        f"{path}/{name}"
-        for path, average in _averages_in(group).items()
-        for name in average
-        if f"model/{name}" in finite
+    # Buffers may hold anything, as masks and marks for "not set" do.
+    parameters = [name for name, tensor in live.items() if isinstance(tensor, nn.Parameter)]
+    weights = {
+        f"{path}/{name}" for path in ("model", *_averages_in(callbacks)) for name in parameters
     }
+    return StagedState(state, tensors, copy=copy, weights=weights)
+
+
+def check_model_can_be_saved(model: nn.Module) -> None:
+    """Raises now for a tensor subclass that a save would have to leave out of the model."""
+    one_of_each = {
+        type(local(value)): (name, value) for name, value in _modules.plain_state(model).items()
+    }
+    for name, value in one_of_each.values():
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and not value.is_meta:
+            path, shard = f"model/{name}", local(value).detach()
+            if subclasses.is_more_than_values(shard, path):
+                subclasses.check_loadable(shard, path)
 
 
 def _averages_in(group: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
@@ -89,31 +98,17 @@ def _averages_in(group: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     }
 
 
-def finite_paths(loop: Loop) -> set[str]:
-    """What must stay finite: all but the masks, which a model has from the start."""
-    model = _modules.plain_state(loop.model).items()
-    tensors = {name: value for name, value in model if isinstance(value, Tensor)}
-    masks = {name for name, tensor in tensors.items() if _is_mask(tensor)}
-    masks = set().union(*_ranks.gather(loop.group.run, masks))
-    # A mask's master has its infinities too.
-    optimizer = (
-        set() if any(tensors[n].requires_grad for n in masks & {*tensors}) else {"optimizer"}
-    )
-    return {f"model/{name}" for name in tensors if name not in masks} | optimizer
-
-
-def _is_mask(tensor: Tensor) -> bool:
-    """A buffer may also start as NaN, to say that it is not set."""
-    shard = local(tensor)
-    return not is_finite(shard) and not (isinstance(tensor, nn.Parameter) and shard.isnan().any())
-
-
 def restore(
     loop: Loop, settings: ScriptSettings, checkpoint: Checkpoint, base: Base | None
 ) -> dict[str, Any]:
     """Returns what is still to be used: "extras", "data" and "random"."""
     run, manifest = loop.group.run, checkpoint.manifest
     state = _read(loop, checkpoint, base)
+    if left_out := state.get("left_out"):
+        warnings.warn(
+            f"{checkpoint.folder} lacks {_checks.some_of(left_out)}, which could not be saved.",
+            stacklevel=2,
+        )
     loop.owes_validation = state.get("owes_validation", False)
     settings.apply_to(state, manifest.iteration)
     if base is not None:
@@ -136,7 +131,7 @@ def restore_for_scoring(passes: Passes, checkpoint: Checkpoint) -> dict[str, Any
     """Loads the model and the callbacks' state. Returns what `on_save_checkpoint` added."""
     state = _read(passes, checkpoint, None)
     _load_model(passes.model, state.pop("model"))
-    passes.group.load_state_dict(state["callbacks"])
+    passes.group.load_for_scoring(state["callbacks"]["callbacks"])
     passes.iteration = checkpoint.manifest.iteration
     extras: dict[str, Any] = state["extras"]
     return extras
@@ -165,7 +160,8 @@ def _read(passes: Passes, checkpoint: Checkpoint, base: Base | None) -> dict[str
         state.update(stored.read({k: skeleton.pop(k) for k in ("model", "optimizer")}, tensors))
         state.update(stored.read(skeleton, tensors, passes.device))
 
-    passes.group.check_names(skeleton.get("callbacks", {}).get("callbacks", {}))
+    if passes.optimizer is not None:
+        passes.group.check_names(skeleton.get("callbacks", {}).get("callbacks", {}))
     on_all_ranks(passes.group.run, read)
     return state
 
@@ -192,7 +188,8 @@ def _check_fit(
         "Of another shape": [
             f"{name} (saved {tuple(saved[name].shape)}, here {tuple(live.shape)})"
             for name, live in model.items()
-            if isinstance(live, nn.Parameter) and name in saved and saved[name].shape != live.shape
+            if isinstance(live, nn.Parameter) and not nn.parameter.is_lazy(live)
+            if name in saved and saved[name].shape != live.shape
         ],
     }
     lines = [f"{title}: {_checks.some_of(items)}" for title, items in problems.items() if items]
@@ -258,7 +255,8 @@ def _load_model(model: nn.Module, saved: Mapping[str, Any]) -> bool:
     for key, live in target.items():
         value = saved.get(_modules.plain_name(model, key), live)
         same_dtypes &= getattr(value, "dtype", None) == getattr(live, "dtype", None)
-        target[key] = live if value is live else _laid_out_like(value, live)
+        is_lazy = nn.parameter.is_lazy(live)  # Loading gives it its shape.
+        target[key] = value if is_lazy or value is live else _laid_out_like(value, live)
     model.load_state_dict(target)
     return same_dtypes
 

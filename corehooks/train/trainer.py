@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import signal
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
@@ -53,7 +54,8 @@ class Trainer(Generic[M]):
         save_frozen: With False, a checkpoint has only a checksum of each frozen parameter.
         restart_epoch: If a resume cannot go on in the data where it was, start that epoch again.
             By default that is an error.
-        signals: With a `checkpoint_dir`, these finish the step, save and end `fit`.
+        signals: With a `checkpoint_dir`, these finish the step, save and end `fit`. After SIGTERM
+            it raises `SystemExit(143)`.
         hooks: A Protocol with hooks of your own. The remaining arguments are those of `Run`.
 
     Attributes:
@@ -166,11 +168,18 @@ class Trainer(Generic[M]):
             loop = Loop(group, model, self._autocast, signalled)
             loop.prepare(optimizer, scheduler, scaler, stream)
             with closing(loop), Checkpointer(loop, self._policy, claim) as checkpointer:
-                self._train(loop, checkpointer, step, val_loader, val_step or step)
+                checkpointer.resume(self._max_iter, restart_epoch=self._restart_epoch)
+                try:
+                    self._train(loop, checkpointer, step, val_loader, val_step or step)
+                except Exception as error:
+                    checkpointer.save_after(error, partial(self._owes_validation, loop))
+                    raise
             if directory is not None:
                 self._report_signal(loop)
             loop.set_mode(training=False)
             loop.group.on_train_end(loop.model, loop.iteration)
+        if "SIGTERM" in signalled:  # Or the script's next line would take the model for finished.
+            raise SystemExit(128 + signal.SIGTERM)
 
     def validate(
         self, model: _modules.Model, val_loader: Iterable[Any], *, step: Step
@@ -198,11 +207,9 @@ class Trainer(Generic[M]):
         val_loader: Iterable[Any] | None,
         val_step: Step,
     ) -> None:
-        checkpointer.resume(self._max_iter, restart_epoch=self._restart_epoch)
         _setup.put_in_train_mode(loop.wrapped, loop.optimizer)
         loop.optimizer.zero_grad()
         loop.group.on_train_start(loop.model, loop.iteration)
-        checkpointer.note_what_is_finite()
         if val_loader is not None and (loop.owes_validation or not self._max_iter):
             loop.validate(val_step, val_loader)
         loop.owes_validation = False
@@ -231,31 +238,29 @@ class Trainer(Generic[M]):
     def _validation_is_due(self, iteration: int, requests: Requests) -> bool:
         # A run that is out of time and will be resumed is not at its last step.
         is_last = iteration >= self._max_iter or (requests.stop and not self.run.out_of_time)
-        is_regular = iteration % (self._validation_iter or self._max_iter) == 0
-        return is_regular or (self._validate_last and is_last)
+        interval = self._validation_iter or self._max_iter
+        validates_last = self._validate_last or interval > self._max_iter
+        return iteration % interval == 0 or (validates_last and is_last)
+
+    def _owes_validation(self, loop: Loop) -> bool:
+        is_due = self.run.validates and self._validation_is_due(loop.iteration, Requests())
+        return bool(is_due) and loop.validated_at != loop.iteration
 
     def _check_validation(self, val_loader: Iterable[Any] | None) -> bool:
-        """Returns whether the run will validate, and complains if it was meant to but cannot."""
+        """Returns whether the run will validate, and raises if it was meant to but cannot."""
         if val_loader is None:
             if self._validation_iter or self._validate_last:
                 name = "validation_iter" if self._validation_iter else "validate_last"
                 raise ValueError(f"{name} is set, but fit() got no val_loader.")
             return False
         passes, rest = divmod(self._max_iter, self._validation_iter or self._max_iter or 1)
-        if isinstance(val_loader, Iterator) and passes + bool(rest and self._validate_last) > 1:
+        is_read_again = passes + bool(rest and self._validate_last) > 1
+        if isinstance(val_loader, Iterator) and is_read_again and self.run.max_val_iter is None:
             raise TypeError(
                 "val_loader is an iterator, which only the first validation could read. Pass a "
-                "DataLoader or a list."
+                "DataLoader or a list. For an endless stream, pass max_val_iter."
             )
-        if self._validate_last or (self._validation_iter or 0) <= self._max_iter:
-            return True
-        if self.run.rank == 0:
-            warnings.warn(
-                f"This run will never validate: validation_iter is {self._validation_iter}, but "
-                f"max_iter is {self._max_iter}. Lower it, or pass validate_last=True.",
-                stacklevel=3,
-            )
-        return False
+        return True
 
     def _note_stop(self, loop: Loop, requests: Requests) -> None:
         self.stop_reason = requests.stop_reason if loop.iteration < self._max_iter else None
@@ -270,6 +275,7 @@ class Trainer(Generic[M]):
 
     def _report_signal(self, loop: Loop) -> None:
         names = [name for each in _ranks.gather(self.run, loop.signalled) for name in each]
+        loop.signalled += names  # So that all ranks end alike.
         self.interrupted = bool(names) and loop.iteration < self._max_iter
         if self.interrupted and self.run.rank == 0:
             warnings.warn(

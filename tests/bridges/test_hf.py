@@ -10,7 +10,12 @@ from transformers.trainer_callback import CallbackHandler
 
 from corehooks import FunctionCallback, FusedAdamW, read_weights
 from corehooks.bridges.hf import HFBridge
-from corehooks.callbacks import EarlyStoppingCallback, EMACallback, ProfilerStepCallback
+from corehooks.callbacks import (
+    EarlyStoppingCallback,
+    EMACallback,
+    GradClipCallback,
+    ProfilerStepCallback,
+)
 from corehooks.testing import Recorder
 from tests.bridges.conformance import (
     STEPS,
@@ -268,13 +273,31 @@ def test_fused_adamw_trains_as_the_arguments_say(tmp_path):
         ({}, r"learning_rate=0\.05 \(it has 0\.001\)\. "),
         ({"lr": 0.05, "eps": 1e-6}, r"' adam_beta2=0\.95 \(it has 0\.999\)\. "),
         ({"lr": 0.05, "weight_decay": 0.1}, r"replaces FusedAdamW's weight_decay=0\.1 by 0\."),
-        ({"lr": 0.05, "max_grad_norm": 2}, r"TrainingArguments\(max_grad_norm=0\)"),
+        ({"lr": 0.05, "skip_spikes": 6}, r"TrainingArguments\(max_grad_norm=0\)"),
     ],
 )
 def test_an_optimizer_that_disagrees_with_the_arguments_is_refused(tmp_path, options, message):
     settings = {"adam_beta2": 0.95} if "eps" in options else {}
     with pytest.raises(ValueError, match=message):
         build(tmp_path, HFBridge(), optimizer=(FusedAdamW, options), **settings).train()
+
+
+@pytest.mark.parametrize("clipper", ["optimizer", "callback"])
+def test_the_trainers_clip_gives_way_to_ours_unless_it_was_set_otherwise(tmp_path, clipper):
+    def train(**settings):
+        options = {"lr": 0.05, "eps": 1.0, "max_grad_norm": 100 if clipper == "optimizer" else None}
+        bridge = HFBridge([GradClipCallback(100) if clipper == "callback" else None])
+        (model := Model()).net[2].weight.data *= 20  # For norms above 1.
+        trainer = build(tmp_path, bridge, model=model, optimizer=(FusedAdamW, options), **settings)
+        trainer.train()
+        assert trainer.args.max_grad_norm == settings.get("max_grad_norm", 1)
+        assert trainer.state.log_history[0]["grad_norm"] > 2
+        return dict(model.state_dict())
+
+    assert_same(train(), expected := train(max_grad_norm=0))
+    assert_same(train(max_grad_norm=100), expected)
+    with pytest.raises(ValueError, match=r"to 0\.5 before .* to 100"):
+        train(max_grad_norm=0.5)
 
 
 def test_a_weight_decay_that_a_built_optimizer_drops_is_refused(tmp_path):

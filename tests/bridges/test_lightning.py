@@ -362,6 +362,25 @@ def test_each_network_of_a_gan_has_the_average_of_its_own_steps(kind, turns):
         torch.testing.assert_close(found, expected.float())
 
 
+def test_one_average_over_a_gans_networks_is_refused_before_the_first_step():
+    callbacks = [LightningBridge([EMACallback()])]
+    trainer = pl.Trainer(callbacks=callbacks, max_epochs=1, enable_checkpointing=False, **QUIET)
+    with pytest.raises(ValueError, match=r"may take turns.*exclude=.*CombinedOptimizer"):
+        trainer.fit(GAN(FusedAdamW, [[1], [1], [0]]), DataLoader(torch.randn(9, 2)))
+    assert trainer.global_step == 0
+
+
+def test_optimizers_that_take_turns_on_the_same_weights_share_an_average():
+    class TwoPhases(GAN):
+        def configure_optimizers(self):
+            return [kind(self.parameters(), lr=0.1) for kind in (FusedAdamW, torch.optim.SGD)]
+
+    callbacks = [LightningBridge([averaging := EMACallback()])]
+    trainer = pl.Trainer(callbacks=callbacks, max_epochs=1, enable_checkpointing=False, **QUIET)
+    trainer.fit(TwoPhases(None, [[0], [1]]), DataLoader(torch.randn(6, 2)))
+    assert averaging.ema.num_updates == 6
+
+
 def test_lbfgs_counts_once_however_often_it_evaluates_the_loss(tmp_path):
     averaging, model = EMACallback(), Module(partial(torch.optim.LBFGS, lr=0.01, max_iter=3))
     fit(tmp_path, LightningBridge([averaging]), model=model, accumulate_grad_batches=1)

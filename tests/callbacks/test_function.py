@@ -127,11 +127,10 @@ def test_bare_torch_compile(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "function", [lambda m: nn.Sequential(m), lambda m: torch.compile(m[0]), copy.deepcopy]
+    "function", [lambda m: nn.Sequential(m), lambda m: torch.compile(nn.Sequential(m))]
 )
-def test_another_module_is_an_error_and_the_same_one_is_fine(function):
-    CallbackGroup([FunctionCallback(on_train_start=lambda m: m.train())]).on_train_start(
-        small_model()
-    )
+def test_only_a_wrapper_around_the_model_is_an_error(function):
+    for harmless in (lambda m: m.train(), lambda m: m[0].eval(), copy.deepcopy):
+        CallbackGroup([FunctionCallback(on_train_start=harmless)]).on_train_start(small_model())
     with pytest.raises(TypeError, match="would not be trained"):
         CallbackGroup([FunctionCallback(on_train_start=function)]).on_train_start(small_model())

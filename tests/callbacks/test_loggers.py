@@ -64,11 +64,11 @@ def test_a_resume_leaves_no_duplicate_or_torn_row_and_loses_none(tmp_path, newli
     fit(JSONLLoggerCallback(path), **settings)
     path.write_bytes((path.read_bytes() + b'{"iteration": 6}\n{"iterati').replace(b"\n", newline))
     fit(JSONLLoggerCallback(path), max_iter=8, **settings)
-    assert [row["iteration"] for row in rows(path)] == [2, 4, 6, 8]
+    assert [row["iteration"] for row in rows(path)] == [2, 4, 4, 6, 8, 8]  # With validations.
     abandoned = tmp_path / "m.jsonl.abandoned"
     assert abandoned.read_text() == '{"iteration": 6}\n{"iterati\n'
     fit(JSONLLoggerCallback(path), max_iter=1)
-    assert (len(rows(path)), len(abandoned.read_text().splitlines())) == (1, 6)
+    assert (len(rows(path)), len(abandoned.read_text().splitlines())) == (1, 8)
 
 
 def test_a_full_disk_does_not_end_training():

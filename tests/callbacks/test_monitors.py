@@ -1,6 +1,7 @@
 import gc
 import itertools
 import math
+import sys
 
 import pytest
 import torch
@@ -163,8 +164,8 @@ def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
         return rows_of(TensorBoardCallback(tmp_path / "board"), step=step, **settings)
 
     count = itertools.count(-5)
-    with pytest.raises(ZeroDivisionError):
-        run(lambda model, batch: mse(model, batch) * (1 / next(count)))
+    with pytest.raises(SystemExit):  # As after a kill, the steps since the save are run again.
+        run(lambda model, batch: mse(model, batch) if next(count) else sys.exit(1))
     rows = run(mse)
     points = EventAccumulator(str(tmp_path / "board")).Reload().Scalars("train/loss")
     assert [point.step for point in points] == [1, 2, 3, 4, 5, 6]

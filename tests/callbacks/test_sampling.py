@@ -189,7 +189,8 @@ def test_tensorboard_hides_repeated_steps_but_nothing_of_the_users_own_writer(tm
 
     def run(fail_at):
         def step_end(iteration):
-            assert iteration != fail_at
+            if iteration == fail_at:
+                raise KeyboardInterrupt
             writer.add_scalar("mine", 0, iteration)
 
         with SummaryWriter(board) as writer:
@@ -197,7 +198,7 @@ def test_tensorboard_hides_repeated_steps_but_nothing_of_the_users_own_writer(tm
             fit(*stack, max_iter=5, logging_iter=1, checkpoint_dir=tmp_path, save_iter=2)
 
     board = tmp_path / "board"
-    with pytest.raises(AssertionError):
+    with pytest.raises(KeyboardInterrupt):
         run(fail_at=4)
     assert [point.step for point in events(board).Scalars("mine")] == [1, 2, 3]
     run(fail_at=None)

@@ -25,16 +25,18 @@ def fit(*callbacks, step=mse, **settings):
 @pytest.mark.parametrize(
     "config",
     [
-        OmegaConf.create({"lr": 0.1}),
+        OmegaConf.create({"sent": {"lr": 0.1}, "webhook": "MADEUP"}).sent,
         argparse.Namespace(lr=0.1),
         dataclasses.make_dataclass("Config", ["lr"])(0.1),
     ],
 )
 def test_what_is_written(tmp_path, caplog, config):
-    fit(WandBCallback(project="p", config={"a": 1}, log_train_loss_to_console=True), config=config)
+    callback = WandBCallback(project="p", config=config, log_train_loss_to_console=True)
+    fit(callback, config={"storage": "AccountKey=MADEUP"})
     run = written(tmp_path, "run")[0]
     assert run.project == "p"
-    assert as_dict(run.config.update).items() >= {"lr": 0.1, "a": 1}.items()
+    assert as_dict(run.config.update).items() >= {"lr": 0.1}.items()
+    assert not any(b"MADEUP" in path.read_bytes() for path in tmp_path.rglob("*.wandb"))
     rows = history(tmp_path)
     assert [(row["iteration"], row["optim/lr"]) for row in rows] == [(2, 0.1), (4, 0.1)]
     assert f"train/loss {rows[1]['train/loss']:.5g}" in caplog.text

@@ -113,11 +113,11 @@ def test_a_builder_may_store_a_handler():
 def test_a_static_hook_must_not_return_a_loss():
     class Static:
         @staticmethod
-        def on_before_backward(model, loss, iteration=0):
+        def on_before_backward(model, loss, iteration=0) -> torch.Tensor:
             return loss * 2
 
     with pytest.raises(CallbackError, match="dropped"):
-        CallbackGroup([Static()]).on_before_backward(None, torch.ones(()))
+        CallbackGroup([Static()])
 
 
 @pytest.mark.parametrize("annotation", [Literal[None], Optional[Any]])  # noqa: UP045

@@ -52,9 +52,10 @@ def test_nan_weights_stop_the_run_at_a_save_and_cost_no_checkpoint(tmp_path, eve
 
 def save_nans(monkeypatch, folder, first_bad_step):
     """As earlier releases did: marked as not finite."""
-    found = staging.StagedState.nonfinite
+    found = staging.StagedState.nan_weights
     with monkeypatch.context() as patch, pytest.warns(RuntimeWarning):
-        patch.setattr(staging.StagedState, "nonfinite", lambda s: ["optimizer/"][: len(found(s))])
+        patch.setattr(staging.StagedState, "nan_weights", lambda state: [])
+        patch.setattr(staging.StagedState, "nonfinite_moments", found)
         fit(folder, poison_at(first_bad_step), max_iter=10, save_iter=2)
 
 
@@ -187,7 +188,7 @@ class Tagged(torch.Tensor):
 
 
 @pytest.mark.parametrize("allowed", [False, True])
-def test_a_subclass_comes_back_as_it_was_or_is_refused_at_the_save(tmp_path, allowed):
+def test_a_subclass_comes_back_as_it_was_or_is_named_at_the_save(tmp_path, allowed):
     def add(state_dict):
         state_dict["mine"] = torch.ones(2).as_subclass(Tagged)
 
@@ -203,7 +204,7 @@ def test_a_subclass_comes_back_as_it_was_or_is_refused_at_the_save(tmp_path, all
         fit(tmp_path, callback)
         fit(tmp_path, callback)
     assert [type(each["mine"]) for each in loaded] == [Tagged] * allowed
-    assert saved(tmp_path) == ["4"] * allowed
+    assert saved(tmp_path) == ["4"]
 
 
 MASTERS = partial(MasterWeightOptimizer, optimizer_class=torch.optim.AdamW)
@@ -226,18 +227,29 @@ def test_another_optimizer_is_refused_unless_it_can_go_on(tmp_path, first, secon
     assert saved(tmp_path) == ["4", "5"][: 1 + fits]
 
 
-def test_after_a_resume_an_overflow_does_not_pass_for_a_mask(tmp_path):
-    def overflow(model, iteration):
-        if iteration == 2:
-            model.variance.fill_(math.inf)
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("name", ["mask", "bias"])
+def test_an_infinity_that_comes_later_stops_no_save(tmp_path, name):
+    model = nn.Sequential(small_model())
+    model.register_buffer("mask", torch.ones(2))
+    model.bias = nn.Parameter(torch.ones(2))
+    cache = FunctionCallback(on_after_backward=lambda: getattr(model, name).data.fill_(-math.inf))
+    fit(tmp_path, cache, EMACallback(0.5), model=model, save_iter=2)
+    assert saved(tmp_path) == ["2", "4"]
 
-    for max_iter in (4, 6):
-        model = small_model()
-        model.register_buffer("variance", torch.ones(2))
-        spike = FunctionCallback(on_after_backward=overflow)
-        with pytest.raises(FloatingPointError, match="model/variance"):
-            fit(tmp_path, spike, model=model, max_iter=max_iter, save_iter=1, keep_last=1)
-        assert saved(tmp_path) == ["2"]
+
+@pytest.mark.filterwarnings("ignore:Lazy modules")
+@pytest.mark.parametrize("save_frozen", [False, True])
+def test_lazy_layers_are_saved_and_resume_exactly(tmp_path, save_frozen):
+    def run(name, steps):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.LazyLinear(3), nn.LazyBatchNorm1d(), nn.LazyLinear(1))
+        settings = {"max_iter": steps, "save_frozen": save_frozen}
+        fit(tmp_path / name, model=model, optimizer=torch.optim.AdamW, **settings)
+        return dict(model.state_dict())
+
+    run("resumed", 2)
+    assert_same(run("resumed", 5), run("unbroken", 5))
 
 
 def test_a_nan_that_is_only_in_the_average_counts(tmp_path):

@@ -67,7 +67,7 @@ def _has_checkpoint(folder):
 
 
 @pytest.mark.parametrize("loader", [{}, {"num_workers": 1, "prefetch_factor": 1}])
-def test_sigterm_finishes_the_step_saves_and_exits_cleanly(tmp_path, loader):
+def test_sigterm_finishes_the_step_and_saves(tmp_path, loader):
     with start(tmp_path, sigterm_at=4, grad_accum_iter=4, loader=loader) as process:
         _, errors = process.communicate(timeout=120)
     assert process.returncode == 0, errors
@@ -117,5 +117,6 @@ trainer.fit(small_model(), sgd, training, step=mse, val_loader=validation)
 @pytest.mark.parametrize("loader", ["training", "validation"])
 def test_a_worker_that_dies_with_the_loaders_lock_does_not_hang_the_job(tmp_path, loader):
     command = [sys.executable, "-c", KILLED_WITH_THE_LOCK, tmp_path, loader]
-    subprocess.run(command, env=environment(), start_new_session=True, timeout=60, check=True)
+    ended = subprocess.run(command, env=environment(), start_new_session=True, timeout=60)
+    assert ended.returncode == 143
     assert os.listdir(tmp_path / "run") == ["step-00000003"]

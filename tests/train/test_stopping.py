@@ -1,8 +1,10 @@
 """How a run ends: its reason, its last validation, and the clock."""
 
+import itertools
 import pickle
 import re
 import signal
+from contextlib import nullcontext
 from datetime import timedelta
 
 import pytest
@@ -42,10 +44,10 @@ def test_the_reason_of_a_stop(tmp_path):
     assert ((trainer := fit(*both)).stop_reason, trainer.interrupted) == ("first", False)
     at_once = FunctionCallback(on_train_start=lambda run: run.request_stop("no"))
     assert fit(at_once).stop_reason == "no"
-    with pytest.warns(UserWarning, match="SIGTERM ended training"):
-        terminate = at(2, lambda run: signal.raise_signal(signal.SIGTERM))
-        trainer = fit(*both, terminate, checkpoint_dir=tmp_path)
-    assert (trainer.stop_reason, trainer.interrupted) == ("SIGTERM", True)
+    with pytest.warns(UserWarning, match="SIGUSR1 ended training"):
+        interrupt = at(2, lambda run: signal.raise_signal(signal.SIGUSR1))
+        trainer = fit(*both, interrupt, checkpoint_dir=tmp_path, signals="SIGUSR1")
+    assert (trainer.stop_reason, trainer.interrupted) == ("SIGUSR1", True)
     trainer.fit(small_model(), sgd, batches(), step=mse)
     assert trainer.stop_reason is None
 
@@ -79,9 +81,31 @@ def test_the_last_step_of_a_stopped_run_is_scored_and_pinned(tmp_path):
     assert best.path == trainer.run.last_checkpoint
 
 
+@pytest.mark.parametrize("step", [2, 5])
+def test_after_sigterms_save_the_process_ends(tmp_path, step):
+    recorder = Recorder("on_save_checkpoint_success", "on_error", "on_app_end")
+    terminate = at(step, lambda run: signal.raise_signal(signal.SIGTERM))
+    warning = pytest.warns(UserWarning, match="SIGTERM ended") if step < 5 else nullcontext()
+    with pytest.raises(SystemExit) as caught, warning:
+        fit(terminate, recorder, checkpoint_dir=tmp_path)
+    assert caught.value.code == 143
+    assert [call.hook for call in recorder.calls] == ["on_save_checkpoint_success", "on_app_end"]
+    assert fit(checkpoint_dir=tmp_path).saved == [5] * (step < 5)
+
+
+def test_a_run_that_is_shorter_than_its_interval_validates_its_last_step(tmp_path):
+    best = BestCheckpointCallback()
+    trainer = fit(best, val_loader=batches(1), validation_iter=1000, checkpoint_dir=tmp_path)
+    assert (trainer.validated, best.iteration) == ([5], 5)
+
+
+def test_an_endless_validation_stream_gives_each_validation_its_next_batches():
+    seen = Recorder("on_validation_step_start")
+    fit(seen, val_loader=itertools.cycle(data := batches()), validation_iter=2, max_val_iter=3)
+    assert_same([call.arguments["data"] for call in seen.calls], data)
+
+
 def test_a_run_that_cannot_validate_says_so_at_the_start():
-    with pytest.raises(UserWarning, match=r"never validate.*validate_last=True"):
-        fit(val_loader=batches(1), validation_iter=6, step=lambda model, batch: 1 / 0)
     with pytest.raises(ValueError, match=r"validate_last is set, but fit\(\) got no val_loader"):
         fit(validate_last=True)
 
@@ -183,6 +207,7 @@ def test_two_ranks_skip_sample_and_stop_together(tmp_path):
         "one_ranks_word_holds_for_all",
         "all_ranks_sample_and_the_first_logs",
         "clocks_that_differ_save_and_stop_at_one_step",
+        "an_error_of_all_ranks_saves_and_one_of_a_single_rank_waits_for_nobody",
     ]
     output = torchrun(2, ROOT / "tests/train/programs/guarded.py", tmp_path, *cases).stdout
     assert re.findall(r"passed (\w+)", output) == cases

@@ -88,7 +88,7 @@ def test_a_signalled_run_resumes_exactly_and_keeps_what_it_should(store, url, as
     url += "[1]"  # To fsspec's `rm`, that is a pattern.
     settings = {"save_iter": 4, "keep_last": 2, "async_save": async_save}
     with pytest.warns(UserWarning, match="SIGTERM"):
-        job.train(url, FunctionCallback(on_training_step_end=disturb), **settings)
+        job.train(url, FunctionCallback(on_training_step_end=disturb), terminated=True, **settings)
     unbroken = job.train(None)
     assert_same(job.train(url, seed=1, **settings), unbroken)
     assert names_in(store, url) == [f"step-{step:08d}" for step in (2, 8, 12)]

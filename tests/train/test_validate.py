@@ -91,6 +91,13 @@ def test_one_trainer_scores_each_new_model_with_the_checkpoints_average(tmp_path
         assert trainer.validate(small_model(), batches(2), step=mse)["val/loss"] == loss
 
 
+def test_scoring_asks_for_no_state_and_finds_an_average_under_another_name(tmp_path):
+    _, loss = trained(tmp_path, EMACallback(0.9), EarlyStoppingCallback())
+    others = {"best": BestCheckpointCallback(), "renamed": EMACallback(0.9)}
+    trainer = Trainer(others, max_iter=4, checkpoint_dir=tmp_path)
+    assert trainer.validate(small_model(), batches(2), step=mse)["val/loss"] == loss
+
+
 def test_callbacks_that_watch_a_training_metric_do_not_miss_it():
     watchers = [BestCheckpointCallback("train/loss"), EarlyStoppingCallback("train/loss")]
     assert Trainer(watchers, max_iter=4).validate(small_model(), batches(2), step=mse)["val/loss"]

@@ -63,10 +63,10 @@ def test_odd_values_and_layouts_come_back(tmp_path, monkeypatch):
     ("extras", "blamed"),
     [({"a": {Phase.WARM: 1}}, "extras/a has a key that"), ({"a": [Phase.WARM]}, "extras/a/0")],
 )
-def test_what_would_not_load_is_refused_at_the_save(tmp_path, extras, blamed):
+def test_what_would_not_load_is_named_at_the_save(tmp_path, extras, blamed):
     with pytest.raises(CheckpointError, match=f"{blamed} is a Phase"):
         through_a_checkpoint(tmp_path, extras)
-    assert saved(tmp_path) == []
+    assert saved(tmp_path) == ["4"]
 
 
 def test_no_code_of_the_metadata_runs(tmp_path):

@@ -8,17 +8,22 @@ from corehooks import FunctionCallback, FusedAdamW, Trainer
 from tests.helpers import assert_same, batches, mse, small_model
 
 
-def test_a_pretrained_base_trains_and_what_the_user_froze_does_not():
-    def block():
-        return nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.BatchNorm1d(4))
+class Pretrained(nn.Sequential):
+    def save_pretrained(self, folder): ...
 
-    base, encoder, own = block().eval(), block().requires_grad_(False).eval(), block()
+
+def test_a_pretrained_base_trains_and_other_parts_stay_as_the_user_set_them():
+    def block(kind=nn.Sequential):
+        return kind(nn.Linear(4, 4), nn.Dropout(), nn.BatchNorm1d(4))
+
+    base, teacher, own = block(Pretrained).eval(), block().eval(), block()
+    encoder = block(Pretrained).requires_grad_(False).eval()
     base[0].weight.requires_grad_(False)
     own[2].eval()
-    model = nn.Sequential(encoder, base, own, nn.Linear(4, 1))
+    model = nn.Sequential(encoder, teacher, base, own, nn.Linear(4, 1))
     Trainer(max_iter=1).fit(model, FusedAdamW, batches(), step=mse)
-    modes = [[layer.training for layer in part] for part in (encoder, base, own)]
-    assert modes == [[False] * 3, [True, True, False], [True, True, False]]
+    modes = [[layer.training for layer in part] for part in (encoder, teacher, base, own)]
+    assert modes == [[False] * 3, [False] * 3, [True, True, False], [True, True, False]]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from corehooks import Callback, CallbackError, CallbackGroup, check_callback, missing_hooks
+from corehooks.testing import Recorder
 from tests.helpers import ROOT, python
 from tests.typing.programs import table
 
@@ -178,7 +179,7 @@ def test_accepted_decorators_run():
     assert [len(group.listeners(hook)) for hook in ("on_train_end", "on_app_end")] == [3, 1]
 
 
-def test_a_new_loss_from_a_hook_without_annotations_is_refused_at_its_first_call():
+def test_what_a_hook_without_annotations_returns_is_ignored():
     class Changing:
         def __init__(self, change):
             self.change = change
@@ -186,8 +187,7 @@ def test_a_new_loss_from_a_hook_without_annotations_is_refused_at_its_first_call
         def on_before_backward(self, model, loss, iteration=0):
             return self.change(loss)
 
-    for harmless in (lambda loss: None, lambda loss: loss.mul_(2), lambda loss: 3):
-        CallbackGroup([Changing(harmless)]).on_before_backward(None, torch.ones(()))
-    with pytest.raises(CallbackError, match="returns a value") as caught:
-        CallbackGroup([Changing(lambda loss: 2 * loss)]).on_before_backward(None, torch.ones(()))
-    assert "'Changing' in on_before_backward" in caught.value.__notes__[0]
+    for change in (lambda loss: True, lambda loss: {}, lambda loss: 2 * loss):
+        group = CallbackGroup([Changing(change), later := Recorder("on_before_backward")])
+        group.on_before_backward(None, torch.ones(()))
+        assert later.arguments_of("on_before_backward")[0]["loss"] == 1

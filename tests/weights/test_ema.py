@@ -159,7 +159,7 @@ def test_frozen_parameters_cost_nothing_until_they_thaw():
 
 @pytest.mark.parametrize(
     ("exclude", "left"),
-    [("0", ["2.weight", "2.bias"]), (["*.bias"], ["0.weight", "2.weight"]), (["*"], [])],
+    [("0", ["2.weight", "2.bias"]), (["*.bias"], ["0.weight", "2.weight"])],
 )
 def test_exclude(exclude, left):
     model = filled(small_model(), 0)
@@ -424,12 +424,24 @@ def test_spectral_norms_vectors_are_copied_and_stay_of_length_one(norm):
     assert same == ["_u", "_v"]
 
 
+def test_a_frozen_parameter_may_change_and_is_left_alone():
+    model = filled(small_model(), 0)
+    model[0].requires_grad_(False)
+    ema = EMA(model, 0.5)
+    for step in range(1, 6):
+        model[0].weight.fill_(step)
+        ema.update()
+    assert values(ema)["0.weight"] == 5
+    with pytest.raises(RuntimeError, match="no parameter to average"):
+        EMA(model, exclude="2").update()
+
+
 @pytest.mark.parametrize("update_before_zero_grad", [False, True])
 def test_weights_that_require_gradients_only_in_their_backward_pass(update_before_zero_grad):
     model = small_model().requires_grad_(False)
     optimizer, ema = sgd(model), EMA(model, 0.9)
     expected = None
-    refusal = pytest.raises(RuntimeError, match=r"are frozen, yet keep changing.*exclude=")
+    refusal = pytest.raises(RuntimeError, match=r"no parameter to average.*before zero_grad")
     with nullcontext() if update_before_zero_grad else refusal:
         for step in range(6):
             backward(model.requires_grad_(True), step)

@@ -110,7 +110,7 @@ def _callback_states(source: Source) -> list[dict[str, Any]]:
     """Those of EMACallbacks, and then those kept for snapshots."""
     states = (each for group in source.groups for each in group["callbacks"]["callbacks"].values())
     ours = [each for each in states if _stored_averages.is_of_ema_callback(each)]
-    return sorted(ours, key=lambda each: "snapshots" in each)
+    return sorted(ours, key=_stored_averages.is_for_snapshots)
 
 
 def _average(source: Source, index: int) -> dict[str, Any]:

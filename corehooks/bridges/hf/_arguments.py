@@ -4,30 +4,50 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
-from corehooks._torch._optimizers import inner_optimizers
+from corehooks._torch._optimizers import (
+    inner_optimizers,
+    is_ours,
+    leaf_optimizers,
+    refuse_spikes_behind,
+)
+from corehooks.run._protocols import ClipsGradients
+
+
+def leave_the_clip_to_ours(
+    args: Any, optimizer: Any, callbacks: Iterable[object], until: ExitStack
+) -> None:
+    """Switches the Trainer's clip off if we clip too. It comes first, and would hide the norm."""
+    limits = [vars(o).get("max_grad_norm") for o in filter(is_ours, leaf_optimizers(optimizer))]
+    limits += [each.clips_to() for each in callbacks if isinstance(each, ClipsGradients)]
+    ours, theirs = next(filter(None, limits), None), args.max_grad_norm
+    if not theirs:
+        return
+    if ours is None:
+        refuse_spikes_behind("The Trainer", optimizer, "Pass TrainingArguments(max_grad_norm=0)")
+    elif theirs in (ours, _defaults_of(args)["max_grad_norm"]):
+        until.callback(setattr, args, "max_grad_norm", theirs)
+        args.max_grad_norm = 0.0
+    else:
+        raise ValueError(
+            f"The Trainer clips the gradients to {theirs:g} before the optimizer or "
+            f"GradClipCallback clips them to {ours:g}. Leave one of the two out."
+        )
 
 
 def check(optimizer: Any, options: Mapping[str, Any] | None, args: Any) -> None:
     """`options` are those from which the Trainer has built the optimizer, if it has."""
     kind = type(optimizer).__name__
-    settings = ("max_grad_norm", "skip_spikes")
-    given = [name for name in settings if vars(optimizer).get(name) is not None]
-    if args.max_grad_norm and given:
-        raise ValueError(
-            f"The Trainer clips the gradients to {args.max_grad_norm:g} before {kind}'s {given[0]} "
-            "sees their norm. Pass TrainingArguments(max_grad_norm=0), and clip with "
-            f"{kind}(max_grad_norm=...)."
-        )
     if options and options.get("weight_decay", args.weight_decay) != args.weight_decay:
         raise ValueError(
             f"The Trainer replaces {kind}'s weight_decay={options['weight_decay']:g} by "
             f"{args.weight_decay:g}. Set it in the TrainingArguments."
         )
     # An argument at its default was not set, unless the optimizer was given no rate either.
-    defaults = {field.name: field.default for field in dataclasses.fields(args)}
+    defaults = _defaults_of(args)
     if options is not None and "lr" not in options:
         del defaults["learning_rate"]
     ignored = [
@@ -43,6 +63,10 @@ def check(optimizer: Any, options: Mapping[str, Any] | None, args: Any) -> None:
             f"{kind} would ignore the TrainingArguments' {', '.join(ignored)}. Give both the same "
             "values, as in lr=args.learning_rate."
         )
+
+
+def _defaults_of(args: Any) -> dict[str, Any]:
+    return {field.name: field.default for field in dataclasses.fields(args)}
 
 
 def _values_in(optimizer: Any) -> dict[str, list[float]]:

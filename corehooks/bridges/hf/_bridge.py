@@ -101,6 +101,8 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         _, options = self._trainer.optimizer_cls_and_kwargs or (None, None)
         for leaf in filter(is_ours, leaf_optimizers(self._optimizer)):
             _arguments.check(leaf, options, args)
+        if not self._trainer.is_deepspeed_enabled:  # That refuses a clip of ours.
+            _arguments.leave_the_clip_to_ours(args, self._optimizer, self._group, self._session)
         self._checks_steps(self._optimizer)
         self._start_training(iteration)
         self._follow_requests(self._iteration)

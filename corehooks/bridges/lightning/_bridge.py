@@ -82,6 +82,8 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
             self._checks_steps(optimizer)
             if trainer.gradient_clip_val:
                 refuse_spikes_behind("Lightning", optimizer, "Leave gradient_clip_val out")
+        for averaging in self._averagings().values():
+            averaging.check_optimizers(self._model, trainer.optimizers)
         self._start_training(trainer.global_step)
         self._follow_requests(trainer.global_step)
 
@@ -252,7 +254,7 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
     def _apply_loaded(self, trainer: Any) -> None:
         loaded, self._loaded = self._loaded, None
         if loaded is not None:
-            self._restore(*loaded, trainer.ckpt_path)
+            self._restore(*loaded, trainer.ckpt_path, scoring=trainer.state.fn != "fit")
 
     def _place(self, trainer: Any) -> str:
         bridges = [each for each in trainer.callbacks if isinstance(each, LightningBridge)]

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
-from corehooks import FunctionCallback, FusedAdamW, Trainer, callbacks
+from corehooks import FunctionCallback, FusedAdamW, Run, Trainer, callbacks
+from corehooks._torch import _ranks
 from corehooks._torch._tensors import local
 from corehooks.callbacks import clock
 from corehooks.testing import Recorder
@@ -84,6 +85,27 @@ def clocks_that_differ_save_and_stop_at_one_step():
     trainer, _ = train(fully_shard, FusedAdamW, batches(20), *stack, checkpoint_dir=folder)
     assert [call.arguments["iteration"] for call in recorder.calls] == [3, 6, 7]
     assert trainer.stop_reason == "the clock: the time limit of 94 s is near"
+
+
+def an_error_of_all_ranks_saves_and_one_of_a_single_rank_waits_for_nobody():
+    def run(wrap, folder, failing=()):
+        def fail(iteration):
+            assert iteration != 3 or dist.get_rank() not in failing
+
+        stack = FunctionCallback(on_after_backward=fail)
+        return train(wrap, FusedAdamW, own_batches(), stack, checkpoint_dir=folder, dropout=0.5)[1]
+
+    for index, wrap in enumerate(WRAPPERS):
+        with pytest.raises(AssertionError):
+            run(wrap, folder := Path(sys.argv[1], f"failing-{index}"), failing=(0, 1))
+        assert [path.name for path in folder.glob("step-*")] == ["step-00000003"]
+        assert_same(run(wrap, folder), run(wrap, None))
+    # Whoever comes late must get the same answer, or it would save alone.
+    if dist.get_rank():
+        dist.barrier()
+    assert not _ranks.all_arrive(Run(), "here", seconds=0.1)
+    if not dist.get_rank():
+        dist.barrier()
 
 
 if __name__ == "__main__":

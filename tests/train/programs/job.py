@@ -6,11 +6,12 @@ import random
 import signal
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -127,17 +128,21 @@ def train(
         PerRank(),
         GradClipCallback(1),
     ]
+    ending = (
+        pytest.raises(SystemExit, match="143") if settings.pop("terminated", 0) else nullcontext()
+    )
     settings = {"max_iter": 12, "grad_accum_iter": 2, "validation_iter": 3, **settings}
     trainer = Trainer([*own, *callbacks], checkpoint_dir=folder, **settings)
-    trainer.fit(
-        model,
-        optimizer,
-        (loader or DataLoader)(dataset, 4, **order),
-        step=step,
-        val_loader=DataLoader(dataset, 14, **(val_loader or {})),
-        scheduler=scheduler,
-        grad_scaler=scaler,
-    )
+    with ending:
+        trainer.fit(
+            model,
+            optimizer,
+            (loader or DataLoader)(dataset, 4, **order),
+            step=step,
+            val_loader=DataLoader(dataset, 14, **(val_loader or {})),
+            scheduler=scheduler,
+            grad_scaler=scaler,
+        )
     state = {
         "model": dict(getattr(model, "module", model).state_dict()),
         "optimizer": optimizer.state_dict()["state"],
@@ -160,6 +165,7 @@ def main():
     """Takes the folder, the settings as JSON, and how to be disturbed."""
     folder, settings = Path(sys.argv[1]), json.loads(sys.argv[2])
     sigterm_at, pause = settings.pop("sigterm_at", None), settings.pop("pause", 0)
+    settings["terminated"] = sigterm_at is not None
     moment = settings.pop("moment", "on_before_forward")
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
