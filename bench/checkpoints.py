@@ -180,7 +180,7 @@ def new_folder(place: str) -> Iterator[str]:
 def run(options: Options) -> Iterator[Row]:
     warnings.filterwarnings("ignore", "torch.distributed is .*assuming the intent is to")
     for label, place in places(options):
-        for name in (SMALL, "ResNet-50"):
+        for name in (SMALL, "ResNet-50", "50M"):
             titles = {each: f"{each}, {name}, {label}" for each in ("Save", "Resume", "Export")}
             if wanted := {each: title for each, title in titles.items() if options.only in title}:
                 with new_folder(place) as root:

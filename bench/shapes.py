@@ -55,6 +55,7 @@ LAYOUTS: dict[str, Layout] = {
     "LoRA": nested([(16, 1024)] * 448),
     SMALL: nested([(256,)] * 600),
     SMALL_WITH_BUFFERS: with_batch_norms([(16, 16)] * 200),
+    "50M": cast(gpt2(8, 512), torch.float32),
     "1.2B": gpt2(36, 1600),
 }
 

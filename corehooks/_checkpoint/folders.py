@@ -42,6 +42,10 @@ class CheckpointError(RuntimeError):
     """A checkpoint could not be saved, is damaged, or does not fit the run."""
 
 
+class Deleted(CheckpointError):
+    """A checkpoint went while it was being read."""
+
+
 def folder_for(directory: Location, iteration: int) -> Location:
     return directory / f"step-{iteration:08d}"
 
@@ -92,6 +96,8 @@ def _has_files(folder: Location) -> bool:
 
 
 def damaged(folder: Location, cause: object) -> CheckpointError:
+    if STEP.fullmatch(folder.name) and not is_checkpoint(folder):
+        return Deleted(f"{folder} was deleted while it was read, as keep_last does. Try again.")
     older = [path.name for path in checkpoints_in(folder.parent) if path.name < folder.name]
     then = f"resume from {older[-1]}" if older else "start afresh"
     return CheckpointError(f"The checkpoint {folder} is damaged: {cause}. Move it away to {then}.")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,7 +23,9 @@ from corehooks._storage._files import Location
 from corehooks._torch import _ranks
 from corehooks._torch._tensors import has_nan, is_dtensor, local, sharded_like
 
+T = TypeVar("T")
 _CPU = torch.device("cpu")
+_MOST_TRIES = 10
 
 
 def open_checkpoint(folder: Location, run: _ranks.Ranks | None = None) -> Checkpoint:
@@ -43,6 +45,23 @@ def open_checkpoint(folder: Location, run: _ranks.Ranks | None = None) -> Checkp
     else:
         on_all_ranks(run, lambda: open_on(run.rank, run.world_size))
     return opened[0]
+
+
+def newest_in(directory: Location) -> Location | None:
+    """Our newest checkpoint there without NaN, while a job may be saving and deleting them."""
+    names = directory.sizes()
+    newest = newest_without_nan(folders.newest_first(directory, names))
+    if newest is None and directory.sizes().keys() != names.keys():
+        raise folders.Deleted(f"The checkpoints in {directory} changed while they were listed.")
+    return newest
+
+
+def again_if_deleted(read: Callable[[], T]) -> T:
+    """Has `read` choose and read anew if a training job has deleted its checkpoint meanwhile."""
+    for _ in range(_MOST_TRIES - 1):
+        with suppress(folders.Deleted):
+            return read()
+    return read()
 
 
 def newest_without_nan(
@@ -141,6 +160,11 @@ class RankState:
         """Equal on two ranks if their values are, and seldom otherwise."""
         record = self._records.get(id(meta))
         return record and (self._keys[record.get("pack", record["name"])], record.get("offset"))
+
+    def key_of_shards(self, meta: object) -> str | None:
+        """The key of a tensor that was saved in shards. None for anything else."""
+        record = self._records.get(id(meta), {})
+        return self._keys[record["name"]] if record.keys() & {"like", "mesh_of"} else None
 
     def is_parameter(self, meta: object) -> bool:
         return bool(self._records.get(id(meta), {}).get("parameter"))

@@ -8,6 +8,7 @@ state, with placeholders for the tensors.
 from __future__ import annotations
 
 import copy
+import functools
 import re
 import sys
 from collections.abc import Collection, Mapping
@@ -64,11 +65,15 @@ class StagedState:
     def contents(self, ranks: int) -> tuple[bytes, dict[str, Tensor]]:
         """This rank's own file, and the tensors by their keys."""
         tensors = self._tensors
-        keys = {
+        mark_of_mesh = functools.cache(lambda mesh: _mark_of(mesh, ranks))
+        keys = {name: name for name in tensors}
+        for name, tensor in tensors.items() if ranks > 1 else ():
             # Ranks whose values agree get the same key, and so the tensor is stored once.
-            name: name if ranks == 1 or is_dtensor(tensor) else f"{name}#{_checksum(tensor):08x}"
-            for name, tensor in tensors.items()
-        }
+            keys[name] += (
+                mark_of_mesh(tensor.device_mesh)
+                if is_dtensor(tensor)
+                else f"#{_checksum(tensor):08x}"
+            )
         inner = {"state": self._skeleton, "tensors": list(self._records.values())}
         if (content := subclasses.serialised_if_loadable(inner)) is None:
             self.left_out = _unloadable.leave_out(self._skeleton)
@@ -147,6 +152,11 @@ class StagedState:
         meshed = (name for name, t in self._sharded.items() if t.device_mesh == tensor.device_mesh)
         dims = [getattr(each, "dim", None) for each in tensor.placements]
         return {"mesh_of": next(meshed, None), "dims": dims}
+
+
+def _mark_of(mesh: Any, ranks: int) -> str:
+    """Ranks on another mesh, as in another pipeline stage, have other tensors at the same paths."""
+    return "" if mesh.size() == ranks else f"@{crc32(repr(mesh.mesh.tolist()).encode()):08x}"
 
 
 def _checksum(tensor: Tensor) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,6 +30,19 @@ def laid_out_like(
     if reuse and like.is_contiguous() and all(_fits(v, like, dtype, device) for v in values):
         return list(values)
     return _laid_out(values, like, dtype, device, reuse)
+
+
+def restore_layouts(optimizer: Any) -> None:
+    """Gives an optimizer's loaded state the strides of its parameters.
+
+    torch's `load_state_dict` does not, and its fused kernels go by the order in memory.
+    """
+    for parameter, entry in getattr(optimizer, "state", {}).items():
+        for name, value in entry.items() if isinstance(parameter, Tensor) else ():
+            if isinstance(value, Tensor) and value.shape == parameter.shape:
+                shard = local(value)
+                if address(shard) and shard.stride() != local(parameter).stride():
+                    (entry[name],) = _laid_out([value], parameter, shard.dtype, shard.device, True)
 
 
 def _fits(value: Tensor, like: Tensor, dtype: torch.dtype, device: torch.device) -> bool:

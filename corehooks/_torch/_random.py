@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import random
 import sys
 from typing import Any
@@ -38,3 +39,14 @@ def set_state(state: dict[str, Any], device: torch.device) -> None:
         numpy.random.set_state(state["numpy"])
     if device.type in state:
         getattr(torch, device.type).set_rng_state(state[device.type], device)
+
+
+def differing(first: dict[str, Any], second: dict[str, Any]) -> set[str]:
+    """The names of the generators whose states differ."""
+    return {
+        name
+        for name in first.keys() & second.keys()
+        if not (torch.equal if torch.is_tensor(first[name]) else operator.eq)(
+            first[name], second[name]
+        )
+    }

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from corehooks._torch._layout import restore_layouts
 from corehooks._torch._optimizers import (
     Pairs,
     has_modes,
@@ -223,6 +224,8 @@ class CombinedOptimizer(ViewsState, ClippingOptimizer):
                 options = {"assign": assign} if is_ours(part) else {}
                 part.load_state_dict({**others, "state": entries, "param_groups": own}, **options)
                 loaded.append((part, before))
+                if not is_ours(part):
+                    restore_layouts(part)
         except Exception:
             for part, before in loaded:
                 part.load_state_dict(before)

@@ -13,7 +13,7 @@ from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
 from corehooks._torch._fused import FusedUpdate
-from corehooks._torch._layout import LOW_PRECISION
+from corehooks._torch._layout import LOW_PRECISION, restore_layouts
 from corehooks._torch._optimizers import Pairs, restore_dtypes
 from corehooks._torch._signals import deferred_signals
 from corehooks._torch._skipping import request_skip, requested_skip
@@ -275,6 +275,7 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
             self._stepped(), by_position if is_of_masters else (), strict=False
         ):
             restore_dtypes(self._inner.state.get(tensor, {}), entry)
+        restore_layouts(self._inner)
         with torch.no_grad():
             for master, saved in loaded:
                 master.copy_(saved)

@@ -30,6 +30,11 @@ from corehooks.train._loop import Loop
 from corehooks.train._settings import ScriptSettings
 
 _SECONDS_FOR_OTHER_RANKS_TO_FAIL = 5
+_NEEDS_A_STATE = (
+    "A sampler or an IterableDataset that shuffles by itself needs a state_dict, and torchdata's "
+    "StatefulDataLoader."
+)
+_NEEDS_INDICES = "Only a DataLoader with a DistributedSampler or its like goes on with other ranks."
 
 
 @dataclass(frozen=True)
@@ -84,7 +89,6 @@ class Checkpointer:
             if self._claim is not None:
                 self._settings.remember()
 
-    @collector_paused()
     def resume(self, max_iter: int, *, restart_epoch: bool) -> None:
         if self._claim is None:
             return
@@ -106,14 +110,13 @@ class Checkpointer:
         self._random_state = state["random"] if ranks == run.world_size else None
         try:
             if loop.iteration < max_iter:
-                loop.stream.resume(state["data"], run, ranks)
+                loop.stream.resume(state["data"], run, ranks, state["random"], loop.signalled)
         except OrderLost as lost:
             if not restart_epoch:
                 raise CheckpointError(
                     f"{folder} cannot go on in its epoch: {lost}. Resume with the same loader and "
-                    "ranks, or pass Trainer(restart_epoch=True) to start that epoch again. A "
-                    "sampler with a generator of its own needs a state_dict, and torchdata's "
-                    "StatefulDataLoader."
+                    "ranks, or pass Trainer(restart_epoch=True) to start that epoch again. "
+                    f"{_NEEDS_A_STATE if ranks == run.world_size else _NEEDS_INDICES}"
                 ) from None
         self._saved_iteration = loop.iteration
         self._group.on_load_checkpoint(loop.model, state["extras"])
@@ -168,7 +171,6 @@ class Checkpointer:
     def _is_due(self, interval: int | None) -> bool:
         return interval is not None and self._loop.iteration % interval == 0
 
-    @collector_paused()
     def _save(
         self, *, ephemeral: bool, guard: Callable[[], AbstractContextManager[None]] = nullcontext
     ) -> None:
@@ -200,7 +202,8 @@ class Checkpointer:
             finally:  # Ctrl-C may come just as it has started.
                 self._pending = save if writer.ident else None
         else:
-            save.write(staged, policy.keep_last)
+            with collector_paused():
+                save.write(staged, policy.keep_last)
             self._pending = save
         self._saved_iteration = loop.iteration
         self._group.on_save_checkpoint_end(loop.model, loop.iteration)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -18,7 +18,7 @@ from torch.utils.data import (
 from corehooks._torch import _random, _ranks
 from corehooks.run._batches import first_dimension, length_of
 from corehooks.train._order import MODULUS, Draws, can_follow, skips_whole_batches
-from corehooks.train._workers import forget_workers, iterate
+from corehooks.train._workers import DEAD_WORKERS, forget_workers, iterate
 
 END = object()
 _OTHER_ORDER = "train_loader now draws its samples in another order"
@@ -47,10 +47,16 @@ class Stream:
             Draws(self._loader) if can_follow(self._loader) and not self._stateful else None
         )
         self._has_begun = False
+        self._signalled: Sequence[str] = ()  # While it resumes.
         self._rewound: tuple[dict[str, Any], bool] | None = None
         self.start_epoch(0)
         if self._length == 0:
             raise self._empty_error()
+
+    @property
+    def batch_size(self) -> int | None:
+        """The loader's own setting, if it has one."""
+        return size if isinstance(size := getattr(self._loader, "batch_size", None), int) else None
 
     def has_run_out(self) -> bool:
         """Whether the pass is known to be over without fetching. A length may be a guess."""
@@ -103,8 +109,18 @@ class Stream:
         """Has `state_dict` give that position. Only a save may follow."""
         self._rewound = mark
 
-    def resume(self, state: dict[str, Any], run: _ranks.Ranks, saved_ranks: int) -> None:
-        """Goes on after the samples that were seen, or raises OrderLost on all ranks."""
+    def resume(
+        self,
+        state: dict[str, Any],
+        run: _ranks.Ranks,
+        saved_ranks: int,
+        random_state: dict[str, Any],
+        signalled: Sequence[str],
+    ) -> None:
+        """Goes on after the samples that were seen, or raises OrderLost on all ranks.
+
+        It gives up once `signalled` has an entry on any rank. The run must then take no step.
+        """
         self.start_epoch(state["epoch"])
         if state["pass_start"] is None:
             return
@@ -115,16 +131,23 @@ class Stream:
         if has_changed and is_over:
             self.start_epoch(state["epoch"] + 1)
             return
-        problem, share = None, 0
+        problem, share, self._signalled = None, 0, signalled
         try:
             with self._keeping_random_state(state):
                 if has_other_ranks:
                     share = self._deal_again(state, samples, run)
                 else:
-                    self._go_on(state, by_samples=has_changed)
+                    self._go_on({**state, "random": random_state}, by_samples=has_changed)
         except OrderLost as lost:
             problem = str(lost)
-        problems, shares = zip(*_ranks.gather(run, (problem, share)), strict=True)
+        except DEAD_WORKERS:  # They got the signal too.
+            if not signalled:
+                raise
+        self._signalled = ()
+        outcomes = _ranks.gather(run, (problem, share, bool(signalled)))
+        problems, shares, are_signalled = zip(*outcomes, strict=True)
+        if any(are_signalled):
+            return
         problem = next(filter(None, problems), None)
         if problem is None and has_other_ranks and sum(shares) % MODULUS != everyones:
             problem = _OTHER_ORDER
@@ -161,8 +184,7 @@ class Stream:
         loader = self._loader
         is_streamed = isinstance(getattr(loader, "dataset", None), IterableDataset)
         workers = max(1, getattr(loader, "num_workers", 0)) if is_streamed else 1
-        size = getattr(loader, "batch_size", None)
-        return [size if isinstance(size, int) else None, self._length, workers]
+        return [self.batch_size, self._length, workers]
 
     def _has_changed(self, state: dict[str, Any]) -> bool:
         return "shape" in state and state["shape"] != self._shape()
@@ -227,12 +249,21 @@ class Stream:
         if skip and self._draws is None:
             raise OrderLost("train_loader is of another kind")
         self._begin_again(state["pass_start"], skip)
+        after_first = None
         while self._samples < samples if by_samples else self._position < state["position"]:
+            if self._signalled:
+                return
             if (batch := self._ahead.pop() if self._ahead else self._fetch()) is END:
                 raise OrderLost(f"train_loader now ends after {self._position} batches")
             self._count(batch)
-            if self._position == 1 and state.get("batch_size") not in (None, self._batch_size):
-                by_samples = True
+            if self._position == 1:
+                after_first = _random.get_state(self._device)
+                by_samples |= state.get("batch_size") not in (None, self._batch_size)
+        if self._draws is None and after_first is not None and "random" in state:
+            # Its draws were the saved run's only if nothing else drew between two batches.
+            now = _random.get_state(self._device)
+            if _random.differing(after_first, now) & _random.differing(now, state["random"]):
+                raise OrderLost("train_loader draws from a global generator, as training does too")
         if by_samples and self._samples != samples:
             raise OrderLost(f"no batch of train_loader begins after {samples} samples")
         if by_samples and self._shape()[2] != 1:

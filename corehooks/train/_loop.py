@@ -18,7 +18,8 @@ from corehooks.run._batches import to_device
 from corehooks.run.step import StepCheck
 from corehooks.train._accumulation import Accumulation
 from corehooks.train._data import END, Stream
-from corehooks.train._passes import DEAD_WORKERS, Passes, Step
+from corehooks.train._passes import Passes, Step
+from corehooks.train._workers import DEAD_WORKERS
 
 Phase = Literal["between steps", "before the optimizer", "in the optimizer", "after it"]
 

@@ -16,9 +16,8 @@ from corehooks._torch._evaluation import evaluating
 from corehooks._torch._optimizers import has_modes, leaf_optimizers
 from corehooks.run._batches import to_device
 from corehooks.run.group import CallbackGroup
-from corehooks.train._workers import forget_workers, iterate
+from corehooks.train._workers import DEAD_WORKERS, forget_workers, iterate
 
-DEAD_WORKERS = (RuntimeError, OSError, EOFError)
 Step = Callable[[Any, Any], Tensor | tuple[Any, Tensor]]
 
 

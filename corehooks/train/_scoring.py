@@ -8,7 +8,7 @@ from typing import Any
 
 from corehooks._checkpoint import folders
 from corehooks._checkpoint.lock import on_all_ranks
-from corehooks._checkpoint.reader import newest_without_nan, open_checkpoint
+from corehooks._checkpoint.reader import again_if_deleted, newest_in, open_checkpoint
 from corehooks._storage._files import Location
 from corehooks.run._protocols import OwnsWeights
 from corehooks.train import _state
@@ -37,14 +37,18 @@ def load_newest(passes: Passes, directory: Location) -> None:
                 raise folders.CheckpointError(
                     f"{directory} is one checkpoint. Pass the folder above it."
                 )
-            newest = newest_without_nan(folders.newest_first(directory, directory.sizes()))
+            newest = newest_in(directory)
         return None if newest is None else newest.name
 
-    if name := on_all_ranks(run, lambda: None if run.rank else find())[0]:
+    def load() -> tuple[Location, dict[str, Any]]:
+        folder = directory / str(on_all_ranks(run, lambda: None if run.rank else find())[0])
+        return folder, _state.restore_for_scoring(passes, open_checkpoint(folder, run))
+
+    if again_if_deleted(lambda: on_all_ranks(run, lambda: None if run.rank else find())[0]):
         group.on_load_checkpoint_start(passes.model)
-        extras = _state.restore_for_scoring(passes, open_checkpoint(directory / name, run))
+        folder, extras = again_if_deleted(load)
         group.on_load_checkpoint(passes.model, extras)
-        group.on_load_checkpoint_end(passes.model, passes.iteration, (directory / name).address)
+        group.on_load_checkpoint_end(passes.model, passes.iteration, folder.address)
 
 
 def score(passes: Passes, step: Step, loader: Iterable[Any]) -> dict[str, float]:

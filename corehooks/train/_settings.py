@@ -17,9 +17,11 @@ from types import FunctionType
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 from torch.optim import lr_scheduler
 
 from corehooks._checkpoint.folders import CheckpointError
+from corehooks._torch import _modules
 from corehooks.run._stand_ins import ConstantSchedule
 from corehooks.train._loop import Loop
 
@@ -50,9 +52,43 @@ class ScriptSettings:
         (self._scheduler,) = _without_progress(loop.scheduler, [self._live_scheduler()])
         self._scaler = {k: v for k, v in loop.scaler.state_dict().items() if k in _SCALER_KEYS}
         self._function_rates: list[float] | None = None
+        self._others = _other_settings(loop)
+        # None for a parameter whose flag a resume has set.
+        self._requires_grad: dict[str, bool | None] = dict(self._live_requires_grad())
 
     def state_dict(self) -> Values:
-        return {"groups": self._groups, "scheduler": self._scheduler, "scaler": self._scaler}
+        state = {"groups": self._groups, "scheduler": self._scheduler, "scaler": self._scaler}
+        return state | {"others": self._others}
+
+    def edits_since(self, earlier: Values | None) -> list[str]:
+        """Describes each setting that the saved run's script had otherwise."""
+        if earlier is None:
+            return []
+        pairs = [(self._scaler, earlier["scaler"])]
+        for own, was in zip(self._groups, earlier["groups"], strict=False):
+            # A setting that the state did not fit was saved as it was used.
+            pairs.append(
+                ({k: own[k] for k in own if k in was and not _needs_other_state(was, k)}, was)
+            )
+        if (others := earlier.get("others", {})).get("world_size") == self._others["world_size"]:
+            pairs.append((self._others, others))
+        shared = [
+            ({k: own[k] for k in own if k in was}, {k: was[k] for k in own if k in was})
+            for own, was in pairs
+        ]
+        shared.append((self._scheduler, earlier["scheduler"]))
+        return list(dict.fromkeys(line for pair in shared for line in _differences(*pair)))
+
+    def changed_requires_grad(self) -> dict[str, bool]:
+        """The parameters that the run has frozen or unfrozen since its start."""
+        flags = self._live_requires_grad().items()
+        return {name: flag for name, flag in flags if flag != self._requires_grad.get(name, flag)}
+
+    def set_requires_grad(self, flags: Mapping[str, bool]) -> None:
+        """Takes what `changed_requires_grad` gave."""
+        tensors = _modules.live_tensors(self._loop.model) if flags else {}
+        for name in flags.keys() & tensors.keys():
+            tensors[name].requires_grad, self._requires_grad[name] = flags[name], None
 
     def remember(self) -> None:
         """Call it at the end of a fit, or the next would take these objects' progress for edits."""
@@ -111,6 +147,10 @@ class ScriptSettings:
             if float(group["lr"]) == last and not math.isclose(last, rate, rel_tol=1e-6):
                 _set_rate(group, rate)
                 scheduler._last_lr[index] = rate
+
+    def _live_requires_grad(self) -> dict[str, bool]:
+        tensors = _modules.live_tensors(self._loop.model).items()
+        return {name: each.requires_grad for name, each in tensors if isinstance(each, Parameter)}
 
     def _live_groups(self) -> list[Values]:
         return _plain_groups(self._loop.optimizer.param_groups)
@@ -268,6 +308,18 @@ class ScriptSettings:
             saved.update(changed)
             # The scale grows when the count equals the interval, so it must not be past it.
             saved["_growth_tracker"] = min(saved["_growth_tracker"], saved["growth_interval"] - 1)
+
+
+def _other_settings(loop: Loop) -> Values:
+    """Those that a resume need not merge, and that only tell one run from another."""
+    run, clipping = loop.group.run, ("max_grad_norm", "skip_spikes")
+    return {
+        "world_size": run.world_size,
+        "grad_accum_iter": run.grad_accum_iter,
+        "batch_size": loop.stream.batch_size,
+        "autocast": str(loop.autocast),
+        **{name: _plain(vars(loop.optimizer).get(name)) for name in clipping},
+    }
 
 
 def _needs_other_state(saved_group: Values, key: str) -> bool:

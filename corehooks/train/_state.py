@@ -6,34 +6,34 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from corehooks._checkpoint import subclasses
+from corehooks._checkpoint._collector import collector_paused
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.lock import on_all_ranks
 from corehooks._checkpoint.reader import Checkpoint
 from corehooks._checkpoint.staging import StagedState
-from corehooks._storage._files import Location
-from corehooks._torch import _modules, _random
+from corehooks._torch import _modules, _random, _ranks
+from corehooks._torch._layout import restore_layouts
 from corehooks._torch._optimizers import (
-    WITH_MASTERS,
     inner_optimizers,
     is_ours,
     keep_settings_on_their_devices,
     kind_of,
+    master_pairs,
     optimized_names,
     parameters_of,
     restore_dtypes,
 )
-from corehooks._torch._stored_averages import is_of_ema_callback
 from corehooks._torch._tensors import local, shard_for, sharded_like
 from corehooks.core import _checks
+from corehooks.train import _matching
 from corehooks.train._frozen import Base
 from corehooks.train._loop import Loop
 from corehooks.train._passes import Passes
 from corehooks.train._settings import ScriptSettings
-
-_KEYS_THAT_IDENTIFY_AN_OPTIMIZER = {"betas", "momentum", "alpha", "rho", "lr_decay"}
 
 
 def stage(
@@ -51,10 +51,12 @@ def stage(
     tensors = live | model
     state: dict[str, Any] = {
         "model": model,
+        "outside": _outside_of_the_model(loop.optimizer, tensors),
+        "requires_grad": settings.changed_requires_grad(),
         "optimizer": loop.optimizer.state_dict(),
         "optimized": optimized_names(loop.optimizer, tensors),
         "optimizer_kind": kind_of(loop.optimizer),
-        "optimizer_parts": _kinds_of_parts(loop.optimizer),
+        "optimizer_parts": _matching.kinds_of_parts(loop.optimizer),
         "scheduler": {type(loop.scheduler).__name__: loop.scheduler.state_dict()},
         "scaler": loop.scaler.state_dict(),
         "settings": settings.state_dict(),
@@ -71,9 +73,25 @@ def stage(
     # Buffers may hold anything, as masks and marks for "not set" do.
     parameters = [name for name, tensor in live.items() if isinstance(tensor, nn.Parameter)]
     weights = {
-        f"{path}/{name}" for path in ("model", *_averages_in(callbacks)) for name in parameters
+        f"{path}/{name}"
+        for path in ("model", *_matching.averages_in(callbacks))
+        for name in parameters
     }
-    return StagedState(state, tensors, copy=copy, weights=weights)
+    weights |= {f"outside/{place}" for place in state["outside"]}
+    with collector_paused():
+        return StagedState(state, tensors, copy=copy, weights=weights)
+
+
+def _outside_of_the_model(optimizer: Any, model: Mapping[str, Any]) -> dict[str, Tensor]:
+    """What else the optimizer trains, such as a loss's temperature, by its group and place."""
+    inside = set(map(id, model.values()))
+    parameter_of = {id(master): parameter for parameter, master in master_pairs(optimizer)}
+    return {
+        f"{index}.{place}": parameter
+        for index, group in enumerate(optimizer.param_groups)
+        for place, tensor in enumerate(group.get("params", ()))
+        if id(parameter := parameter_of.get(id(tensor), tensor)) not in inside
+    }
 
 
 def check_model_can_be_saved(model: nn.Module) -> None:
@@ -88,16 +106,6 @@ def check_model_can_be_saved(model: nn.Module) -> None:
                 subclasses.check_loadable(shard, path)
 
 
-def _averages_in(group: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
-    """Those of each EMACallback, by their paths in the checkpoint."""
-    return {
-        f"callbacks/callbacks/{owner}/ema/averages/{index}": average
-        for owner, state in group["callbacks"].items()
-        if is_of_ema_callback(state) and state.get("ema")
-        for index, average in state["ema"]["averages"].items()
-    }
-
-
 def restore(
     loop: Loop, settings: ScriptSettings, checkpoint: Checkpoint, base: Base | None
 ) -> dict[str, Any]:
@@ -110,12 +118,16 @@ def restore(
             stacklevel=2,
         )
     loop.owes_validation = state.get("owes_validation", False)
+    if run.max_iter and manifest.iteration >= run.max_iter:
+        _refuse_other_settings(checkpoint, settings.edits_since(state.get("settings")), run)
+    _follow_changes_of_the_run(loop, settings, state)
     settings.apply_to(state, manifest.iteration)
     if base is not None:
         base.keep_saving(state["model"])
 
     # Each part is let go once it is loaded, so that few are in memory twice.
     same_dtypes = _load_model(loop.model, state.pop("model"))
+    _load_outside(loop, state.pop("outside", {}), checkpoint)
     _load_optimizer(loop, state.pop("optimizer"), same_dtypes)
     if state["scheduler"] is not None:
         loop.scheduler.load_state_dict(state["scheduler"])
@@ -125,6 +137,44 @@ def restore(
     loop.group.load_state_dict(state.pop("callbacks"))
     loop.iteration = manifest.iteration
     return state
+
+
+def _refuse_other_settings(checkpoint: Checkpoint, edits: list[str], run: _ranks.Ranks) -> None:
+    """A sweep that keeps one folder would get the first run's model for every setting."""
+    if edits := next(filter(None, _ranks.gather(run, edits)), []):
+        raise CheckpointError(
+            f"{checkpoint.folder} ends a finished run with other settings ({'; '.join(edits)}), so "
+            "nothing would be trained with yours. Give a new run its own checkpoint_dir, or raise "
+            "max_iter to go on from there."
+        )
+
+
+def _follow_changes_of_the_run(loop: Loop, settings: ScriptSettings, state: dict[str, Any]) -> None:
+    """Freezes, unfreezes and adds parameter groups, as the saved run had done since its start."""
+    optimizer, tensors = loop.optimizer, _modules.live_tensors(loop.model)
+    added = state["optimized"][len(optimizer.param_groups) :]
+    with_state = {name for name, _ in _state_by_name(state)}
+    # Older checkpoints do not say, but what has a moment or an average was trained.
+    unfrozen = {name: True for names in added for name in names if name in with_state}
+    settings.set_requires_grad(state.get("requires_grad", unfrozen))
+    is_named = "param_names" in optimizer.param_groups[0]
+    for names in added:
+        parameters = [(name, tensors[name]) if is_named else tensors[name] for name in names]
+        optimizer.add_param_group({"params": parameters})
+
+
+@torch.no_grad()
+def _load_outside(loop: Loop, saved: Mapping[str, Tensor], checkpoint: Checkpoint) -> None:
+    tensors = _modules.live_tensors(loop.model) | _modules.plain_state(loop.model)
+    live = _outside_of_the_model(loop.optimizer, tensors)
+    for place in live.keys() & saved.keys():
+        local(live[place]).copy_(shard_for(saved[place], live[place]))
+    if live.keys() - saved.keys():
+        warnings.warn(
+            f"{checkpoint.folder} is from an earlier corehooks, and lacks the parameters that the "
+            "optimizer trains outside of the model. They keep the values that they have.",
+            stacklevel=2,
+        )
 
 
 def restore_for_scoring(passes: Passes, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -139,13 +189,16 @@ def restore_for_scoring(passes: Passes, checkpoint: Checkpoint) -> dict[str, Any
 
 def _read(passes: Passes, checkpoint: Checkpoint, base: Base | None) -> dict[str, Any]:
     """Checks and reads, on all ranks or none. Without an optimizer, only what scoring needs."""
-    model, stored = _modules.plain_state(passes.model), checkpoint.state_for(passes.group.run)
+    model, run = _modules.plain_state(passes.model), passes.group.run
+    with collector_paused():
+        stored = checkpoint.state_for(run)
     skeleton, tensors = dict(stored.skeleton), _modules.live_tensors(passes.model) | model
     frozen, state = skeleton.get("frozen", {}), {}
     other_base = (base or Base(model, frozen)).differing(frozen)
 
+    @collector_paused()
     def read() -> None:
-        _check_fit(checkpoint.folder, skeleton, model, passes)
+        _matching.check(checkpoint.folder, skeleton, model, passes)
         if other_base:
             raise CheckpointError(
                 f"The checkpoint {checkpoint.folder} leaves the frozen parameters out, and was "
@@ -162,86 +215,28 @@ def _read(passes: Passes, checkpoint: Checkpoint, base: Base | None) -> dict[str
 
     if passes.optimizer is not None:
         passes.group.check_names(skeleton.get("callbacks", {}).get("callbacks", {}))
-    on_all_ranks(passes.group.run, read)
+        keys = ((stored.key_of_shards(meta), name) for name, meta in _moments_by_name(skeleton))
+        owners = {key: name for key, name in keys if key is not None}
+        _matching.check_no_shards_were_dropped(checkpoint.folder, owners, run)
+    on_all_ranks(run, read)
     return state
 
 
 def _state_by_name(skeleton: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """The optimizer's state and the averages, each with its name in the model."""
+    yield from _moments_by_name(skeleton)
+    for average in _matching.averages_in(skeleton["callbacks"]).values():
+        yield from average.items()
+
+
+def _moments_by_name(skeleton: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     optimizer = skeleton["optimizer"]
     for group, names in zip(optimizer["param_groups"], skeleton["optimized"], strict=True):
         for key, name in zip(group.get("params", ()), names, strict=True):
             yield from ((name, value) for value in optimizer["state"].get(key, {}).values())
-    for average in _averages_in(skeleton["callbacks"]).values():
-        yield from average.items()
 
 
-def _check_fit(
-    folder: Location, skeleton: Mapping[str, Any], model: Mapping[str, Any], passes: Passes
-) -> None:
-    saved = skeleton["model"]
-    problems = {
-        "Not in the checkpoint": [
-            n for n in model if n not in saved and n not in skeleton.get("frozen", ())
-        ],
-        "Not in the model": [name for name in saved if name not in model],
-        "Of another shape": [
-            f"{name} (saved {tuple(saved[name].shape)}, here {tuple(live.shape)})"
-            for name, live in model.items()
-            if isinstance(live, nn.Parameter) and not nn.parameter.is_lazy(live)
-            if name in saved and saved[name].shape != live.shape
-        ],
-    }
-    lines = [f"{title}: {_checks.some_of(items)}" for title, items in problems.items() if items]
-    if not lines and (problem := _problem_of_optimizer(skeleton, model, passes)):
-        lines = [problem]
-    if lines:
-        heading = f"The checkpoint {folder} does not fit this run. For a new run, use a new folder."
-        raise CheckpointError("\n  ".join([heading, *lines]))
-
-
-def _problem_of_optimizer(
-    skeleton: Mapping[str, Any], model: Mapping[str, Any], passes: Passes
-) -> str | None:
-    if (optimizer := passes.optimizer) is None:
-        is_between = skeleton["optimizer"]["param_groups"][0].get("train_mode")
-        if is_between and not _averages_in(skeleton["callbacks"]):
-            return (
-                "Only its schedule-free optimizer can make the weights to score. Call fit() with "
-                "max_iter=0 and a val_loader."
-            )
-        return None
-    if other := _other_kind(skeleton, optimizer):
-        own = " and ".join(_kinds_of_parts(optimizer))
-        return f"Its optimizer was {other}, and this run's is {own}."
-    # Format 2 gave no name to a parameter that the model's state dict has a copy of.
-    tensors = _modules.live_tensors(passes.model) | dict(model)
-    if skeleton["optimized"] not in (optimized_names(optimizer, each) for each in (tensors, model)):
-        return "The optimizer has other parameters or groups, or has them in another order."
-    return None
-
-
-def _other_kind(skeleton: Mapping[str, Any], optimizer: Any) -> str | None:
-    """The saved optimizer's name, if ours cannot go on from its state."""
-    saved, ours = skeleton.get("optimizer_kind"), kind_of(optimizer)
-    if saved is None:  # Format 1 does not say, but its settings tell the usual ones apart.
-        groups = skeleton["optimizer"]["param_groups"][0], optimizer.param_groups[0]
-        differing = _KEYS_THAT_IDENTIFY_AN_OPTIMIZER & (groups[0].keys() ^ groups[1].keys())
-        return "of another class" if differing else None
-    theirs, own = skeleton.get("optimizer_parts"), _kinds_of_parts(optimizer)
-    if theirs is None:
-        theirs, own = [saved], [ours]
-    # Gaining masters loses nothing.
-    pairs = zip(theirs, own, strict=False)
-    fits = len(theirs) == len(own) and all(a in (b, b.removesuffix(WITH_MASTERS)) for a, b in pairs)
-    return None if fits else " and ".join(theirs)
-
-
-def _kinds_of_parts(optimizer: Any) -> list[str]:
-    return list(map(kind_of, inner_optimizers(optimizer) if is_ours(optimizer) else [optimizer]))
-
-
-def _laid_out_like(value: Any, like: Any) -> Any:
+def _sharded_as(value: Any, like: Any) -> Any:
     if not (isinstance(value, Tensor) and isinstance(like, Tensor)) or value.shape != like.shape:
         return value
     if local(like) is like:
@@ -256,7 +251,7 @@ def _load_model(model: nn.Module, saved: Mapping[str, Any]) -> bool:
         value = saved.get(_modules.plain_name(model, key), live)
         same_dtypes &= getattr(value, "dtype", None) == getattr(live, "dtype", None)
         is_lazy = nn.parameter.is_lazy(live)  # Loading gives it its shape.
-        target[key] = value if is_lazy or value is live else _laid_out_like(value, live)
+        target[key] = value if is_lazy or value is live else _sharded_as(value, live)
     model.load_state_dict(target)
     return same_dtypes
 
@@ -266,9 +261,7 @@ def _load_optimizer(loop: Loop, state: dict[str, Any], same_dtypes: bool) -> Non
     tensors = [tensor for group in loop.optimizer.param_groups for tensor in group["params"]]
     for key, tensor in zip(keys, tensors, strict=True):
         entry = state["state"].get(key, {})
-        entry.update(
-            {n: _laid_out_like(value, tensor) for n, value in entry.items() if n != "step"}
-        )
+        entry.update({n: _sharded_as(value, tensor) for n, value in entry.items() if n != "step"})
     for group, live_group in zip(state["param_groups"], loop.optimizer.param_groups, strict=True):
         keep_settings_on_their_devices(group, live_group)
     loop.optimizer.load_state_dict(state, **{"assign": True} if is_ours(loop.optimizer) else {})
@@ -281,3 +274,5 @@ def _load_optimizer(loop: Loop, state: dict[str, Any], same_dtypes: bool) -> Non
         for optimizer in others:
             for tensor in parameters_of(optimizer):
                 restore_dtypes(optimizer.state.get(tensor, {}), saved.get(id(tensor), {}))
+    for optimizer in others:
+        restore_layouts(optimizer)

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from multiprocessing.synchronize import Event
 from typing import Any
 
+DEAD_WORKERS = (RuntimeError, OSError, EOFError)
+
 
 class _DoneEvent:
     """The main process's end of a loader's event, without its lock.

@@ -154,10 +154,10 @@ class Trainer(Generic[M]):
             cleanup.callback(setattr, self.run, "leaves_weights_alone", False)
             claim = None
             if (directory := self._policy.folder()) is not None:
-                claim = cleanup.enter_context(claimed(directory, self.run))
                 cleanup.enter_context(
                     on_signals(self._signals, partial(self._terminate, signalled))
                 )
+                claim = cleanup.enter_context(claimed(directory, self.run))
             group = cleanup.enter_context(self.callbacks)
             group.trust_the_loop()
             group.watch_skips()
@@ -210,10 +210,12 @@ class Trainer(Generic[M]):
         _setup.put_in_train_mode(loop.wrapped, loop.optimizer)
         loop.optimizer.zero_grad()
         loop.group.on_train_start(loop.model, loop.iteration)
-        if val_loader is not None and (loop.owes_validation or not self._max_iter):
-            loop.validate(val_step, val_loader)
-        loop.owes_validation = False
         requests = self.run.poll()
+        is_owed = loop.owes_validation or not self._max_iter
+        if val_loader is not None and is_owed and not self.run.out_of_time:
+            loop.validate(val_step, val_loader)
+            requests |= self.run.poll()
+        loop.owes_validation = False
         done = requests.stop or loop.iteration >= self._max_iter
         checkpointer.save_if_asked(requests)
         if done:

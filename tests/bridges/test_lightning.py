@@ -212,8 +212,7 @@ def test_a_checkpoint_saved_after_apply_at_end_resumes_from_the_raw_weights(tmp_
 def test_a_checkpoint_without_an_average_is_scored_with_its_own_weights(tmp_path):
     light = ModelCheckpoint(tmp_path, "light", save_weights_only=True, every_n_train_steps=4)
     trainer = fit(tmp_path, light, LightningBridge([EMACallback(0.9)]))
-    with pytest.warns(UserWarning, match="no saved state"):
-        found = trainer.validate(trainer.lightning_module, loader(), light.best_model_path, False)
+    found = trainer.validate(trainer.lightning_module, loader(), light.best_model_path, False)
     assert found == pl.Trainer(**QUIET).validate(Module(), loader(), light.best_model_path, False)
 
 

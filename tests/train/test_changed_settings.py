@@ -120,7 +120,7 @@ def test_new_settings_reach_the_weights(tmp_path, name, scheduler):
     fit(tmp_path, 3, partial(OPTIMIZERS[name], lr=0.1), scheduler)
     new = {"lr": 0.0, "weight_decay": 0.5, "betas": (0.8, 0.9), "eps": 1e-3}
     before, after = small_model(), small_model()
-    fit(tmp_path, 3, partial(OPTIMIZERS[name], **new), scheduler, model=before)
+    before.load_state_dict(read_weights(tmp_path))
     seen = fit(tmp_path, 5, partial(OPTIMIZERS[name], **new), scheduler, model=after)
     assert [{key: each[key] for key in new} for each in seen] == [new] * 2
     assert_same(after.state_dict(), before.state_dict())

@@ -108,6 +108,10 @@ def test_the_job_ends_when_one_rank_raises(tmp_path):
     assert (tmp_path / "raising/step-00000002").exists()
 
 
+def test_two_ranks_resume_any_combination_and_sharded_stages(tmp_path):
+    run(2, tmp_path, "any_combination_resumes_bit_for_bit", "sharded_stages_keep_their_own_moments")
+
+
 def test_sigterm_on_one_rank_stops_all(tmp_path):
     torchrun(2, job.__file__, tmp_path, json.dumps({"parallel": "fsdp", "sigterm_at": 4}))
     ends = [torch.load(tmp_path / f"end-{rank}.pt") for rank in (0, 1)]

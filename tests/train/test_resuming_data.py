@@ -1,6 +1,9 @@
 """A resume goes on with the samples that have not been seen, or says that it cannot."""
 
+import gc
+import os
 import random
+import signal
 
 import numpy as np
 import pytest
@@ -9,7 +12,8 @@ from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset, RandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from corehooks import CheckpointError, Trainer
+from corehooks import CheckpointError, FunctionCallback, Trainer
+from corehooks.core._contract import HOOKS
 
 DATA = torch.arange(96.0)[:, None]
 
@@ -113,6 +117,82 @@ def test_an_order_that_cannot_be_repeated_is_refused_with_a_way_on(tmp_path, fir
         fit(tmp_path, 16, second())
     assert fit(tmp_path, 15, second()) == []  # With nothing left to train, the data do not matter.
     assert fit(tmp_path, 16, second(), restart_epoch=True)
+
+
+class Buffered(IterableDataset):
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __iter__(self):
+        waiting = list(DATA)
+        while waiting:
+            yield waiting.pop(self.draw(min(20, len(waiting))))
+
+
+DRAWS = [lambda n: int(torch.randint(n, ())), random.randrange, np.random.randint]
+
+
+@pytest.mark.parametrize("by_loader", range(3))
+@pytest.mark.parametrize("by_training", range(3))
+def test_a_global_generator_loses_the_order_only_if_training_shares_it(
+    tmp_path, by_loader, by_training
+):
+    def run(steps, **options):
+        dropout = FunctionCallback(on_before_forward=lambda: DRAWS[by_training](9))
+        loader = DataLoader(Buffered(DRAWS[by_loader]), 8)
+        return fit(tmp_path, steps, loader, callbacks=[dropout], **options)
+
+    seen = run(5)
+    if by_loader == by_training:
+        with pytest.raises(CheckpointError, match="draws from a global generator"):
+            run(12)
+        seen = []
+    assert sorted(seen + run(12 if seen else 17, restart_epoch=True)) == list(range(96))
+
+
+class Reporting(Dataset):
+    def __len__(self):
+        return 64
+
+    def __getitem__(self, index):
+        return torch.tensor([float(gc.isenabled())])
+
+
+def test_no_code_of_the_users_runs_while_the_collector_is_paused(tmp_path):
+    hooks = [hook for hook in HOOKS if "checkpoint" in hook]
+    watch = FunctionCallback(**dict.fromkeys(hooks, lambda: seen.append(gc.isenabled())))
+    watch.state_dict = lambda: seen.append(gc.isenabled()) or {}
+    watch.load_state_dict = lambda state: seen.append(gc.isenabled())
+    seen = []
+    for steps in (2, 4):
+        seen += fit(tmp_path, steps, DataLoader(Reporting(), 4, num_workers=1), callbacks=[watch])
+    assert len(seen) > 16 and all(seen)
+
+
+class Signalling(Dataset):
+    def __init__(self, in_worker):
+        self.in_worker, self.loaded = in_worker, 0
+
+    def __len__(self):
+        return len(DATA)
+
+    def __getitem__(self, index):
+        self.loaded += 1
+        if index == 9:  # As a scheduler does, to the job and its workers.
+            os.kill(os.getppid() if self.in_worker else os.getpid(), signal.SIGUSR1)
+            if self.in_worker:
+                os.kill(os.getpid(), signal.SIGUSR1)
+        return DATA[index]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_signal_while_the_data_are_wound_forward_ends_the_run_at_once(tmp_path, workers):
+    fit(tmp_path, 9, DataLoader(DATA, 8))
+    data = Signalling(workers)
+    with pytest.warns(UserWarning, match="SIGUSR1 ended training at iteration 9"):
+        assert fit(tmp_path, 12, DataLoader(data, 8, num_workers=workers), signals="USR1") == []
+    assert data.loaded <= 16
+    assert fit(tmp_path, 12, DataLoader(DATA, 8)) == list(range(72, 96))
 
 
 def test_restart_epoch_changes_nothing_where_the_order_is_known(tmp_path):

@@ -18,7 +18,7 @@ from torch import Tensor
 from corehooks._checkpoint import embedded, folders, foreign
 from corehooks._checkpoint.export import names
 from corehooks._checkpoint.folders import CheckpointError
-from corehooks._checkpoint.reader import RankState, newest_without_nan, open_checkpoint
+from corehooks._checkpoint.reader import RankState, newest_in, newest_without_nan, open_checkpoint
 from corehooks._storage._files import Location
 from corehooks._storage._urls import Url
 from corehooks._torch import _modules
@@ -98,7 +98,7 @@ def _newest_in(directory: Location) -> list[Source]:
             theirs, lambda path: any(map(_has_nan_weights, read(path)))
         ):
             return read(newest)
-    if newest := newest_without_nan(folders.newest_first(directory, entries)):
+    if newest := newest_in(directory):
         return sources_at(newest)
     if isinstance(directory, Url) and not entries and not directory.top.exists():
         raise CheckpointError(f"{directory} cannot be read: there is no {directory.top}.")

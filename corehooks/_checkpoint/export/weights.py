@@ -16,7 +16,8 @@ from corehooks._checkpoint import folders
 from corehooks._checkpoint._collector import collector_paused
 from corehooks._checkpoint.export.sources import Source, sources_at
 from corehooks._checkpoint.folders import CheckpointError
-from corehooks._storage._files import location
+from corehooks._checkpoint.reader import again_if_deleted
+from corehooks._storage._files import Location, location
 from corehooks._storage._local import LocalPath
 from corehooks._storage._urls import StoreError
 from corehooks._torch import _stored_averages
@@ -52,21 +53,26 @@ def read_weights(
     checkpoint = location("path", path)
     if isinstance(checkpoint, Path) and checkpoint == Path(path).absolute():
         checkpoint = LocalPath(path)  # Messages then name it as it was given.
-    weights: dict[str, Any] = {}
     try:
-        sources = sources_at(checkpoint)
-        for source, names in zip(sources, _new_in_each(sources), strict=True):
-            if names or source is sources[0]:
-                chosen = _raw(source, masters) if index is None else _average(source, index)
-                weights |= source.fetch(
-                    chosen if source is sources[0] else {name: chosen[name] for name in names}
-                )
+        weights = again_if_deleted(lambda: _read(checkpoint, index, masters))
     except StoreError as error:
         raise folders.unreachable(checkpoint, error) from error
     if target is None:
         return weights
     cast = {id(t): t.to(target) for t in weights.values() if _is_float(t)}  # Ties stay ties.
     return {name: cast.get(id(value), value) for name, value in weights.items()}
+
+
+def _read(checkpoint: Location, index: int | None, masters: bool) -> dict[str, Any]:
+    weights: dict[str, Any] = {}
+    sources = sources_at(checkpoint)
+    for source, names in zip(sources, _new_in_each(sources), strict=True):
+        if names or source is sources[0]:
+            chosen = _raw(source, masters) if index is None else _average(source, index)
+            weights |= source.fetch(
+                chosen if source is sources[0] else {name: chosen[name] for name in names}
+            )
+    return weights
 
 
 def _is_float(value: object) -> bool:

@@ -6,6 +6,7 @@ import sys
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -27,11 +28,12 @@ from corehooks import (
     read_weights,
     reconstruct_ema,
 )
+from corehooks._checkpoint import staging
 from corehooks._torch import _ranks
 from corehooks._torch._tensors import local
 from corehooks.testing import Recorder
 from tests.helpers import assert_same, batches, mse, sgd, small_model
-from tests.train.programs import job, on_shards
+from tests.train.programs import combinations, job, on_shards
 from tests.train.programs.on_shards import FOLDER, RANK
 
 
@@ -344,6 +346,31 @@ def one_rank_raises():
         save_iter=1,
         async_save=True,
     )
+
+
+def any_combination_resumes_bit_for_bit():
+    for seed in range(24):
+        combinations.check(seed, FOLDER / f"combination-{seed}", ranks=2)
+
+
+def sharded_stages_keep_their_own_moments():
+    def train(folder, steps):
+        torch.manual_seed(RANK)
+        stage = fully_shard(nn.ModuleDict({f"layer{RANK}": nn.Linear(4, 1)}), mesh=mesh)
+        stage.forward = stage[f"layer{RANK}"].forward
+        optimizer = torch.optim.AdamW(stage.parameters())
+        Trainer(max_iter=steps, checkpoint_dir=folder).fit(stage, optimizer, batches(), step=mse)
+        return combinations.shards([dict(stage.state_dict()), optimizer.state_dict()["state"]])
+
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("stage", "shard"))["shard"]
+    train(FOLDER / "sharded-stages", 2)
+    assert_same(train(FOLDER / "sharded-stages", 5), train(None, 5))
+    with mock.patch.object(staging, "_mark_of", return_value=""):  # As earlier releases saved.
+        train(FOLDER / "lost", 2)
+    with pytest.raises(
+        CheckpointError, match=r"lost optimizer state.*layer0\.weight and of layer1"
+    ):
+        train(FOLDER / "lost", 5)
 
 
 if __name__ == "__main__":
