@@ -26,10 +26,10 @@ each. [Other trainers](hosts/README.md) shows how to use the bridges. Each takes
 NOT_FOR_USERS = {
     *("listeners", "has_listeners", "stateful", "reset_callbacks", "metrics", "logs_metrics"),
     *("send_metrics_to", "watch_skips", "register", "groups", "logs_media", "drop_requests"),
-    *("decide", "weights_loaded", "scoring", "finish", "swaps", "import_average", "settle"),
+    *("decide", "weights_loaded", "average", "averages", "swaps", "import_average", "settle"),
     *("before_step", "ranked_iterations", "checkpoint_moved", "saved_ranking", "become_part"),
-    *("master_pairs", "algorithm", "model_parameters", "needs_norm", "state", "apply_at_end"),
-    *("scored_ids", "check_names", "trust_the_loop", "clips_to", "check_optimizers"),
+    *("master_pairs", "algorithm", "model_parameters", "needs_norm", "state", "result"),
+    *("log_in_its_step", "check_names", "trust_the_loop", "clips_to", "check_optimizers"),
     *("states_for_scoring", "load_for_scoring", "gather_state"),
 }
 

@@ -24,3 +24,13 @@ def tensors_of(state: Mapping[str, Any], index: int) -> dict[str, Tensor]:
     tensors = {**state.get("averages", {}).get(str(index), {}), **state.get("buffers", {})}
     aliases = state.get("aliases", {}).items()
     return tensors | {alias: tensors[name] for alias, name in aliases if name in tensors}
+
+
+def result_in(state: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The averages that a checkpoint of a Trainer or a bridge records as its result."""
+    callbacks = state["callbacks"]["callbacks"]
+    tensors: dict[str, Tensor] = {}
+    for name, index in state.get("result", {}).items():
+        if name in callbacks:  # Unless it could not be saved.
+            tensors |= tensors_of(callbacks[name]["ema"], index)
+    return tensors

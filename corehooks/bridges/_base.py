@@ -6,7 +6,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, ClassVar, Generic, Literal
 
 import torch
@@ -15,14 +15,14 @@ from corehooks._torch import _modules, _ranks
 from corehooks._torch._optimizers import is_ours, optimized_names
 from corehooks._torch._running_statistics import RunningStatistics
 from corehooks._torch._skipping import check_can_skip
-from corehooks._torch._swaps import holds_an_average
 from corehooks.bridges._loggers import TrainersLoggers
 from corehooks.bridges._pins import Keeping, Pins
 from corehooks.bridges._saves import SaveTracker
 from corehooks.core import _checks
 from corehooks.core.protocols import M
+from corehooks.ops._copy import copy_
 from corehooks.run._batches import length_of
-from corehooks.run._protocols import OwnsWeights
+from corehooks.run._protocols import Average, OwnsWeights
 from corehooks.run._stand_ins import ConstantSchedule, disabled_scaler
 from corehooks.run.group import METRIC_HOOKS, CallbackGroup, Callbacks
 from corehooks.run.run import Requests, Run
@@ -104,21 +104,30 @@ class Bridge(Generic[M]):
         for name, averaging in self._averagings().items():
             averaging.weights_loaded(self._model, saved.get(name))
 
-    @contextmanager
-    def _scoring(self, model: Any, *, as_result: bool = False) -> Iterator[None]:
-        """In this block the model has the weights that validation scores, or that it ends with.
+    def _swapped(
+        self, model: Any, which: Callable[[Average], bool]
+    ) -> AbstractContextManager[None]:
+        """In this block the model has the averages that a method of `run.result` chooses."""
+        return self._group.run.result.swapped(_modules.unwrap(model), self._group.averages(), which)
 
-        An average that the user has swapped in stays.
-        """
-        with ExitStack() as swaps:
-            if not holds_an_average(model.parameters()):
-                for each in self._averagings().values():
-                    swaps.enter_context(each.scoring(_modules.unwrap(model), as_result=as_result))
-            yield
+    def _finish_loading(self) -> None:
+        """Leaves the model the scored weights of a checkpoint that was not loaded to train on."""
+        for average in self._group.averages():
+            self._group.run.result.finish_loading(average)
 
-    def _finish_averages(self, model: Any) -> None:
-        for averaging in self._averagings().values():
-            averaging.finish(model)
+    def _add_raw_weights(self, state: dict[str, Any]) -> Callable[[Average], bool]:
+        """For a save in which the trainer's own weights are the result. Says which averages are."""
+        averages = [self._averagings()[name].average() for name in state["result"]]
+        if averages:
+            state["raw"] = {name: t for each in averages for name, t in each.weights().items()}
+        return averages.__contains__
+
+    def _put_back_raw_weights(self, state: Mapping[str, Any] | None) -> None:
+        """After the trainer has loaded such a save. Training must not go on from the average."""
+        if raw := state and state.get("raw"):
+            live = _modules.live_tensors(self._model)
+            names = [name for name in raw if name in live and live[name].shape == raw[name].shape]
+            copy_([live[name] for name in names], [raw[name] for name in names])
 
     def _configure(self, logging_iter: Any, config: Any, **settings: Any) -> None:
         run = self._group.run
@@ -298,6 +307,7 @@ class Bridge(Generic[M]):
         self._group.on_save_checkpoint(self._model, extras)
         state: dict[str, Any] = {"version": _STATE_VERSION, "extras": extras}
         state["callbacks"] = self._group.state_dict()
+        state["result"] = self._group.run.result.describe(self._group.items())
         state["run"] = self._saves.pins.token
         if any(map(is_ours, optimizers)):  # So that an export can name the masters.
             tensors = _modules.live_tensors(self._model)

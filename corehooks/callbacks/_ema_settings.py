@@ -1,16 +1,46 @@
-"""What an EMACallback does with a saved state that was made with other settings."""
+"""An EMACallback's settings, and what it does with a state that was saved with others."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from corehooks._torch import _stored_averages
 from corehooks.core import _checks
 from corehooks.ema._tracked import TrackedTensors
+from corehooks.ema.decay import Decay
 
 START_AFRESH = "start afresh under a new name, with None under the old: {'old': None, 'new': ...}"
+
+
+@dataclass
+class Settings:
+    """The arguments of an EMACallback, once they are checked."""
+
+    decays: tuple[Decay, ...]
+    ema_options: dict[str, Any]
+    update_iter: int
+    start_iter: int
+    validate_with: int | None
+    backup_device: torch.device | None
+    side_stream: bool
+    apply_at_end: bool | None
+    fuse: bool | None
+    start_from: tuple[Any, int | None] | None
+    """The source and its steps, until it is used."""
+    keeps_start_from: bool = False
+    """Whether new models keep coming, as in a search."""
+    has_start_from: bool = False
+
+    def let_go_of_start_from(self) -> None:
+        """Once the average exists, since the source may be as large as the model."""
+        self.has_start_from |= self.start_from is not None
+        if not self.keeps_start_from:
+            self.start_from = None
 
 
 def check_count(state: Mapping[str, Any], averages: int) -> None:

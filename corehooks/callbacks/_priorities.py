@@ -3,6 +3,8 @@
 Users' callbacks have priority 0 unless they say otherwise.
 """
 
+import math
+
 # Before users' callbacks.
 BATCH_CAST = 300
 CLIP = 300
@@ -13,5 +15,6 @@ FIRST = 2000
 
 # After them.
 EMA_ARM = -100
-EMA_SWAP_OUT = -1000
 LAST = -2000
+# Also after the metrics of a validation, which are logged with the weights that earned them.
+EMA_SWAP_OUT = -math.inf

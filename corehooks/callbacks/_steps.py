@@ -1,15 +1,17 @@
-"""Which optimizer steps an average counts, and the moment before the first of them."""
+"""Which optimizer steps an average counts, and its update after them."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
+from contextlib import ExitStack
 from typing import Any
 
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from corehooks._torch._optimizers import leaf_optimizers, parameters_of
+from corehooks._torch._skipping import StepWatch, UnlessSkipped, any_of
 from corehooks.ema._entries import is_excluded, scan
 from corehooks.ema.average import EMA
 
@@ -69,6 +71,92 @@ class Turns:
 
 def _held(optimizers: dict[int, Any]) -> set[int]:
     return {id(parameter) for each in optimizers.values() for parameter in parameters_of(each)}
+
+
+class StepCounter:
+    """Counts the steps of the optimizers that train an average, and updates it when that is due.
+
+    Attributes:
+        has_begun: Whether such a step has come, even a skipped one, which fixes the starting copy.
+    """
+
+    def __init__(self, update_iter: int, pending: int = 0, *, has_begun: bool = False) -> None:
+        self._update_iter, self.has_begun = update_iter, has_begun
+        self._pending = UnlessSkipped(pending)
+        self._watches: list[StepWatch] = []  # One for each optimizer of the step that is under way.
+        self._fused_update: ExitStack | None = None
+        self._turns = Turns()
+        self._first_step: FirstStep | None = None
+
+    @property
+    def pending(self) -> int:
+        """The steps since the last update."""
+        return self._pending.value
+
+    def await_first_step(self, ema: EMA | None) -> None:
+        self._stop_awaiting()
+        if ema is not None and not (self.has_begun or ema.num_updates or self.pending):
+            self._first_step = FirstStep(ema)
+
+    def before_forward(self) -> None:
+        if self._first_step is not None:
+            self._first_step.copy_weights()  # A teacher may run in the forward pass.
+
+    def before_step(
+        self, ema: EMA | None, optimizer: Any, scaler: Any, fuses: Callable[[], bool]
+    ) -> None:
+        self._watches.append(StepWatch(optimizer, scaler))
+        if ema is None or self._fused_update is not None:
+            return
+        if not trains(optimizer, ema.tracked.parameter_ids):
+            return
+        # The average follows the masters of the last step's optimizers, and now of this one too.
+        known = ema.optimizer if isinstance(ema.optimizer, list) else []
+        ema.optimizer = known if any(each is optimizer for each in known) else [*known, optimizer]
+        if self._first_step is not None:
+            self._first_step.begins(optimizer)
+        ema.before_step()
+        if (steps := self.pending + 1) >= self._update_iter and fuses():
+            self._fused_update = ExitStack()
+            self._fused_update.enter_context(ema.fused_update(steps))
+
+    def after_step(self, ema: EMA | None, optimizer: Any) -> list[Any]:
+        """Returns the optimizers that stepped and hold averaged weights; all, before the start."""
+        watches = self._watches or [StepWatch(optimizer)]  # A loop may fire this hook alone.
+        try:
+            if ema is not None:
+                watches = [w for w in watches if trains(w.optimizer, ema.tracked.parameter_ids)]
+            if ema is not None and watches:
+                self._count(ema, watches)
+        finally:
+            self._end_step()
+        return [watch.optimizer for watch in watches]
+
+    def close(self) -> None:
+        self._end_step()
+        self._stop_awaiting()
+
+    def _count(self, ema: EMA, watches: list[StepWatch]) -> None:
+        self._stop_awaiting()
+        self.has_begun = True
+        ema.optimizer = stepped = [watch.optimizer for watch in watches]
+        self._turns.check(stepped, ema.tracked.parameter_ids)
+        skip, steps = any_of(watch.skipped() for watch in watches), self.pending + 1
+        is_due = steps >= self._update_iter
+        if is_due and self._fused_update is None:
+            ema.update(steps, skip=skip)
+        if self._update_iter > 1 or steps > 1:
+            self._pending.set(0 if is_due else steps, unless=skip)
+
+    def _end_step(self) -> None:
+        fused_update, self._fused_update, self._watches = self._fused_update, None, []
+        if fused_update is not None:
+            fused_update.close()
+
+    def _stop_awaiting(self) -> None:
+        first_step, self._first_step = self._first_step, None
+        if first_step is not None:
+            first_step.close()
 
 
 class FirstStep:

@@ -68,6 +68,7 @@ class BestCheckpointCallback(Watching):
         if problem := lack or self._run.cannot_keep:
             raise ValueError(f"BestCheckpointCallback could not keep a checkpoint. {problem}")
         self._ranking = self._ranking[: self._keep]
+        self._run.log_in_its_step(self._metric)
         if self._resumed_from and self._can_look_at(self._resumed_from):
             self._find_checkpoints(self._resumed_from)
         self._resumed_from = None

@@ -65,7 +65,7 @@ class EMASnapshotCallback(EMACallback):
         super().on_train_start(model, iteration)
         check_stages(self._run, _modules.plain_state(_modules.unwrap(model)))
         if iteration < (self._previous or 0):  # A second fit, which moves the first one's files.
-            self._previous, self._frozen = None, (None, None)
+            self._previous, self._previous_steps, self._frozen = None, 0, (None, None)
         on_all_ranks(
             self._run, lambda: None if self._run.rank else self._prepare_directory(iteration)
         )

@@ -63,7 +63,7 @@ def _is_part_of(path: Location, read: Location) -> bool:
     return is_same or (is_inside and theirs and bool(in_checkpoint))
 
 
-def write_state_dict(state: Mapping[str, Any], path: Location) -> None:
+def write_state_dict(state: Mapping[str, Any], path: Location, which: str) -> None:
     import torch
 
     others = [name for name, value in state.items() if not isinstance(value, torch.Tensor)]
@@ -79,7 +79,7 @@ def write_state_dict(state: Mapping[str, Any], path: Location) -> None:
                 torch.save(dict(state), partial)
     except Exception as error:  # safetensors has a class of its own.
         raise UsageError(f"cannot write {path}: {cause_of(error)}") from error
-    print(f"Wrote {len(state)} entries to {path}")
+    print(f"Wrote {len(state)} entries to {path}: {which}")
 
 
 def _untied(state: Mapping[str, Any]) -> dict[str, Any]:

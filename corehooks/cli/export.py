@@ -1,4 +1,4 @@
-"""Write a checkpoint's raw or averaged weights as a plain state dict."""
+"""Write a checkpoint's scored, raw or averaged weights as a plain state dict."""
 
 from __future__ import annotations
 
@@ -16,18 +16,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("out", help="a .pt or .safetensors file, or its URL")
     add("--ema", nargs="?", const=0, type=int, metavar="INDEX", help="this average (default: 0)")
+    add("--raw", action="store_true", help="the raw weights, and not those that were scored")
     add("--masters", action="store_true", help="the fp32 masters of the raw weights")
     add("--dtype", help="cast to float32, bfloat16, float16 or float64")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from corehooks import CheckpointError, read_weights
+    from corehooks import CheckpointError
+    from corehooks._checkpoint.export.weights import export
 
     out = check_output(arguments.out, arguments.checkpoint)
     if arguments.ema is not None and arguments.ema < 0:
         raise UsageError(f"there is no average {arguments.ema}: they are numbered from 0.")
     with reporting(CheckpointError, ValueError):
-        options = {"masters": arguments.masters, "dtype": arguments.dtype}
-        state = read_weights(arguments.checkpoint, arguments.ema, **options)
-    write_state_dict(state, out)
+        options = {"raw": arguments.raw, "masters": arguments.masters, "dtype": arguments.dtype}
+        state, which = export(arguments.checkpoint, arguments.ema, **options)
+    write_state_dict(state, out, which)
     return 0

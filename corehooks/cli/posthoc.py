@@ -22,5 +22,5 @@ def run(arguments: argparse.Namespace) -> int:
     out = check_output(arguments.out, arguments.directory)
     with reporting(ValueError, OSError):
         state = reconstruct_ema(arguments.directory, arguments.sigma_rel, arguments.iteration)
-    write_state_dict(state, out)
+    write_state_dict(state, out, f"the average with sigma_rel {arguments.sigma_rel}")
     return 0

@@ -53,6 +53,28 @@ def refuse_calls_into(model: nn.Module, network: nn.Module) -> None:
                 )
 
 
+def refuse_merging(network: nn.Module) -> None:
+    """Keeps peft from merging adapters into base weights whose memory is the live model's."""
+    for layer in network.modules():
+        if "merged_adapters" in vars(layer) and hasattr(type(layer), "merge"):
+            vars(layer)["merge"] = _RefusedMerge(layer)
+
+
+class _RefusedMerge:
+    def __init__(self, layer: nn.Module) -> None:
+        self._layer = layer
+
+    def __call__(self, *arguments: Any, **options: Any) -> None:
+        raise RuntimeError(
+            "ema.module() shares its frozen weights with the model, so merging an adapter would "
+            "change that too. Merge a copy: copy.deepcopy(ema.module()).merge_and_unload()."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the network has weights of its own, and gets the layer's method back.
+        return functools.partial, (getattr(type(self._layer), "merge"), self._layer)  # noqa: B009
+
+
 def _is_from_torch_compile(value: object) -> bool:
     """Goes by its module, since `functools.wraps` hands its marks on to other wrappers."""
     home = value.__globals__.get("__name__", "") if isinstance(value, FunctionType) else ""

@@ -99,7 +99,8 @@ class Offload:
                 averages = [local_shards(list(column)) for column in values]
                 Pass(AVERAGE, [self._staging[:count], *averages]).run(weights=weights)
             for entry, staged in zip(self._ordered[count:], self._staging[count:], strict=True):
-                local(entry.values[0]).copy_(staged)
+                value = local(entry.values[0])
+                value.copy_(staged.where(staged == staged, value))  # A NaN leaves it as it is.
 
 
 @torch.inference_mode(False)

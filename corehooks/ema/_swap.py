@@ -39,8 +39,11 @@ class Swap:
     def is_open(self) -> bool:
         return self in open_swaps
 
-    def enter(self, index: int, backup_device: torch.device | None) -> None:
-        """Checks and allocates first, so that an error leaves the model as it was."""
+    def enter(self, index: int | None, backup_device: torch.device | None) -> None:
+        """Backs the weights up, and copies that average in. With None, the weights stay.
+
+        It checks and allocates first, so that an error leaves the model as it was.
+        """
         shards = local_shards(self._tensors)
         # A keyword makes each call a third slower.
         options: dict[str, Any] = {} if backup_device is None else {"device": backup_device}
@@ -52,7 +55,8 @@ class Swap:
         with deferred_signals():
             self._backups = backups
             open_swaps[self] = frozenset(map(id, self._tensors))
-            copy_(self._tensors, values_of(self._entries, index))
+            if index is not None:
+                copy_(self._tensors, values_of(self._entries, index))
 
     def exit(self) -> None:
         """Ends the later swaps of these tensors, and then this one. A second call does nothing."""

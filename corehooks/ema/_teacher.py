@@ -14,7 +14,7 @@ from corehooks._torch import _modules
 from corehooks._torch._tensors import has_memory
 from corehooks.core import _checks
 from corehooks.ema._entries import Entry, LiveTensors, by_name, scan, values_of
-from corehooks.ema._model_copy import copy_without_weights, refuse_calls_into
+from corehooks.ema._model_copy import copy_without_weights, refuse_calls_into, refuse_merging
 from corehooks.ema._pairing import pair_with_model
 from corehooks.ema._tracked import TrackedTensors
 from corehooks.ops._copy import copy_
@@ -45,6 +45,7 @@ class Teacher:
         self._sharded_modules = _modules.fsdp_modules(self.network)
         if self.follows_casts:
             _convert_transient_buffers(self.network, tracked.model)
+        refuse_merging(self.network)
         if not self._has_hook:
             self.network.register_forward_pre_hook(_BeforeForward(before_forward), prepend=True)
             self._has_hook = True

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from corehooks._torch._fused import Fusable
 from corehooks._torch._optimizers import Pairs
-from corehooks._torch._tensors import any_dtensor, local, local_shards
+from corehooks._torch._tensors import any_dtensor, has_memory, local, local_shards
 from corehooks.ema import _offload
 from corehooks.ema._entries import Entry, LiveTensors
 from corehooks.ops import _plain, _validate
@@ -70,7 +70,10 @@ class UpdatePlan:
         self.offload = _offload.Offload(remote, self._source)
         near = [entry for entry in entries if entry not in self.offload.entries]
         self._buffers = _Buffers(AVERAGE, [e for e in near if e.averaged and e.is_buffer])
-        self._copied = _Buffers(COPY, [entry for entry in near if not entry.averaged])
+        copied = [entry for entry in near if not entry.averaged]
+        # An average with a decay of 0 is a copy that a NaN leaves as it is.
+        self._floats = _Buffers(AVERAGE, [entry for entry in copied if _is_plain_float(entry)])
+        self._copied = _Buffers(COPY, [entry for entry in copied if not _is_plain_float(entry)])
 
         parameters = [entry for entry in near if entry.averaged and not entry.is_buffer]
         fused = _taken_by_kernels(AVERAGE, parameters, self._columns(parameters))
@@ -100,11 +103,15 @@ class UpdatePlan:
         """Updates all but `done`, which an optimizer's pass has. Nothing moves if `skip` is set."""
         found = [each.read(done) for each in self._parameters] + [self._buffers.read()]
         passes = [each.check() for each in found if each]
+        floats = self._floats.read()
         refresh_masters([pair for pair in self._other_masters if id(pair[0]) not in done])
         self.offload.start(lerp_weights, skip)
         for each in passes:
             each.run(skip, weights=lerp_weights)
             each.release()  # Or a buffer would outlive its rebinding.
+        if floats:
+            floats.run(skip, warn=False, weights=[1.0])
+            floats.release()
         if copy := self._copied.read():
             self._copy_buffers(copy, skip)
             copy.release()
@@ -145,6 +152,11 @@ class UpdatePlan:
 
     def _columns(self, entries: Sequence[Entry]) -> list[list[Tensor]]:
         return [list(map(self._source, entries)), *_values(entries)]
+
+
+def _is_plain_float(entry: Entry) -> bool:
+    tensor = local(entry.tensor)
+    return tensor.is_floating_point() and tensor.layout == torch.strided and has_memory(tensor)
 
 
 def _ids(entries: Sequence[Entry]) -> list[int]:

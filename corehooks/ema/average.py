@@ -39,10 +39,6 @@ from corehooks.ops._copy import copy_, refresh_masters
 
 N = TypeVar("N", bound=nn.Module)
 _PICKLE_VERSION = 3
-_NEVER_UPDATED = (
-    "This average was never updated, and holds the weights as they were at its start. Call "
-    "update() after each optimizer step."
-)
 _NOTHING = Fusable()
 _PICKLED_FIELDS = ("names", "places", "parameter", "averaged", "values")
 
@@ -59,6 +55,9 @@ class EMA:
         device: Where to keep the averages. By default, beside the weights.
         skip_nonfinite: Skip an update if a weight is NaN or infinite. This waits for the GPU.
     """
+
+    has_a_callback = False
+    """Whether an EMACallback updates it, which may do so only after some steps."""
 
     def __init__(
         self,
@@ -223,6 +222,8 @@ class EMA:
         """
         index, own_buffers = self._checked_index(index), _checks.flag("own_buffers", own_buffers)
         self.settle(may_drop=False)
+        if not (self._teachers or self.has_a_callback):  # A teacher may lag until the first update.
+            self._refuse_if_left_behind(index)
         return self._teachers.network(index, into, own_buffers)
 
     def copy_to(self, model: nn.Module | None = None, index: int = 0) -> None:
@@ -230,8 +231,7 @@ class EMA:
         if model is not None:
             _modules.check_is_module(model)
         index = self._checked_index(index)
-        if self._is_left_behind(index):
-            raise RuntimeError(f"{_NEVER_UPDATED} So copy_to() would undo the training.")
+        self._refuse_if_left_behind(index)
         if model is None or _modules.unwrap(model) is self.tracked.model:
             self._copy_to_own_model(index)
         else:
@@ -281,8 +281,8 @@ class EMA:
     def model_state_dict(self, index: int = 0) -> dict[str, Any]:
         """The unwrapped model's state dict, with views of the average in place of the weights."""
         index = self._checked_index(index)
-        self._refuse_while_swapped("model_state_dict")
-        self._warn_if_left_behind(index)
+        if self._is_left_behind(index):
+            return self.tracked.model.state_dict()
         # Put in the weights' places for a moment, so that state-dict hooks work on the average.
         with deferred_signals(), ExitStack() as restore:
             for entry in self.tracked.entries:
@@ -370,9 +370,12 @@ class EMA:
         is_swapped = holds_an_average(entry.tensor for entry in self.tracked.entries)
         return not (self.num_updates or is_swapped or self.tracked.weights_equal(index))
 
-    def _warn_if_left_behind(self, index: int) -> None:
+    def _refuse_if_left_behind(self, index: int) -> None:
         if self._is_left_behind(index):
-            warnings.warn(_NEVER_UPDATED, RuntimeWarning, stacklevel=3)
+            raise RuntimeError(
+                "This average was never updated, and holds the weights as they were at its start. "
+                "Call update() after each optimizer step, or restart() after loading weights."
+            )
 
     def _current_counts(self) -> Counts:
         self._finish_fused_update()
@@ -417,7 +420,7 @@ class EMA:
         return True
 
     def _swap(self, index: int, backup: torch.device | None, keep_buffers: bool) -> Generator[None]:
-        self._warn_if_left_behind(index)
+        is_left_behind = self._is_left_behind(index)  # Then it is only an old copy of the model.
         tracked = self.tracked
         kept = [entry for entry in tracked.entries if entry.is_buffer] if keep_buffers else []
         if kept and len(self._decays) > 1 and not tracked.average_buffers:
@@ -428,7 +431,7 @@ class EMA:
         swap = Swap(tracked)
         try:
             try:
-                swap.enter(index, backup)
+                swap.enter(None if is_left_behind else index, backup)
                 yield
             finally:
                 if kept and swap.is_open:

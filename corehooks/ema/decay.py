@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -167,3 +169,11 @@ def decay_over(decay: Decay, first: int, last: int) -> float:
         _checks.fraction(f"The schedule's decay for step {t}", decay(t))
         for t in range(first, last + 1)
     )
+
+
+def has_forgotten_half(decay: Decay, steps: int) -> bool:
+    """Whether the product of the decays of so many steps, which is the start's share, is <= 1/2."""
+    if not callable(decay):
+        return decay_over(decay, 1, steps) <= 0.5
+    shares = itertools.accumulate(map(decay, range(1, steps + 1)), operator.mul)
+    return any(share <= 0.5 for share in shares)

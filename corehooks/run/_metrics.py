@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import re
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from time import perf_counter
 from typing import Any, ClassVar, Protocol
 
@@ -204,20 +204,20 @@ class StandardMetrics:
         self._this_step.move_to(self.store, "train/loss", 1)  # Of a step that never ended.
         self.log(iteration)
 
-    def log(self, iteration: int) -> set[str]:
-        """Reduces the metrics over the ranks, logs them, and returns their names.
+    def log(self, iteration: int, only: Container[str] | None = None) -> set[str]:
+        """Reduces the metrics, or `only` some, over the ranks, and logs them.
 
-        Every rank makes the same collectives, whatever it has recorded.
+        It returns their names. Every rank makes the same collectives, whatever it has recorded.
         """
-        totals = self.store.take()
+        totals = self.store.take(only)
         if norm := totals.pop(_OPTIMIZERS_NORM, None):  # A callback's is from before its own clip.
             totals.setdefault("optim/grad_norm", norm)
         if skipped := totals.get(_SKIPPED):  # All ranks skip together, so their counts do not add.
             totals[_SKIPPED] = "max", *skipped[1:]
-        if self._steps:
+        if self._steps and only is None:
             totals |= {name: ("mean", time, self._steps) for name, time in self._seconds.items()}
             self._seconds, self._steps = {}, 0
-        if self._grad_scaler is not None:
+        if self._grad_scaler is not None and only is None:
             totals["optim/grad_scale"] = "last", self._grad_scaler.get_scale(), 1
             self._grad_scaler = None
         metrics = combine(_ranks.gather(self.run, totals))

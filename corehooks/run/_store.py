@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 import torch
@@ -111,9 +111,10 @@ class Metrics:
         for name, (reduce, total, weight) in totals.items():
             self._series[name] = reduce, _Total(total), _Total(weight)
 
-    def take(self) -> Totals:
-        """Reads and resets everything."""
-        totals, self._series = self.totals(), {}
+    def take(self, names: Container[str] | None = None) -> Totals:
+        """Reads and resets those metrics, or all."""
+        totals = {n: each for n, each in self.totals().items() if names is None or n in names}
+        self._series = {n: each for n, each in self._series.items() if n not in totals}
         return totals
 
     def totals(self) -> Totals:

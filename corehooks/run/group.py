@@ -17,7 +17,7 @@ from corehooks.core.check import Listener
 from corehooks.core.protocols import M
 from corehooks.run._firing import FiringCheck
 from corehooks.run._metrics import StandardMetrics
-from corehooks.run._protocols import OwnsWeights
+from corehooks.run._protocols import Average, OwnsWeights
 from corehooks.run.hooks import AnyCallback, Callback
 from corehooks.run.run import Run
 from corehooks.run.step import SkipDecision
@@ -125,6 +125,10 @@ class CallbackGroup(Group, Callback[M], Generic[M]):
         """Hands the metrics to a trainer, which later fires the logging hooks itself."""
         self.metrics.trainer_logger, self._trainer_logs = logger, logger is not None
         self._forget_compiled()
+
+    def averages(self) -> list[Average]:
+        """Those of its callbacks, for `run.result`."""
+        return [each.average() for each in self if isinstance(each, OwnsWeights)]
 
     def states_for_scoring(self, saved: Mapping[str, Any]) -> dict[str, Any]:
         """The saved state for each callback that has one. Scoring loses none, so none is required.

@@ -17,6 +17,7 @@ from corehooks._torch import _ranks
 from corehooks.core import _checks
 from corehooks.run import _media
 from corehooks.run._batches import first_dimension
+from corehooks.run._result import Result
 
 T = TypeVar("T")
 _PICKLE_VERSION = 1
@@ -56,6 +57,21 @@ class Requests:
 
 
 _NO_REQUESTS = Requests()
+
+
+@dataclass
+class _Score:
+    """A metric by which checkpoints are chosen."""
+
+    is_new: bool = False
+    recorded_at: int | None = None
+
+    def take(self, iteration: int) -> bool:
+        """Whether it was just recorded. One that comes in every step waits for its mean."""
+        if not self.is_new:
+            return False
+        before, self.recorded_at, self.is_new = self.recorded_at, iteration, False
+        return before != iteration - 1
 
 
 class Run:
@@ -154,6 +170,8 @@ class Run:
             ):
                 group.metrics.store.record(name, value, weight, reduce)
                 self._has_recorded = True
+                if name in self._scores:
+                    self._scores[name].is_new = True
 
     def record_media(self, name: str, value: Tensor | str | Mapping[str, Any]) -> None:
         """Hands images or text to this rank's `on_log_media`, at once. The loggers take rank 0's.
@@ -220,12 +238,22 @@ class Run:
         seen = set(self._requested)
         self._requested -= seen  # Only those, as a signal handler may add one at any moment.
         flags = [name in seen for name in _KINDS_OF_REQUEST]
-        flags += [bool(self._blockers), self._has_recorded]
+        new_scores = [score.take(self.iteration) for score in self._scores.values()]
+        flags += [bool(self._blockers), self._has_recorded, any(new_scores)]
         if self.world_size > 1:
             agreed = torch.tensor(flags, dtype=torch.int32, device="cpu")
             dist.all_reduce(agreed, dist.ReduceOp.MAX, group=_ranks.side_group(self.process_group))
             flags = agreed.bool().tolist()
-        self.any_rank_records = flags.pop()
+        has_a_score, self.any_rank_records = flags.pop(), flags.pop()
+        requests = self._as_requests(flags)
+        if not has_a_score:
+            return requests
+        for group in self.groups():  # Now, while the model has the weights that earned it.
+            if group.logs_metrics:
+                group.metrics.log(self.iteration, only=self._scores)
+        return requests | self.poll()
+
+    def _as_requests(self, flags: list[bool]) -> Requests:
         if not any(flags):
             return _NO_REQUESTS
         stop, lasting, to_resume, users_pin, callbacks_pin, blocked = flags
@@ -241,7 +269,7 @@ class Run:
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"pinned", "_requested", "_stops", "_blockers", "_group_references"}
-        own.add("in_trainers_wandb")
+        own |= {"in_trainers_wandb", "result", "_scores"}
         attributes = {name: value for name, value in vars(self).items() if name not in own}
         if self.batch_size is first_dimension:
             del attributes["batch_size"]
@@ -272,7 +300,20 @@ class Run:
     def _group_references(self) -> list[weakref.ref[Any]]:
         return []
 
+    @functools.cached_property
+    def _scores(self) -> dict[str, _Score]:
+        return {}
+
     # For groups and loops.
+
+    @functools.cached_property
+    def result(self) -> Result:
+        """Says which weights are the result of this run."""
+        return Result(self)
+
+    def log_in_its_step(self, name: str) -> None:
+        """Has that metric logged in the step in which it is recorded, for a choice by its value."""
+        self._scores[name] = _Score()
 
     def register(self, group: object) -> None:
         """Adds a CallbackGroup to those that share this Run, without keeping it alive."""

@@ -1,4 +1,4 @@
-"""Scores a model or its newest checkpoint, outside of training."""
+"""Scores a model or a checkpoint, outside of training."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from corehooks._checkpoint import folders
 from corehooks._checkpoint.lock import on_all_ranks
 from corehooks._checkpoint.reader import again_if_deleted, newest_in, open_checkpoint
 from corehooks._storage._files import Location
-from corehooks.run._protocols import OwnsWeights
 from corehooks.train import _state
 from corehooks.train._passes import Passes, Step
 
@@ -27,28 +26,26 @@ class Scores:
         self.metrics.update(metrics)
 
 
-def load_newest(passes: Passes, directory: Location) -> None:
-    """It does not claim the folder, in which a job may be training."""
+def load(passes: Passes, path: Location) -> None:
+    """Loads a checkpoint, or a folder's newest. It takes no lock, as a job may train there."""
     group, run = passes.group, passes.group.run
 
-    def find() -> str | None:
-        with folders.reading(directory):
-            if folders.is_checkpoint(directory):
-                raise folders.CheckpointError(
-                    f"{directory} is one checkpoint. Pass the folder above it."
-                )
-            newest = newest_in(directory)
-        return None if newest is None else newest.name
+    def find() -> str:
+        with folders.reading(path):
+            found = path if folders.is_checkpoint(path) else newest_in(path)
+        if found is None:
+            raise folders.CheckpointError(f"There is no checkpoint in {path} to score.")
+        return "" if found is path else found.name
 
-    def load() -> tuple[Location, dict[str, Any]]:
-        folder = directory / str(on_all_ranks(run, lambda: None if run.rank else find())[0])
+    def read() -> tuple[Location, dict[str, Any]]:
+        name = on_all_ranks(run, lambda: "" if run.rank else find())[0]
+        folder = path / name if name else path
         return folder, _state.restore_for_scoring(passes, open_checkpoint(folder, run))
 
-    if again_if_deleted(lambda: on_all_ranks(run, lambda: None if run.rank else find())[0]):
-        group.on_load_checkpoint_start(passes.model)
-        folder, extras = again_if_deleted(load)
-        group.on_load_checkpoint(passes.model, extras)
-        group.on_load_checkpoint_end(passes.model, passes.iteration, folder.address)
+    group.on_load_checkpoint_start(passes.model)
+    folder, extras = again_if_deleted(read)
+    group.on_load_checkpoint(passes.model, extras)
+    group.on_load_checkpoint_end(passes.model, passes.iteration, folder.address)
 
 
 def score(passes: Passes, step: Step, loader: Iterable[Any]) -> dict[str, float]:
@@ -57,7 +54,4 @@ def score(passes: Passes, step: Step, loader: Iterable[Any]) -> dict[str, float]
         passes.validate(step, loader)
     finally:
         passes.group.remove(scores)
-    for callback in passes.group:
-        if isinstance(callback, OwnsWeights):
-            callback.finish(passes.model)
     return scores.metrics

@@ -15,7 +15,7 @@ from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.lock import on_all_ranks
 from corehooks._checkpoint.reader import Checkpoint
 from corehooks._checkpoint.staging import StagedState
-from corehooks._torch import _modules, _random, _ranks
+from corehooks._torch import _modules, _random, _ranks, _stored_averages
 from corehooks._torch._layout import restore_layouts
 from corehooks._torch._optimizers import (
     inner_optimizers,
@@ -61,6 +61,7 @@ def stage(
         "scaler": loop.scaler.state_dict(),
         "settings": settings.state_dict(),
         "callbacks": callbacks,
+        "result": loop.group.run.result.describe(loop.group.items()),
         "extras": extras,
         "data": loop.stream.state_dict(loop.group.run),
         "owes_validation": loop.owes_validation,
@@ -180,7 +181,9 @@ def _load_outside(loop: Loop, saved: Mapping[str, Tensor], checkpoint: Checkpoin
 def restore_for_scoring(passes: Passes, checkpoint: Checkpoint) -> dict[str, Any]:
     """Loads the model and the callbacks' state. Returns what `on_save_checkpoint` added."""
     state = _read(passes, checkpoint, None)
-    _load_model(passes.model, state.pop("model"))
+    # An EMACallback scores as it is set to. Without one, the saved run's choice holds.
+    scored = {} if passes.group.averages() else _stored_averages.result_in(state)
+    _load_model(passes.model, state.pop("model") | scored)
     passes.group.load_for_scoring(state["callbacks"]["callbacks"])
     passes.iteration = checkpoint.manifest.iteration
     extras: dict[str, Any] = state["extras"]

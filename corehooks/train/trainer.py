@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from corehooks._checkpoint.lock import claimed
+from corehooks._storage._files import Location, location
 from corehooks._torch import _modules, _random, _ranks
 from corehooks.core import _checks
 from corehooks.core.protocols import M
@@ -182,22 +183,48 @@ class Trainer(Generic[M]):
             raise SystemExit(128 + signal.SIGTERM)
 
     def validate(
-        self, model: _modules.Model, val_loader: Iterable[Any], *, step: Step
+        self,
+        model: _modules.Model,
+        val_loader: Iterable[Any],
+        *,
+        step: Step,
+        checkpoint: str | os.PathLike[str] | None = None,
     ) -> dict[str, float]:
-        """Scores the model as `fit` would, with the callbacks, and returns the metrics.
+        """Scores the model as it is, with the callbacks, and returns the metrics.
 
-        It first loads the newest checkpoint, if `checkpoint_dir` has one, and writes nothing there.
-        The model ends as it would after `fit`: by default, with the average.
+        Args:
+            checkpoint: What to load first: "last" for the newest in `checkpoint_dir`, or a path.
+                That is scored as `fit` would, and the model is left with the scored weights. A
+                trainer that has a `checkpoint_dir` and has not trained needs this.
         """
         model = _modules.check_model(model)
         _setup.check(step, val_loader)
+        path, result = self._checkpoint_to_score(checkpoint), self.run.result
         with ExitStack() as cleanup:
             cleanup.callback(self.run.drop_requests)
             passes = Passes(cleanup.enter_context(self.callbacks), model, self._autocast, [])
             passes.iteration = self.run.iteration
-            if (directory := self._policy.folder()) is not None:
-                _scoring.load_newest(passes, directory)
-            return _scoring.score(passes, step, val_loader)
+            if path is None:
+                with result.scoring_the_model_as_it_is():
+                    return _scoring.score(passes, step, val_loader)
+            _scoring.load(passes, path)
+            metrics = _scoring.score(passes, step, val_loader)
+            for average in self.callbacks.averages():
+                result.finish_loading(average)
+            return metrics
+
+    def _checkpoint_to_score(self, checkpoint: str | os.PathLike[str] | None) -> Location | None:
+        directory = self._policy.folder()
+        if checkpoint is None and directory is not None and self.run.saves is None:
+            raise ValueError(
+                "This Trainer has a checkpoint_dir and has not trained, so say what to score: "
+                "checkpoint='last' or a path. For the model as it is, leave checkpoint_dir out."
+            )
+        if checkpoint == "last" and directory is None:
+            raise ValueError("checkpoint='last' needs a checkpoint_dir. Pass one, or a path.")
+        if checkpoint is None:
+            return None
+        return directory if checkpoint == "last" else location("checkpoint", checkpoint)
 
     def _train(
         self,

@@ -143,6 +143,9 @@ class Conformance:
     def true_loss(self, model, batch):
         raise NotImplementedError
 
+    saves_the_average = False
+    """Whether the host's own file of weights holds it."""
+
     def saved_weights(self, folder, model):
         """By iteration, as the host itself stored them."""
         raise NotImplementedError
@@ -184,15 +187,14 @@ class Conformance:
         run = recorder.calls[0].arguments["run"]
         assert (run.max_iter, run.iteration) == (STEPS, STEPS)
 
-    def test_the_average_equals_a_float64_replay_and_ends_in_the_model_but_in_no_checkpoint(
-        self, tmp_path
-    ):
+    def test_the_average_equals_a_float64_replay_and_ends_in_the_model(self, tmp_path):
         watcher, ema = Watcher(), callbacks.EMACallback(DECAY)
         model = self.launch(tmp_path, [watcher, ema])
-        replay, validations = {}, 0
+        replay, replays, validations = {}, {}, 0
         for t in range(1, STEPS + 1):
             for name, weight in watcher.after[t].items():
                 replay[name] = DECAY(t) * replay.get(name, 0) + (1 - DECAY(t)) * weight.double()
+            replays[t] = dict(replay)
             if t in watcher.validated:
                 validations += 1
                 torch.testing.assert_close(
@@ -205,7 +207,12 @@ class Conformance:
         saved = self.saved_weights(tmp_path, model)
         assert {3, 6} <= set(saved)
         for iteration in set(saved) - {0}:
-            assert_same(saved[iteration], watcher.after[iteration])
+            if self.saves_the_average:
+                torch.testing.assert_close(
+                    saved[iteration], replays[iteration], check_dtype=False, rtol=1e-6, atol=1e-7
+                )
+            else:
+                assert_same(saved[iteration], watcher.after[iteration])
 
     def test_an_error_then_a_resume_equals_an_unbroken_run_and_the_table_is_true(self, tmp_path):
         def members():

@@ -193,7 +193,7 @@ def fail_after_step_5(iteration):
 
 def test_lightning_tests_the_average_of_a_fit_that_failed(tmp_path):
     failing, model = FunctionCallback(on_training_step_end=fail_after_step_5), Module()
-    trainer = lightning(tmp_path, EMACallback(0.9), failing)
+    trainer = lightning(tmp_path, EMACallback(0.5), failing)
     with pytest.raises(ZeroDivisionError):
         trainer.fit(model, loader(), loader(2))
     raw = cloned(model.state_dict())
@@ -204,7 +204,7 @@ def test_lightning_tests_the_average_of_a_fit_that_failed(tmp_path):
 
 @pytest.mark.parametrize("applies", [None, False])
 def test_hugging_face_saves_the_average_of_a_run_that_failed(tmp_path, applies):
-    averaging = EMACallback(0.9, apply_at_end=applies)
+    averaging = EMACallback(0.5, apply_at_end=applies)
     failing = FunctionCallback(on_training_step_end=fail_after_step_5)
     trainer = build(tmp_path, HFBridge([averaging, failing]))
     with pytest.raises(ZeroDivisionError):

@@ -37,7 +37,7 @@ def wrapped(trainer):
 
 
 class TestConformance(Conformance):
-    module = "corehooks.bridges.hf"
+    module, saves_the_average = "corehooks.bridges.hf", True
     host, page, micro_batches = "Hugging Face", "hugging-face.md", [2, 2, 1, 2, 2, 1, 2]
 
     def launch(self, folder, members, optimizer=None):

@@ -42,7 +42,7 @@ from tests.helpers import assert_same, batches, mse, python, torchrun
 
 
 class TestConformance(Conformance):
-    module = "corehooks.bridges.lightning"
+    module, saves_the_average = "corehooks.bridges.lightning", True
     host, page, micro_batches = "Lightning", "lightning.md", [2, 2, 1, 2, 2, 1, 2]
 
     def launch(self, folder, members, optimizer=None):
@@ -74,14 +74,13 @@ def test_a_checkpoint_after_validation_two_bridges_and_validating_alone(tmp_path
     pl.Trainer(callbacks=[best, *first, stopper], max_epochs=1, **QUIET).fit(
         Module(), loader(), loader()
     )
-    assert_same(
-        dict(torch.load(best.best_model_path)["state_dict"]), first[0].callbacks["Watcher"].after[5]
-    )
+    raw = first[0].callbacks["Watcher"].after[5]
+    assert_same(read_weights(best.best_model_path, raw=True), raw)
     pl.Trainer(callbacks=[*second], **QUIET).validate(
         Module(), loader(), best.best_model_path, verbose=False
     )
     for ours, theirs in zip(first, second, strict=True):
-        assert_same(theirs.callbacks.state_dict(), ours.callbacks.state_dict())
+        assert_same(*(each.callbacks["EMACallback"].ema.state_dict() for each in (theirs, ours)))
         assert_same(theirs.callbacks["Watcher"].validated, ours.callbacks["Watcher"].validated)
 
 
@@ -276,7 +275,7 @@ def test_the_parent_has_the_average_after_its_ranks_have_ended(tmp_path, strateg
 
 
 def in_processes_of_its_own(folder, strategy):
-    ema = EMACallback(0.9)
+    ema = EMACallback(0.5)
     trainer = fit(
         folder, LightningBridge([ema]), strategy=strategy, devices=2, max_steps=6, batches=4
     )

@@ -97,3 +97,12 @@ def test_our_trainer_leaves_a_frozen_encoder_inside_the_base_in_eval_mode():
     )
     assert all(part.training for part in pretrained.model.modules())
     assert not any(part.training for part in pretrained.encoder.modules())
+
+
+def test_merging_the_averaged_network_does_not_change_the_base_that_trains():
+    model = peft.get_peft_model(base(), lora(init_lora_weights=False))
+    ema, before = corehooks.EMA(model, 0.5), cloned(model.state_dict())
+    ema.update()
+    with pytest.raises(RuntimeError, match="merge"):
+        ema.module().merge_and_unload()
+    assert_same(cloned(model.state_dict()), before)

@@ -25,7 +25,7 @@ from corehooks.callbacks import (
 from corehooks.testing import Recorder
 from tests.bridges import in_hf, in_lightning
 from tests.bridges.conformance import FUSED_ADAMW, STEPS, TORCH_ADAMW, logged, muon_with
-from tests.helpers import assert_same, torchrun
+from tests.helpers import assert_same, cloned, torchrun
 from tests.train.programs.job import is_dtensor, whole
 
 WITH_A_NORM = [
@@ -55,7 +55,8 @@ class Replay:
         self.average = self.average or whole(dict(model.state_dict()))
 
     def on_training_step_end(self, model, data_batch, output_batch, loss, iteration):
-        for name, weight in whole(dict(model.state_dict())).items():
+        self.raw = cloned(whole(dict(model.state_dict())))
+        for name, weight in self.raw.items():
             assert not torch.equal(self.average[name], weight)
             self.average[name].lerp_(weight, 0.5)
 
@@ -78,7 +79,9 @@ def check(train, folder, norm=None):
     results = []
     ours = partial(FUSED_ADAMW, max_grad_norm=norm)
     for name, make in (("torch", TORCH_ADAMW), ("ours", ours)):
-        ema, resumed = (EMACallback(0.5, apply_at_end=False) for _ in "ab")
+        # A resume must be exact whether the trainer's own file has the raw weights or the average.
+        applies = False if make is TORCH_ADAMW else None
+        ema, resumed = (EMACallback(0.5, apply_at_end=applies) for _ in "ab")
         replay = Replay()
         clips = [GradClipCallback(norm)] if norm and make is TORCH_ADAMW else []
         recorder = Recorder("on_before_optimizer_step", "on_log_metrics", "on_log_media")
@@ -86,6 +89,7 @@ def check(train, folder, norm=None):
         members = [ema, replay, recorder, NormMonitorCallback(), *clips]
         members.append(SamplingCallback(lambda model: str(whole(dict(model.state_dict()))), STEPS))
         weights = train(folder / name, members, optimizer, False)
+        raw = replay.raw
         assert ema.ema.steps == recorder.hooks.count("on_before_optimizer_step") == STEPS
         assert replay.validations
         average = whole(dict(ema.ema.model_state_dict()))
@@ -96,7 +100,7 @@ def check(train, folder, norm=None):
         assert_same(train(folder / name, [resumed, *clips], optimizer, True), weights)
         assert_same(whole(resumed.state_dict()), whole(ema.state_dict()))
         layers = [logged(recorder, f"grad_norm/net.{layer}")[6] for layer in (0, 2)]
-        results.append([weights, average, logged(recorder, "optim/grad_norm")[6], layers])
+        results.append([raw, average, logged(recorder, "optim/grad_norm")[6], layers])
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
     check_that_one_ranks_clock_stops_both(train, folder / "clock")
     return results[1]

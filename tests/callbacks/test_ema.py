@@ -187,7 +187,7 @@ def test_mistakes_are_reported_early():
     with pytest.raises(RuntimeError, match="does not fire on_before_zero_grad"):
         group.on_train_end(model, iteration=5)
     with pytest.raises(RuntimeError, match="another model"):
-        group.on_train_start(small_model())
+        group.on_train_start(small_model(), iteration=5)
 
 
 def test_two_optimizers_with_masters_make_one_update_a_step():

@@ -46,7 +46,7 @@ def test_apply_at_end_gives_the_average_and_training_still_goes_on_exactly(
     for _ in ("goes on", "has nothing left to do"):
         ended = run(tmp_path, 6, apply_at_end=True)
         assert_same(ended, ({name: t.to(dtype) for name, t in average.items()}, average))
-    assert_same(read_weights(tmp_path), raw)
+    assert_same(read_weights(tmp_path, raw=True), raw)
 
 
 def test_two_averages_cannot_both_end_in_the_model():
@@ -128,7 +128,7 @@ def test_averages_of_several_parts_end_as_they_were_scored_and_train_on_exactly(
     def run(*ends):
         torch.manual_seed(0)
         model, scored = small_model(), []
-        stack = [EMACallback(0.5 + i / 4, exclude=each) for i, each in enumerate(excluded)]
+        stack = [EMACallback(0.5 + i / 8, exclude=each) for i, each in enumerate(excluded)]
         look = FunctionCallback(on_validation_step_start=lambda m: scored.append(copy.deepcopy(m)))
         for steps in ends:
             Trainer([*stack, look], max_iter=steps).fit(
@@ -142,7 +142,9 @@ def test_averages_of_several_parts_end_as_they_were_scored_and_train_on_exactly(
 
 def test_weights_that_are_changed_after_training_are_scored_as_they_are():
     model, averaging = small_model(), EMACallback(0.5)
-    Trainer([averaging], max_iter=2).fit(model, sgd, batches(), step=mse)
+    trainer = Trainer([averaging], max_iter=2)
+    trainer.fit(model, sgd, batches(), step=mse)
     model[0].weight.data.zero_()
-    with averaging.scoring(model):
-        assert not model[0].weight.any()
+    score = trainer.validate(model, batches(1), step=mse)["val/loss"]
+    assert score == mse(model, batches(1)[0]).item()
+    assert not model[0].weight.any()

@@ -51,10 +51,8 @@ function:
 """.replace("\n", "\r\n")
     built = build_callbacks(load(text))
     assert list(built) == ["ema", "bar", "named", "function"]
-    assert (repr(built["ema"]._decays), built["ema"]._start_iter) == (
-        "(0.999, PowerDecay(0.05))",
-        1000,
-    )
+    settings = built["ema"].average().settings
+    assert (repr(settings.decays), settings.start_iter) == ("(0.999, PowerDecay(0.05))", 1000)
     assert built["named"] == Named("1e-3", 0.001)
     assert isinstance(CallbackGroup(built)["bar"], ProgressBarCallback)
 

@@ -286,7 +286,9 @@ def test_format_2_cannot_tell_a_new_rate_from_a_callbacks(tmp_path, rate, used, 
     model.insert(1, torch.nn.BatchNorm1d(8).bfloat16())
     optimizer = FusedAdamW(model.parameters(), rate, max_grad_norm=1)
     trainer = Trainer(
-        [EMACallback(0.9), BestCheckpointCallback()], max_iter=4, checkpoint_dir=folder
+        [EMACallback(0.9, apply_at_end=True), BestCheckpointCallback()],
+        max_iter=4,
+        checkpoint_dir=folder,
     )
     data = batches(dtype=torch.bfloat16)
     with pytest.warns(
@@ -345,7 +347,7 @@ def test_another_number_of_averages_is_refused_and_a_second_callback_adds_one(tm
     fit(tmp_path, 2, adam(), None, EMACallback(0.5))
     with pytest.raises(ValueError, match=r"holds 1 averages.*keeps 2.*a second EMACallback"):
         fit(tmp_path, 3, adam(), None, EMACallback([0.5, 0.9]))
-    both = EMACallback(0.5), EMACallback(0.9)
+    both = EMACallback(0.5), EMACallback(0.25)
     with pytest.warns(UserWarning, match="EMACallback_2"):
         fit(tmp_path, 3, adam(), None, *both)
     assert [each.ema.num_updates for each in both] == [3, 1]

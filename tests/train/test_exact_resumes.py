@@ -93,7 +93,8 @@ def test_a_reader_beside_a_job_takes_the_newest_again(tmp_path, monkeypatch, mom
         assert_same(read_weights(tmp_path), dict(model.state_dict()))
     else:
         scorer = Trainer(max_iter=1, checkpoint_dir=tmp_path)
-        assert scorer.validate(small_model(), batches(1), step=mse)["iteration"] == 5
+        metrics = scorer.validate(small_model(), batches(1), step=mse, checkpoint="last")
+        assert metrics["iteration"] == 5
     assert saved(tmp_path) == ["5"]
 
 

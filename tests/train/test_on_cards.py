@@ -110,7 +110,7 @@ def test_validation_keeps_the_raw_weights_off_the_card(monkeypatch):
     model, averaging = small_model().cuda(), callbacks.EMACallback(0.5)
     Trainer([averaging], max_iter=1).fit(model, FusedAdamW, batches(), step=mse)
     monkeypatch.setattr(torch, "empty_like", spy)
-    with averaging.scoring(model):
+    with averaging.average().swapped(model, 0):
         assert [each.device.type for each in backups] == ["cpu"] * 4
 
 

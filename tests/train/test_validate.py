@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from corehooks import CheckpointError, Trainer
+from corehooks import CheckpointError, Trainer, read_weights
 from corehooks.callbacks import BestCheckpointCallback, EarlyStoppingCallback, EMACallback
 from corehooks.testing import Recorder
 from tests.helpers import assert_same, batches, cloned, mse, perturb, sgd, small_model
@@ -21,6 +21,10 @@ def trained(folder, *callbacks):
     trainer = Trainer([*callbacks, recorder], max_iter=4, checkpoint_dir=folder)
     trainer.fit(model, sgd, batches(), step=mse, val_loader=batches(2))
     return model, recorder.arguments_of("on_log_metrics")[-1]["metrics"]["val/loss"]
+
+
+def score(trainer, model, checkpoint=None):
+    return trainer.validate(model, batches(2), step=mse, checkpoint=checkpoint)["val/loss"]
 
 
 def test_a_model_is_scored_as_it_is():
@@ -41,7 +45,7 @@ def test_the_newest_checkpoint_scores_as_in_training_and_stays_untouched(tmp_pat
     before, fresh = files_in(tmp_path), small_model()
     perturb(fresh)
     trainer = Trainer(callbacks(), max_iter=4, checkpoint_dir=tmp_path)
-    metrics = trainer.validate(fresh, batches(2), step=mse)
+    metrics = trainer.validate(fresh, batches(2), step=mse, checkpoint="last")
     assert (metrics["iteration"], metrics["val/loss"]) == (4, loss)
     assert_same(fresh.state_dict(), model.state_dict())
     assert files_in(tmp_path) == before
@@ -70,32 +74,43 @@ def test_mistakes(tmp_path):
         Trainer(max_iter=1).validate(small_model(), {"a": batches(1)}, step=mse)
     trained(tmp_path)
     with pytest.raises(CheckpointError, match="does not fit"):
-        Trainer(max_iter=1, checkpoint_dir=tmp_path).validate(
-            torch.nn.Linear(1, 1), batches(1), step=mse
-        )
-    (one,) = tmp_path.glob("step-*")
-    with pytest.raises(CheckpointError, match="is one checkpoint"):
-        Trainer(max_iter=1, checkpoint_dir=one).validate(small_model(), batches(1), step=mse)
+        score(Trainer(max_iter=1, checkpoint_dir=tmp_path), torch.nn.Linear(1, 1), "last")
+    with pytest.raises(ValueError, match="checkpoint_dir"):
+        score(Trainer(max_iter=1), small_model(), "last")
 
 
-def test_before_the_first_checkpoint_the_model_is_scored_and_nothing_is_made(tmp_path):
-    trainer = Trainer(max_iter=1, checkpoint_dir=tmp_path / "new")
-    assert trainer.validate(small_model(), batches(1), step=mse)["iteration"] == 0
+def test_random_weights_are_not_scored_in_place_of_a_checkpoint(tmp_path):
+    trainer = Trainer(max_iter=1, checkpoint_dir=tmp_path / "mistyped")
+    with pytest.raises(ValueError, match="say what to score"):
+        score(trainer, small_model())
+    for checkpoint in ("last", tmp_path / "missing"):
+        with pytest.raises(CheckpointError, match="no checkpoint"):
+            score(trainer, small_model(), checkpoint)
     assert not list(tmp_path.iterdir())
 
 
+def test_weights_that_were_loaded_after_training_are_scored_and_stay(tmp_path):
+    model = small_model()
+    trainer = Trainer([EMACallback(0.5)], max_iter=4, checkpoint_dir=tmp_path, save_iter=2)
+    trainer.fit(model, sgd, batches(), step=mse)
+    last, first = score(trainer, model), min(tmp_path.glob("step-*"))
+    model.load_state_dict(weights := read_weights(first))
+    assert score(trainer, model) == score(Trainer(max_iter=1), small_model(), first) != last
+    assert_same(dict(model.state_dict()), weights)
+
+
 def test_one_trainer_scores_each_new_model_with_the_checkpoints_average(tmp_path):
-    _, loss = trained(tmp_path, EMACallback(0.9))
-    trainer = Trainer([EMACallback(0.9)], max_iter=4, checkpoint_dir=tmp_path)
+    _, loss = trained(tmp_path, EMACallback(0.5))
+    trainer = Trainer([EMACallback(0.5)], max_iter=4, checkpoint_dir=tmp_path)
     for _ in range(2):
-        assert trainer.validate(small_model(), batches(2), step=mse)["val/loss"] == loss
+        assert score(trainer, small_model(), "last") == loss
 
 
 def test_scoring_asks_for_no_state_and_finds_an_average_under_another_name(tmp_path):
-    _, loss = trained(tmp_path, EMACallback(0.9), EarlyStoppingCallback())
-    others = {"best": BestCheckpointCallback(), "renamed": EMACallback(0.9)}
+    _, loss = trained(tmp_path, EMACallback(0.5), EarlyStoppingCallback())
+    others = {"best": BestCheckpointCallback(), "renamed": EMACallback(0.5)}
     trainer = Trainer(others, max_iter=4, checkpoint_dir=tmp_path)
-    assert trainer.validate(small_model(), batches(2), step=mse)["val/loss"] == loss
+    assert score(trainer, small_model(), "last") == loss
 
 
 def test_callbacks_that_watch_a_training_metric_do_not_miss_it():

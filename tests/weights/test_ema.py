@@ -102,7 +102,7 @@ def test_a_schedule_that_goes_wrong_changes_nothing():
     filled(model, 1)
     with pytest.raises(ValueError, match="decay for step 1 must lie in"):
         ema.update()
-    assert (ema.num_updates, values(ema)["weight"]) == (0, 0)
+    assert (ema.num_updates, ema.state_dict()["averages"]["0"]["weight"].item()) == (0, 0)
 
 
 def test_a_tied_weight_is_updated_and_stored_once_and_exported_twice():
@@ -403,12 +403,18 @@ def test_copying_an_average_that_was_never_updated_is_refused(into_another):
     assert_same(target.state_dict(), other.state_dict())
 
 
-@pytest.mark.parametrize("use", [EMA.model_state_dict, lambda e: e.swapped().__enter__()])
-def test_an_average_that_was_never_updated_warns_once_the_weights_have_moved(use):
+def test_an_average_that_was_never_updated_reads_as_the_models_own_weights():
     ema = EMA(model := small_model())
     perturb(model)
-    with pytest.warns(RuntimeWarning, match="never updated"):
-        use(ema)
+    own = copy.deepcopy(model.state_dict())
+    assert_same(ema.model_state_dict(), own)
+    with ema.swapped():
+        assert_same(model.state_dict(), own)
+        perturb(model)
+    assert_same(model.state_dict(), own)
+    for use in (EMA.module, EMA.copy_to):
+        with pytest.raises(RuntimeError, match="never updated"):
+            use(ema)
 
 
 @pytest.mark.parametrize("norm", [nn.utils.spectral_norm, nn.utils.parametrizations.spectral_norm])

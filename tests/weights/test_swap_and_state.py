@@ -48,7 +48,7 @@ def test_nested_swaps_and_an_exception_lose_nothing(dtype):
 def test_updates_and_saves_inside_a_swap_are_refused():
     _, ema = trained()
     state = copy.deepcopy(ema.state_dict())
-    actions = [ema.update, ema.state_dict, ema.model_state_dict, lambda: ema.load_state_dict(state)]
+    actions = [ema.update, ema.state_dict, lambda: ema.load_state_dict(state)]
     with ema.swapped():
         for action in (*actions, lambda: copy.deepcopy(ema)):
             with pytest.raises(RuntimeError, match=r"refused inside swapped\(\)"):

@@ -22,6 +22,7 @@ from corehooks._checkpoint.reader import RankState, newest_in, newest_without_na
 from corehooks._storage._files import Location
 from corehooks._storage._urls import Url
 from corehooks._torch import _modules
+from corehooks._torch._stored_averages import is_of_ema_callback
 from corehooks._torch._tensors import has_nan
 from corehooks.core import _checks
 
@@ -134,6 +135,7 @@ def _ours(folder: Location) -> list[Source]:
 def _of_rank(stored: RankState) -> Source:
     state = stored.skeleton
     group = {"callbacks": state["callbacks"], "optimized": [state["optimized"]]}
+    group |= {"result": state["result"]} if "result" in state else {}
     return Source(state["model"], [group], lambda: [state["optimizer"]], stored)
 
 
@@ -178,10 +180,26 @@ def _from_one_file(path: Location) -> Source:
         source = _as_cosmos(Source(saved["model"], _verified([saved[embedded.KEY]], path)))
     else:
         source = _as_cosmos(_beside(saved["model"], _cosmos_state(path.parent, path.name)))
-    for key in ("state_dict_ema", "model_ema"):  # timm's, and torchvision's.
-        if saved.get(key):
+    if ours := _states_of_ours(saved):
+        source.groups.append({"callbacks": {"callbacks": ours}})
+    for key in ("state_dict_ema", "model_ema", "ema"):  # timm's, torchvision's, and a script's own.
+        is_state_dict = isinstance(saved.get(key), dict) and key not in ours
+        if is_state_dict and any(isinstance(each, Tensor) for each in saved[key].values()):
             source.other_averages.append(partial(_averaged_module, saved[key], source.weights))
     return source
+
+
+def _states_of_ours(saved: dict[str, Any]) -> dict[str, Any]:
+    """Those of an EMA, an EMACallback or a group that a script has saved, as the callbacks'."""
+    found = {}
+    for key, state in saved.items():
+        if is_of_ema_callback(state):
+            found[key] = state
+        elif isinstance(state, dict) and {"averages", "num_updates"} <= state.keys():
+            found[key] = {"pending_steps": 0, "ema": state}
+        elif isinstance(state, dict) and state.keys() == {"version", "callbacks"}:
+            found |= {f"{key}/{name}": each for name, each in state["callbacks"].items()}
+    return found
 
 
 def _averaged_module(state: dict[str, Any], raw: dict[str, Any]) -> dict[str, Any]:

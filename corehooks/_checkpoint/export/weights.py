@@ -1,11 +1,12 @@
-"""The raw weights, their masters or an average, as a plain state dict."""
+"""The scored weights, the raw ones, their masters or an average, as a plain state dict."""
 
 from __future__ import annotations
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,26 +28,42 @@ from corehooks.core import _checks
 DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
-@collector_paused()
 def read_weights(
     path: str | os.PathLike[str],
     ema: int | None = None,
     *,
+    raw: bool = False,
     masters: bool = False,
     dtype: torch.dtype | str | None = None,
 ) -> dict[str, Any]:
     """A state dict on the CPU, read without the model's code or its ranks.
 
-    The checkpoint may be `Trainer`'s, Lightning's, Hugging Face's, OLMo-core's, Cosmos's or timm's.
+    By default it has the weights that validation scored, or the raw ones if the checkpoint does not
+    say. That may be `Trainer`'s, Lightning's, Hugging Face's, OLMo-core's, Cosmos's or timm's.
 
     Args:
         path: One checkpoint, or a folder of numbered ones for its newest. It may be an fsspec URL.
         ema: The number of an average, counted through all callbacks and then the trainer's own.
-            By default, the raw weights.
+        raw: The weights that training goes on from.
         masters: The fp32 master weights, in place of the raw weights that are rounded from them.
         dtype: What to cast the floating-point tensors to. By default, as they were saved.
     """
+    return export(path, ema, raw=raw, masters=masters, dtype=dtype)[0]
+
+
+@collector_paused()
+def export(
+    path: str | os.PathLike[str],
+    ema: int | None,
+    *,
+    raw: bool,
+    masters: bool,
+    dtype: torch.dtype | str | None,
+) -> tuple[dict[str, Any], str]:
+    """What `read_weights` gives, and which weights those are, in words."""
     index = _checks.optional_count("ema", ema, 0)
+    if _checks.flag("raw", raw) and index is not None:
+        raise ValueError("Ask for an average or for the raw weights, not both.")
     target = None if dtype is None else dtype_named("dtype", dtype, DTYPES)
     if _checks.flag("masters", masters) and index is not None:
         raise ValueError("An average is in fp32 already. Ask for it or for the masters, not both.")
@@ -54,25 +71,52 @@ def read_weights(
     if isinstance(checkpoint, Path) and checkpoint == Path(path).absolute():
         checkpoint = LocalPath(path)  # Messages then name it as it was given.
     try:
-        weights = again_if_deleted(lambda: _read(checkpoint, index, masters))
+        weights, which = again_if_deleted(lambda: _read(checkpoint, index, raw, masters))
     except StoreError as error:
         raise folders.unreachable(checkpoint, error) from error
     if target is None:
-        return weights
+        return weights, which
     cast = {id(t): t.to(target) for t in weights.values() if _is_float(t)}  # Ties stay ties.
-    return {name: cast.get(id(value), value) for name, value in weights.items()}
+    return {name: cast.get(id(value), value) for name, value in weights.items()}, which
 
 
-def _read(checkpoint: Location, index: int | None, masters: bool) -> dict[str, Any]:
+def _read(
+    checkpoint: Location, index: int | None, raw: bool, masters: bool
+) -> tuple[dict[str, Any], str]:
     weights: dict[str, Any] = {}
     sources = sources_at(checkpoint)
+    choose: Callable[[Source], dict[str, Any]]
+    if index is not None:
+        choose, which = partial(_average, index=index), f"average {index}"
+    elif raw or masters or not any(map(_has_an_average_as_result, sources)):
+        choose, which = (
+            partial(_raw, masters=masters),
+            f"the {'master' if masters else 'raw'} weights",
+        )
+    else:
+        choose, which = _result, "the average that validation scores"
     for source, names in zip(sources, _new_in_each(sources), strict=True):
         if names or source is sources[0]:
-            chosen = _raw(source, masters) if index is None else _average(source, index)
+            chosen = choose(source)
             weights |= source.fetch(
                 chosen if source is sources[0] else {name: chosen[name] for name in names}
             )
-    return weights
+    return weights, which
+
+
+def _has_an_average_as_result(source: Source) -> bool:
+    is_recorded = any("result" in group for group in source.groups)
+    is_applied = any("raw" in state for state in _callback_states(source))
+    return (is_recorded and is_applied) or any(group.get("result") for group in source.groups)
+
+
+def _result(source: Source) -> dict[str, Any]:
+    """The recorded averages in the model's dtypes. With "raw", the weights are those already."""
+    groups = (group for group in source.groups if "raw" not in group)
+    averages = {n: t for group in groups for n, t in _stored_averages.result_in(group).items()}
+    if not averages:
+        return source.weights
+    return _in_the_dtypes_of(source.fetch(_overlaid(source, averages)), source.weights)
 
 
 def _is_float(value: object) -> bool:
@@ -142,7 +186,7 @@ def _average(source: Source, index: int) -> dict[str, Any]:
             f"average {index} was never updated, and holds the weights as they were at its start. "
             "Export the raw weights, or a later checkpoint."
         )
-    return _overlaid(source, _stored_averages.tensors_of(*ours[index]))
+    return _overlaid(source, _raw_beside(source) | _stored_averages.tensors_of(*ours[index]))
 
 
 def _overlaid(source: Source, others: Mapping[str, Tensor]) -> dict[str, Any]:
@@ -173,10 +217,22 @@ def _overlaid(source: Source, others: Mapping[str, Tensor]) -> dict[str, Any]:
     return {name: renamed.get(name, raw) for name, raw in weights.items()}
 
 
+def _raw_beside(source: Source) -> dict[str, Any]:
+    """The raw weights in whose place the model's entries have an average, under all their names."""
+    states = _callback_states(source)
+    holders = [each for each in (*source.groups, *states) if "raw" in each]
+    raw = {name: value for each in holders for name, value in each["raw"].items()}
+    aliases = [pair for each in states for pair in (each["ema"] or {}).get("aliases", {}).items()]
+    return raw | {alias: raw[name] for alias, name in aliases if name in raw}
+
+
 def _raw(source: Source, masters: bool) -> dict[str, Any]:
-    """After `apply_at_end` the model's entries are the average, and the raw ones lie beside it."""
-    states = [each for each in _callback_states(source) if "raw" in each]
-    if not states:
+    raw = source.fetch(_raw_beside(source))
+    # After `apply_at_end`, that has the masters of what was averaged.
+    has_masters = any("raw" in each for each in _callback_states(source))
+    if raw and not has_masters:
+        source = replace(source, weights=source.fetch(_overlaid(source, raw)))
+    if not has_masters:
         found = _masters_in(source) if masters else {}
         if masters and not found:
             raise CheckpointError(
@@ -184,19 +240,17 @@ def _raw(source: Source, masters: bool) -> dict[str, Any]:
                 "MasterWeightOptimizer can, under the Trainer, Lightning or Hugging Face."
             )
         return _with_masters(source, found)
-    raw = source.fetch({name: value for each in states for name, value in each["raw"].items()})
-    aliases = [pair for each in states for pair in each["ema"].get("aliases", {}).items()]
-    raw |= {alias: raw[name] for alias, name in aliases if name in raw}
     weights = source.fetch(_overlaid(source, raw))
     if not masters:
         return _in_the_dtypes_of(weights, source.weights)
-    # `raw` has the masters of what was averaged. Those of the rest are still in the optimizer.
+    # The masters of the rest are still in the optimizer.
     others = {name: master for name, master in _masters_in(source).items() if name not in raw}
     return _with_masters(replace(source, weights=weights), others)
 
 
 def _in_the_dtypes_of(weights: dict[str, Any], like: Mapping[str, Any]) -> dict[str, Any]:
-    return {n: t.to(like.get(n, t).dtype) if _is_float(t) else t for n, t in weights.items()}
+    cast = {id(t): t.to(like.get(n, t).dtype) for n, t in weights.items() if _is_float(t)}
+    return {name: cast.get(id(value), value) for name, value in weights.items()}
 
 
 def _masters_in(source: Source) -> dict[str, Any]:

@@ -97,6 +97,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         if self._resume_from is not None:
             folder = LocalPath(self._resume_from, _FOLDER)
             saved = _storage.read_folder(folder, self._model, self._group.run, iteration)
+            self._put_back_raw_weights(saved)
             self._restore(saved, iteration, self._resume_from)
         _, options = self._trainer.optimizer_cls_and_kwargs or (None, None)
         for leaf in filter(is_ours, leaf_optimizers(self._optimizer)):
@@ -160,12 +161,14 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         self._end_training(state.global_step)
 
     def _load_best_averages(self, checkpoint: LocalPath) -> None:
-        """The Trainer chose that checkpoint by the average, but has loaded only its raw weights."""
+        """The Trainer has loaded only the weights of that checkpoint."""
         if self._averagings():
             iteration = int(checkpoint.name.rpartition("-")[2])
             run = self._group.run
             saved = _storage.read_folder(checkpoint / _FOLDER, self._model, run, iteration)
+            self._put_back_raw_weights(saved)
             self._load_averages(saved)
+            self._finish_loading()
 
     @contextmanager
     def _running(self) -> Iterator[ExitStack]:
@@ -291,7 +294,7 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
         if self._validating:
             return predict(*args, **kwargs)
         self._rest_optimizer()
-        with self._scoring(self._trainer.model):
+        with self._swapped(self._trainer.model, self._group.run.result.is_scored):
             return predict(*args, **kwargs)
 
     def _rest_optimizer(self) -> None:
@@ -313,6 +316,8 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
     ) -> None:
         iteration, folder = self._iteration, LocalPath(output_dir or "")
         is_checkpoint = kwargs.get("_internal_call") and folder.name == f"checkpoint-{iteration}"
+        result = self._group.run.result
+        which: Callable[[Any], bool] = result.is_saved if is_checkpoint else result.is_final
         if is_checkpoint and self._session is not None:
             self._saving_to = folder
             self._start_save(iteration)
@@ -321,11 +326,9 @@ class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
             if "names" not in state:
                 state["names"] = _modules.first_names(_modules.plain_state(self._model))
             if not self._trainer.args.save_only_model:
-                run = self._group.run
+                run, which = self._group.run, self._add_raw_weights(state)
                 _storage.write_folder(state, folder / _FOLDER, self._model, run, iteration)
-                save(output_dir, *args, **kwargs)
-                return
-        with self._scoring(self._trainer.model, as_result=not is_checkpoint):
+        with self._swapped(self._trainer.model, which):
             save(output_dir, *args, **kwargs)
 
     @property

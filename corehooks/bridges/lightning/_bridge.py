@@ -20,6 +20,7 @@ from corehooks._storage._files import location
 from corehooks._torch import _modules
 from corehooks._torch._optimizers import refuse_spikes_behind
 from corehooks._torch._swaps import holds_an_average
+from corehooks._torch._tensors import address, local, sharded_like
 from corehooks.bridges import _storage
 from corehooks.bridges._base import LOADING_HOOKS, LOSS_HOOKS, STEP_HOOKS, Bridge, Loaders, wrap
 from corehooks.bridges.lightning import _clock, _handover
@@ -184,12 +185,13 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         """A resume with nothing left to train has no on_train_end."""
         self._apply_loaded(trainer)
-        self._finish_averages(self._model)
+        for average in self._group.averages():
+            self._group.run.result.finish(average)
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
         """For a fit that never reached its end."""
         if self._guard is not None:
-            self._guard.enter_context(self._scoring(self._model, as_result=True))
+            self._guard.enter_context(self._swapped(self._model, self._group.run.result.is_final))
 
     on_predict_start = on_test_start
 
@@ -209,7 +211,9 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
 
     def __corehooks_receive__(self, state: dict[str, Any], model: Any) -> None:
         self._group.load_state_dict(state)
-        self._finish_averages(model)
+        for average in self._group.averages():
+            average.bind(model)
+            self._group.run.result.finish(average)
 
     def _end(self, error: BaseException | None = None) -> None:
         guard, self._guard = self._guard, None
@@ -218,8 +222,16 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         self._model = _modules.unwrap(pl_module)
-        state = _storage.embeddable(self._gather_state(trainer.optimizers), self._group.run)
-        checkpoint.setdefault(embedded.KEY, {})[self._place(trainer)] = state
+        state = self._gather_state(trainer.optimizers)
+        # DeepSpeed saves the weights by itself, in a folder that no plain load reads.
+        is_replaced = state["result"] and not hasattr(trainer.strategy, "deepspeed_engine")
+        which = self._add_raw_weights(state) if is_replaced else None
+        embeddable = _storage.embeddable(state, self._group.run)
+        checkpoint.setdefault(embedded.KEY, {})[self._place(trainer)] = embeddable
+        if which is not None:
+            with self._swapped(self._model, which):
+                now = trainer.strategy.lightning_module_state_dict()
+                _replace_weights(checkpoint["state_dict"], now, state["raw"], self._model)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """Lightning does not fire this for a weights-only file, so `_load_model` does the work."""
@@ -240,6 +252,8 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
             theirs = {key: checkpoint[key] for key in ("state_dict", "averaging_state")}
             checkpoint = {**checkpoint, "state_dict": checkpoint["current_model_state"]}
         load(checkpoint, *args, **kwargs)
+        if fitting or self._averagings():
+            self._put_back_raw_weights(state)
         if state is None and theirs is not None:
             for averaging in self._averagings().values():
                 averaging.weights_loaded(self._model, theirs)
@@ -247,9 +261,12 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
             self._loaded = state, checkpoint.get("global_step", 0)
         else:
             self._load_averages(state)
-        if not fitting:  # A fit waits for the optimizer, and for the model to reach its device.
+        # Before its first step, a fit waits for the optimizer and for the model to be moved.
+        # A later load, as LearningRateFinder's, counts at once.
+        if not fitting or self._statistics is not None:
             self._apply_loaded(trainer)
-            self._finish_averages(self._model)
+        if not fitting:
+            self._finish_loading()
 
     def _apply_loaded(self, trainer: Any) -> None:
         loaded, self._loaded = self._loaded, None
@@ -265,8 +282,8 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
 
     def _save(self, trainer: Any, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(save).bind(*args, **kwargs).arguments
-        if given.get("weights_only"):  # That is no checkpoint to resume from.
-            with self._scoring(self._model):
+        if given.get("weights_only"):  # Lightning asks no callback for that.
+            with self._swapped(self._model, self._group.run.result.is_saved):
                 save(*args, **kwargs)
             return
         self._start_save(trainer.global_step)
@@ -294,6 +311,24 @@ class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
                 location("dirpath", folder), iteration, ".ckpt"
             ).address
         trainer.save_checkpoint(path)
+
+
+def _replace_weights(
+    saved: dict[str, Any], now: Mapping[str, Any], swapped: Mapping[str, Tensor], model: Any
+) -> None:
+    """Has a checkpoint's state dict keep the values that the swapped tensors have now."""
+    changing = {address(local(tensor)) for tensor in swapped.values()} - {0}
+    others = {address(local(tensor)) for tensor in _modules.live_tensors(model).values()} - changing
+    copies: dict[int, Tensor] = {}  # Tied weights stay tied.
+    for key in saved.keys() & now.keys():
+        value = now[key]
+        place = address(local(value)) if isinstance(value, Tensor) else 0
+        if place in changing:
+            if place not in copies:
+                copies[place] = sharded_like(local(value).to("cpu", copy=True), value)
+            saved[key] = copies[place]
+        elif place not in others:  # A copy already, as one that was gathered is.
+            saved[key] = value
 
 
 def _will_validate(trainer: Any) -> bool:
