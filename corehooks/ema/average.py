@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import multiprocessing
 import warnings
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Generic, Literal, overload
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import TypeVar
 
 from corehooks._compat import upgrades
 from corehooks._torch import _modules
@@ -37,13 +38,14 @@ from corehooks.ema._update import UpdatePlan
 from corehooks.ema.decay import DEFAULT_DECAY, Decay, as_decays, decay_over
 from corehooks.ops._copy import copy_, refresh_masters
 
+Model = TypeVar("Model", bound=nn.Module, covariant=True, default=Any)
 N = TypeVar("N", bound=nn.Module)
 _PICKLE_VERSION = 3
 _NOTHING = Fusable()
 _PICKLED_FIELDS = ("names", "places", "parameter", "averaged", "values")
 
 
-class EMA:
+class EMA(Generic[Model]):
     """One or more averages of a model's weights, in fp32, starting as a copy of them.
 
     Args:
@@ -59,6 +61,31 @@ class EMA:
     has_a_callback = False
     """Whether an EMACallback updates it, which may do so only after some steps."""
 
+    # The types of DDP and of what torch.compile returns do not say which model is inside.
+    @overload
+    def __init__(
+        self,
+        model: Model | nn.parallel.DistributedDataParallel | nn.DataParallel[Model],
+        decay: Decay | Sequence[Decay] = ...,
+        buffers: Literal["copy", "average"] = ...,
+        optimizer: object = ...,
+        *,
+        exclude: str | Iterable[str] = ...,
+        device: torch.device | str | None = ...,
+        skip_nonfinite: bool = ...,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: EMA[Any],
+        model: Callable[..., Any],
+        decay: Decay | Sequence[Decay] = ...,
+        buffers: Literal["copy", "average"] = ...,
+        optimizer: object = ...,
+        *,
+        exclude: str | Iterable[str] = ...,
+        device: torch.device | str | None = ...,
+        skip_nonfinite: bool = ...,
+    ) -> None: ...
     def __init__(
         self,
         model: _modules.Model,
@@ -203,9 +230,7 @@ class EMA:
         return SwapBlock(partial(self._swap, self._checked_index(index), backup, keep_buffers))
 
     @overload
-    def module(
-        self, index: int = 0, *, into: None = None, own_buffers: bool = False
-    ) -> nn.Module: ...
+    def module(self, index: int = 0, *, into: None = None, own_buffers: bool = False) -> Model: ...
     @overload
     def module(self, index: int = 0, *, into: N, own_buffers: bool = False) -> N: ...
     def module(
