@@ -5,22 +5,27 @@ Only names from Protocols and fixed text reach the generated source; the rest ar
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from corehooks.core._contract import HOOKS, Hook
 from corehooks.core.check import Listener
 
-_FIRST_CALL_LINE = 4
 LATER_FAILURE = "Then came"
+StandIns = Mapping[str, Callable[[Any], object]]
 
 
-def compile_hook(hook: Hook, listeners: Sequence[Listener], run: Any) -> Callable[..., None]:
-    """Returns a function that updates the Run, and then calls each listener in order."""
+def compile_hook(
+    hook: Hook, listeners: Sequence[Listener], run: Any, stand_ins: StandIns | None = None
+) -> Callable[..., None]:
+    """Returns a function that updates the Run, and then calls each listener in order.
+
+    `stand_ins` has, by parameter, a function of the optimizer that makes what replaces None.
+    """
 
     def name_the_callback(error: BaseException) -> None:
         assert error.__traceback__ is not None
-        owner = listeners[error.__traceback__.tb_lineno - _FIRST_CALL_LINE].owner
+        owner = listeners[error.__traceback__.tb_lineno - first_call_line].owner
         add_note(error, f"Raised by callback {owner!r} in {hook.name}.")
 
     namespace: dict[str, Any] = {"_run": run, "_name": name_the_callback, "_effect": hook.effect}
@@ -33,7 +38,12 @@ def compile_hook(hook: Hook, listeners: Sequence[Listener], run: Any) -> Callabl
         first = "pass"
     lines = [f"def {hook.name}({parameters}):", f"    {first}"]
     if listeners:
+        for name, make in (stand_ins or {}).items():
+            if hook.name in HOOKS and name in hook.parameters:
+                namespace[f"_make_{name}"] = make
+                lines.append(f"    if {name} is None: {name} = _make_{name}(optimizer)")
         lines.append("    try:")
+        first_call_line = len(lines) + 1
         for index, listener in enumerate(listeners):
             namespace[f"_listener_{index}"] = listener.method
             positional = hook.parameters[: listener.by_position]

@@ -7,13 +7,13 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from types import TracebackType
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 from typing_extensions import Self
 
 from corehooks.core import _checks
 from corehooks.core._contract import HOOKS, Hook
-from corehooks.core._dispatch import compile_for_all, compile_hook, note_failure
+from corehooks.core._dispatch import StandIns, compile_for_all, compile_hook, note_failure
 from corehooks.core.check import (
     CallbackError,
     Listener,
@@ -38,6 +38,7 @@ class Group:
     """
 
     _switched_off: frozenset[object] = frozenset()  # The names that were given with None.
+    _STAND_INS: ClassVar[StandIns] = {}
 
     def __init__(self, callbacks: Any, run: Any, require: type | None, hooks: type | None) -> None:
         if isinstance(callbacks, str) or not isinstance(callbacks, Iterable):
@@ -294,7 +295,7 @@ class Group:
                 everyone = compile_for_all(hook, ordered, self.run)
                 compiled[name] = functools.partial(self._end, name, everyone)
             else:
-                compiled[name] = compile_hook(hook, ordered, self.run)
+                compiled[name] = compile_hook(hook, ordered, self.run, self._STAND_INS)
             self._set_hook(name, compiled[name])
         self._compiled = compiled
 

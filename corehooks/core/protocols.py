@@ -19,12 +19,13 @@ if TYPE_CHECKING:  # The mypy plugin imports this module, and must not import to
 
 # The user's model type. With nn.Module as the default, mypy would reject good mixed lists.
 M = TypeVar("M", contravariant=True, default=Any)
+# The training batch and the optimizer. Validation batches often differ, so they stay Any.
+B = TypeVar("B", contravariant=True, default=Any)
+Opt = TypeVar("Opt", contravariant=True, default=Any)
 # What the loop hands to on_attach, and to on_check_step.
 R = TypeVar("R", contravariant=True, default=Any)
 S = TypeVar("S", contravariant=True, default=Any)
 F = TypeVar("F", bound=Callable[..., None])
-# A callback may name the class of its optimizer. The plugin checks that it is one.
-AnyOptimizer: TypeAlias = Any
 
 
 def _updates_run(effect: Callable[..., None]) -> Callable[[F], F]:
@@ -82,14 +83,14 @@ class OnAfterDataloading(Protocol):
         return
 
 
-class OnTrainingStepStart(Protocol[M]):
-    def on_training_step_start(self, model: M, data: Any, iteration: int = 0) -> None:
+class OnTrainingStepStart(Protocol[M, B]):
+    def on_training_step_start(self, model: M, data: B, iteration: int = 0) -> None:
         """Before every micro-batch, not once a step."""
         return
 
 
-class OnTrainingStepBatchStart(Protocol[M]):
-    def on_training_step_batch_start(self, model: M, data: Any, iteration: int = 0) -> None:
+class OnTrainingStepBatchStart(Protocol[M, B]):
+    def on_training_step_batch_start(self, model: M, data: B, iteration: int = 0) -> None:
         """Before every micro-batch, after `on_training_step_start`."""
         return
 
@@ -118,11 +119,11 @@ class OnAfterBackward(Protocol[M]):
         return
 
 
-class OnBeforeOptimizerStep(Protocol[M]):
+class OnBeforeOptimizerStep(Protocol[M, Opt]):
     def on_before_optimizer_step(
         self,
         model: M,
-        optimizer: AnyOptimizer,
+        optimizer: Opt,
         scheduler: LRScheduler,
         grad_scaler: GradScaler,
         iteration: int = 0,
@@ -131,25 +132,25 @@ class OnBeforeOptimizerStep(Protocol[M]):
         return
 
 
-class OnBeforeZeroGrad(Protocol[M]):
+class OnBeforeZeroGrad(Protocol[M, Opt]):
     def on_before_zero_grad(
-        self, model: M, optimizer: AnyOptimizer, scheduler: LRScheduler, iteration: int = 0
+        self, model: M, optimizer: Opt, scheduler: LRScheduler, iteration: int = 0
     ) -> None:
         """Right after the optimizer, the scaler and the scheduler stepped."""
         return
 
 
-class OnTrainingStepBatchEnd(Protocol[M]):
+class OnTrainingStepBatchEnd(Protocol[M, B]):
     def on_training_step_batch_end(
-        self, model: M, data_batch: Any, output_batch: Any, loss: Tensor, iteration: int = 0
+        self, model: M, data_batch: B, output_batch: Any, loss: Tensor, iteration: int = 0
     ) -> None:
         """After every micro-batch."""
         return
 
 
-class OnTrainingStepEnd(Protocol[M]):
+class OnTrainingStepEnd(Protocol[M, B]):
     def on_training_step_end(
-        self, model: M, data_batch: Any, output_batch: Any, loss: Tensor, iteration: int = 0
+        self, model: M, data_batch: B, output_batch: Any, loss: Tensor, iteration: int = 0
     ) -> None:
         """Once per optimizer step, with `iteration` already increased."""
         return
@@ -291,16 +292,16 @@ class CosmosHooks(
     OnTrainEnd[M],
     OnBeforeDataloading,
     OnAfterDataloading,
-    OnTrainingStepStart[M],
-    OnTrainingStepBatchStart[M],
+    OnTrainingStepStart[M, B],
+    OnTrainingStepBatchStart[M, B],
     OnBeforeForward,
     OnAfterForward,
     OnBeforeBackward[M],
     OnAfterBackward[M],
-    OnBeforeOptimizerStep[M],
-    OnBeforeZeroGrad[M],
-    OnTrainingStepBatchEnd[M],
-    OnTrainingStepEnd[M],
+    OnBeforeOptimizerStep[M, Opt],
+    OnBeforeZeroGrad[M, Opt],
+    OnTrainingStepBatchEnd[M, B],
+    OnTrainingStepEnd[M, B],
     OnValidationStart[M],
     OnValidationStepStart[M],
     OnValidationStepEnd[M],
@@ -313,13 +314,13 @@ class CosmosHooks(
     OnSaveCheckpointEnd[M],
     OnSaveCheckpointSuccess,
     OnAppEnd,
-    Protocol[M],
+    Protocol[M, B, Opt],
 ):
     """The 28 hooks of NVIDIA Cosmos. This set never changes."""
 
 
 class AllHooks(
-    CosmosHooks[M],
+    CosmosHooks[M, B, Opt],
     Attaches[R],
     OnEpochStart[M],
     OnEpochEnd[M],
@@ -328,7 +329,7 @@ class AllHooks(
     OnError,
     ChecksSteps[M, S],
     OnLogMedia,
-    Protocol[M, R, S],
+    Protocol[M, R, S, B, Opt],
 ):
     """Every hook, each a no-op."""
 
@@ -356,16 +357,16 @@ AnyHook: TypeAlias = (
     | OnTrainEnd[M]
     | OnBeforeDataloading
     | OnAfterDataloading
-    | OnTrainingStepStart[M]
-    | OnTrainingStepBatchStart[M]
+    | OnTrainingStepStart[M, B]
+    | OnTrainingStepBatchStart[M, B]
     | OnBeforeForward
     | OnAfterForward
     | OnBeforeBackward[M]
     | OnAfterBackward[M]
-    | OnBeforeOptimizerStep[M]
-    | OnBeforeZeroGrad[M]
-    | OnTrainingStepBatchEnd[M]
-    | OnTrainingStepEnd[M]
+    | OnBeforeOptimizerStep[M, Opt]
+    | OnBeforeZeroGrad[M, Opt]
+    | OnTrainingStepBatchEnd[M, B]
+    | OnTrainingStepEnd[M, B]
     | OnValidationStart[M]
     | OnValidationStepStart[M]
     | OnValidationStepEnd[M]
