@@ -7,12 +7,15 @@ handed over, it takes mypy's own check away and judges them for that group.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from mypy.build import PRI_MED
 from mypy.checker import TypeChecker
 from mypy.errorcodes import ErrorCode
-from mypy.nodes import CallExpr, Context, Expression, MemberExpr, MypyFile, TypeInfo
+from mypy.expandtype import expand_type
+from mypy.maptype import map_instance_to_supertype
+from mypy.nodes import CallExpr, Context, Expression, IndexExpr, MemberExpr, MypyFile, TypeInfo
+from mypy.options import Options
 from mypy.plugin import (
     ClassDefContext,
     FunctionContext,
@@ -20,26 +23,39 @@ from mypy.plugin import (
     MethodContext,
     MethodSigContext,
     Plugin,
+    ReportConfigContext,
 )
 from mypy.subtypes import is_subtype
-from mypy.types import CallableType, Instance, Type, get_proper_type
+from mypy.types import CallableType, Instance, Type, TypeVarType, get_proper_type
+from mypy.typevars import fill_typevars
 
+from corehooks.core import _names
 from corehooks.core._contract import HOOKS
-from corehooks.typing import classes, syntax
+from corehooks.typing import classes, environment, members, syntax
 from corehooks.typing.judge import ANY, Judge
 
 __all__ = ["plugin"]
+__version__: str  # The daemon starts afresh when this changes.
 
 _CODE = ErrorCode("callback", "Check corehooks callbacks", "corehooks")
 _GROUP, _TRAINER = "corehooks.run.group.CallbackGroup", "corehooks.train.trainer.Trainer"
 _TAKERS = (_GROUP, _TRAINER, "corehooks.bridges._base.Bridge")
 _COSMOS_BRIDGE = "corehooks.bridges.cosmos._bridge.CosmosBridge"
+_FUNCTION_CALLBACK = "corehooks.callbacks.function.FunctionCallback"
 _DECORATORS = ("corehooks.core.check.callback", "corehooks.core.check._Mark.__call__")
 
 Call = FunctionContext | MethodContext
 
 
 class _CorehooksPlugin(Plugin):
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        environment.require_corehooks(options)
+
+    def report_config_data(self, ctx: ReportConfigContext) -> str:
+        """Stored with each file's verdict, which the cache drops when this differs."""
+        return __version__
+
     def get_function_signature_hook(
         self, fullname: str
     ) -> Callable[[FunctionSigContext], CallableType] | None:
@@ -51,8 +67,11 @@ class _CorehooksPlugin(Plugin):
         if self._takes_callbacks(fullname):
             return _check_construction
         info = self._class(fullname)
-        has_hook = info and any(not base.names.keys().isdisjoint(HOOKS) for base in info.mro)
-        return _check_where_expected if has_hook else None
+        if info is None or not classes.has_hook(info):
+            return None
+        owner = info.get_containing_type_info("__init__")
+        takes_functions = owner and owner.fullname == _FUNCTION_CALLBACK
+        return _check_keywords if takes_functions else _check_where_expected
 
     def get_additional_deps(self, file: MypyFile) -> list[tuple[int, str, int]]:
         """A callback need not import us, but it is judged by our Protocols."""
@@ -74,7 +93,7 @@ class _CorehooksPlugin(Plugin):
             return _check_class
         if self._is_method(fullname, _GROUP, "add"):
             return _check_add
-        return _check_fit if self._is_method(fullname, _TRAINER, "fit") else None
+        return _check_training if self._is_method(fullname, _TRAINER, "fit", "loop") else None
 
     def _class(self, fullname: str) -> TypeInfo | None:
         symbol = self.lookup_fully_qualified(fullname) if "." in fullname else None
@@ -88,13 +107,15 @@ class _CorehooksPlugin(Plugin):
             owner and owner.fullname.startswith("corehooks.") and any(map(owner.has_base, _TAKERS))
         )
 
-    def _is_method(self, fullname: str, base: str, method: str) -> bool:
+    def _is_method(self, fullname: str, base: str, *methods: str) -> bool:
         owner, _, name = fullname.rpartition(".")
-        info = self._class(owner) if name == method else None
+        info = self._class(owner) if name in methods else None
         return info is not None and info.has_base(base)
 
 
 def plugin(version: str) -> type[Plugin]:
+    global __version__
+    __version__ = environment.digest_of_rules()  # Not at import: the daemon outlives an upgrade.
     return _CorehooksPlugin
 
 
@@ -137,9 +158,14 @@ def _argument(call: Call, name: str) -> Expression | None:
     return given[0] if given else None
 
 
-def _model_of(holder: Type) -> Type:
+def _type_arguments(holder: Type) -> Sequence[Type]:
+    """The model, batch and optimizer of a group, a Trainer or a bridge."""
     proper = get_proper_type(holder)
-    return proper.args[0] if isinstance(proper, Instance) and proper.args else ANY
+    if isinstance(proper, Instance):
+        for base in proper.type.mro:
+            if base.fullname in _TAKERS:
+                return (*map_instance_to_supertype(proper, base).args, ANY, ANY)[:3]
+    return ANY, ANY, ANY
 
 
 def _report(call: Call, problems: list[str], where: Context) -> None:
@@ -154,14 +180,22 @@ def _check_construction(call: FunctionContext) -> Type:
     elements = list(syntax.elements(checker, given)) if given else []
     marked = _marked_hooks(checker, (callback for _, callback in elements))
     hooks, require = _argument(call, "hooks"), _argument(call, "require")
-    judge = Judge(checker, _model_of(built), hooks, require, protocols=marked)
+    judge = Judge(checker, _type_arguments(built), hooks, require, protocols=marked)
     for expression, callback in elements:
         if not (takes_entries and _is_config_entry(callback)):
             _report(call, judge.problems(callback), expression)
-    # Without an annotation, the model type is the narrowest that the callbacks ask for.
-    if isinstance(built, Instance) and len(built.args) == 1:
-        return built.copy_modified(args=[judge.model])
-    return built
+    is_annotated = isinstance(call.context, CallExpr) and isinstance(call.context.callee, IndexExpr)
+    if is_annotated or not isinstance(built, Instance):
+        return built
+    # Each type is the narrowest that the callbacks ask for. A subclass may have fixed some.
+    generic = fill_typevars(built.type)
+    values = {
+        each.id: arg for each, arg in zip(built.type.defn.type_vars, built.args, strict=False)
+    }
+    for variable, inferred in zip(_type_arguments(generic), judge.types.values(), strict=True):
+        if isinstance(variable, TypeVarType):
+            values[variable.id] = inferred
+    return expand_type(generic, values)
 
 
 def _is_config_entry(given: Type) -> bool:
@@ -179,23 +213,46 @@ def _check_add(call: MethodContext) -> Type:
     if given is not None:
         callback = checker.get_expression_type(given)
         first = built.args[0] if known and isinstance(built, CallExpr) and built.args else None
-        members = [each for _, each in syntax.elements(checker, first)] if first else []
-        marked = _marked_hooks(checker, [callback, *members])
-        model = _model_of(call.type)
-        judge = Judge(checker, model, hooks, require, more_hooks=not known, protocols=marked)
+        others = [each for _, each in syntax.elements(checker, first)] if first else []
+        marked = _marked_hooks(checker, [callback, *others])
+        arguments = _type_arguments(call.type)
+        judge = Judge(checker, arguments, hooks, require, more_hooks=not known, protocols=marked)
         _report(call, judge.problems(callback), given)
     return call.default_return_type
 
 
-def _check_fit(call: MethodContext) -> Type:
-    given, wanted = _argument(call, "model"), _model_of(call.type)
-    model = get_proper_type(_checker(call).get_expression_type(given)) if given else None
-    # torch's own classes may be wrappers or base classes of the right model.
-    ours = isinstance(model, Instance) and not model.type.fullname.startswith("torch.")
-    if given and model and ours and not (is_subtype(model, wanted) or is_subtype(wanted, model)):
-        judge = Judge(_checker(call), wanted)
-        problem = f"The callbacks are for the model {judge.show(wanted)}, not {judge.show(model)}"
-        _report(call, [problem], given)
+def _check_training(call: MethodContext) -> Type:
+    """Checks the arguments of `Trainer.fit` or `Trainer.loop` against what the callbacks take."""
+    checker = _checker(call)
+    judge = Judge(checker, _type_arguments(call.type))
+    for role, name in {"model": "model", "batch": "train_loader", "optimizer": "optimizer"}.items():
+        given, wanted = _argument(call, name), judge.types[role]
+        if given is None or members.is_any(wanted):
+            continue
+        with checker.msg.filter_errors():  # mypy has reported what is wrong with the argument.
+            found = _what_hooks_get(checker, role, given)
+        if not members.may_be(found, wanted):
+            problem = f"The callbacks are for the {role} {judge.show(wanted)}"
+            _report(call, [f"{problem}, not {judge.show(found)}"], given)
+    return call.default_return_type
+
+
+def _what_hooks_get(checker: TypeChecker, role: str, argument: Expression) -> Type:
+    given = get_proper_type(checker.get_expression_type(argument))
+    if role == "model":
+        # torch's own classes may be wrappers or base classes of the right model.
+        ours = isinstance(given, Instance) and not given.type.fullname.startswith("torch.")
+        return given if ours else ANY
+    if role == "batch" and is_subtype(given, checker.named_generic_type("typing.Iterable", [ANY])):
+        return checker.analyze_iterable_item_type_without_expression(given, argument)[1]
+    return members.built_by(given)
+
+
+def _check_keywords(call: FunctionContext) -> Type:
+    """Each keyword of `FunctionCallback` must be a hook."""
+    for name in dict(zip(call.callee_arg_names, call.arg_names, strict=False)).get("functions", []):
+        if name is not None and name not in HOOKS:
+            _report(call, [_names.complaint(name, HOOKS)], call.context)
     return call.default_return_type
 
 
@@ -203,6 +260,7 @@ def _check_class(call: Call) -> Type:
     checker = _checker(call)
     info = checker.tscope.classes[-1] if checker.tscope.classes else None
     if info and call.context.line <= info.defn.line:  # Not a call in one of its methods.
+        environment.recheck_on_change(checker, info)
         # What a base has wrong is reported there.
         known = {each for base in info.bases for each in _problems_of_class(checker, base.type)}
         for name, problem in _problems_of_class(checker, info):
@@ -212,7 +270,7 @@ def _check_class(call: Call) -> Type:
                 where = node if node and node.line >= 0 else syntax.field(info, name) or info.defn
                 _report(call, [f"{info.name}.{problem}"], where)
         if classes.is_marked(info) and not info.is_protocol and not info.has_base(_GROUP):
-            _report(call, Judge(checker, ANY).problems_of_whole(info), info.defn)
+            _report(call, Judge(checker).problems_of_whole(info), info.defn)
     return call.default_return_type
 
 
@@ -231,7 +289,7 @@ def _problems_of_class(checker: TypeChecker, info: TypeInfo) -> list[tuple[str, 
     protocols += classes.own_protocols(checker, instance)
     # Without a mark, its group may know hooks of its own.
     unreadable = any(base.metadata.get(classes.MARK, {}).get("more_hooks") for base in info.mro)
-    judge = Judge(checker, ANY, more_hooks=unreadable or not is_marked, protocols=protocols)
+    judge = Judge(checker, more_hooks=unreadable or not is_marked, protocols=protocols)
     return list(judge.problems_by_member(instance))
 
 
@@ -241,5 +299,5 @@ def _check_where_expected(call: FunctionContext) -> Type:
     if not isinstance(made, Instance) or not classes.is_expected(call.api.type_context[-1]):
         return call.default_return_type
     if not (classes.is_marked(made.type) or classes.looks_like_ours(made.type)):
-        _report(call, Judge(checker, ANY, more_hooks=True).problems(made), call.context)
+        _report(call, Judge(checker, more_hooks=True).problems(made), call.context)
     return call.default_return_type

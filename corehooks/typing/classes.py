@@ -15,7 +15,7 @@ from corehooks.typing import syntax
 
 CALLBACK = "corehooks.run.hooks.Callback"
 MARK = "corehooks"
-_HOMES_OF_HOOKS = ("corehooks.core.protocols", "corehooks.run.hooks")
+HOMES_OF_HOOKS = ("corehooks.core.protocols", "corehooks.run.hooks")
 _FIRST_PARAMETERS = "|".join({hook.parameters[0] for hook in HOOKS.values() if hook.parameters})
 _HOOK_IN_SOURCE = re.compile(rf"def on[A-Z_]\w*\([^)]*\b({_FIRST_PARAMETERS})\b".encode())
 
@@ -23,6 +23,10 @@ _HOOK_IN_SOURCE = re.compile(rf"def on[A-Z_]\w*\([^)]*\b({_FIRST_PARAMETERS})\b"
 def is_marked(info: TypeInfo) -> bool:
     """Whether it or a base says that it is a callback."""
     return info.has_base(CALLBACK) or any(MARK in base.metadata for base in info.mro)
+
+
+def has_hook(info: TypeInfo) -> bool:
+    return any(not base.names.keys().isdisjoint(HOOKS) for base in info.mro)
 
 
 def looks_like_ours(info: TypeInfo) -> bool:
@@ -54,7 +58,7 @@ def is_expected(context: Type | None) -> bool:
     """Whether the type is `AnyCallback`, or another of our Protocols."""
     options = map(get_proper_type, flatten_nested_unions([context] if context else []))
     return any(
-        isinstance(each, Instance) and each.type.module_name in _HOMES_OF_HOOKS for each in options
+        isinstance(each, Instance) and each.type.module_name in HOMES_OF_HOOKS for each in options
     )
 
 

@@ -9,6 +9,7 @@ from mypy import nodes, types
 from mypy.checker import TypeChecker
 from mypy.erasetype import erase_typevars
 from mypy.maptype import map_instance_to_supertype
+from mypy.meet import meet_types
 from mypy.messages import format_type, pretty_callable
 from mypy.nodes import Expression, TypeInfo
 from mypy.subtypes import find_member, is_subtype
@@ -23,7 +24,7 @@ from corehooks.core._contract import (
     match_signature,
     match_state_method,
 )
-from corehooks.typing import members, syntax
+from corehooks.typing import environment, members, syntax
 from corehooks.typing.classes import CALLBACK
 
 ANY = types.AnyType(types.TypeOfAny.special_form)
@@ -31,13 +32,14 @@ _MODULE = "torch.nn.modules.module.Module"
 _DDP = "torch.nn.parallel.distributed.DistributedDataParallel"
 _OPTIMIZER = "torch.optim.optimizer.Optimizer"
 _MAY_BE_NARROWED = ("optimizer", "scheduler", "grad_scaler")
+_BATCH_PARAMETERS = ("data", "data_batch")
 
 
 class Judge:
     """Judges the callbacks of one group.
 
     Args:
-        model: The group's model type. If it is Any, the callbacks narrow it.
+        arguments: The group's model, batch and optimizer. The callbacks narrow one that is Any.
         more_hooks: The group may have hooks of its own that cannot be seen from here.
         protocols: Further Protocols that declare hooks.
     """
@@ -45,7 +47,7 @@ class Judge:
     def __init__(
         self,
         checker: TypeChecker,
-        model: Type,
+        arguments: Sequence[Type] = (ANY, ANY, ANY),
         hooks: Expression | None = None,
         require: Expression | None = None,
         *,
@@ -53,8 +55,8 @@ class Judge:
         protocols: Sequence[TypeInfo] = (),
     ) -> None:
         self._checker = checker
-        self.model = model
-        self._inferring = isinstance(get_proper_type(model), types.AnyType)
+        self.types = dict(zip(("model", "batch", "optimizer"), arguments, strict=True))
+        self._inferred = {role for role, each in self.types.items() if members.is_any(each)}
         self._required = members.declared(syntax.class_named(require))
         unreadable = any(each and not syntax.class_named(each) for each in (hooks, require))
         self._more_hooks = more_hooks or unreadable
@@ -87,6 +89,7 @@ class Judge:
     def problems_by_member(self, callback: Instance) -> Iterator[tuple[str, str]]:
         """Each problem with the name of its member, or "" for one of the class as a whole."""
         info = callback.type
+        environment.recheck_on_change(self._checker, info)
         for name in dict.fromkeys(name for base in info.mro for name in base.names):
             if name in self._hooks or name in STATE_METHODS:
                 if problem := self._method_problem(callback, name):
@@ -195,41 +198,60 @@ class Judge:
         if hook in HOOKS and name == "model":
             if self._takes_model(taken):
                 return None
-            model = "a torch.nn.Module" if self.model is ANY else self.show(self.model)
-            return f"is for the model {self.show(taken)}, but the model here is {model}"
+            return self._mismatch("model", taken)
+        if hook in HOOKS and hook.startswith("on_training") and name in _BATCH_PARAMETERS:
+            return None if self._takes("batch", taken) else self._mismatch("batch", taken)
         if hook in HOOKS and name in _MAY_BE_NARROWED:
             if name == "optimizer" and (
                 optimizer := syntax.class_called(self._checker, _OPTIMIZER)
             ):
                 passed = syntax.instance_of(optimizer)
             if any(members.narrows(each, passed) for each in types.flatten_nested_unions([taken])):
-                return None
+                fits = name != "optimizer" or self._takes("optimizer", taken)
+                return None if fits else self._mismatch("optimizer", taken)
         if is_subtype(passed, taken):
             return None
         return f"takes {name!r} as {self.show(taken)}, but gets {self.show(passed)}"
 
+    def _mismatch(self, role: str, taken: Type) -> str:
+        known = self.types[role]
+        here = "a torch.nn.Module" if members.is_any(known) else self.show(known)
+        return f"is for the {role} {self.show(taken)}, but the {role} here is {here}"
+
+    def _takes(self, role: str, taken: Type) -> bool:
+        """Whether it can take the group's batch or optimizer, which it may narrow."""
+        known, proper = self.types[role], get_proper_type(taken)
+        if isinstance(proper, Instance) and proper.type.fullname in (_OPTIMIZER, "builtins.object"):
+            return True
+        if role not in self._inferred:
+            return is_subtype(known, taken)
+        if not (members.may_be(known, taken) or members.may_be_combined(known, taken)):
+            return False
+        both = meet_types(known, taken)
+        if not isinstance(both, types.UninhabitedType | types.NoneType):
+            self.types[role] = both
+        return True
+
     def _takes_model(self, taken: Type) -> bool:
-        proper = get_proper_type(taken)
+        model, proper = self.types["model"], get_proper_type(taken)
         if isinstance(proper, Instance) and proper.type.has_base(_DDP):
             return True  # Cosmos hands some hooks the wrapper, which says nothing of what it wraps.
-        if isinstance(get_proper_type(self.model), types.AnyType):
+        if members.is_any(model):
             if not isinstance(proper, Instance) or proper.type.fullname in (
                 _MODULE,
                 "builtins.object",
             ):
                 return True
             if proper.type.has_base(_MODULE):
-                self.model = taken
+                self.types["model"] = taken
             return not proper.type.fullname.startswith("builtins.")
-        if self._inferring and not is_subtype(self.model, taken):
-            if is_subtype(taken, self.model):
-                self.model = taken
+        if "model" in self._inferred and not is_subtype(model, taken):
+            if is_subtype(taken, model):
+                self.types["model"] = taken
+                return True
             # The real model may well fit a Protocol or a mixin that its known class does not.
-            return (
-                not (isinstance(proper, Instance) and proper.type.has_base(_MODULE))
-                or self.model is taken
-            )
-        return is_subtype(self.model, taken)
+            return not (isinstance(proper, Instance) and proper.type.has_base(_MODULE))
+        return is_subtype(model, taken)
 
     def _written(self, name: str, signature: CallableType) -> str:
         bare = signature.copy_modified(name=name, definition=None)

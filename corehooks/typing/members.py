@@ -5,6 +5,8 @@ from __future__ import annotations
 from inspect import Parameter
 
 from mypy import nodes, types
+from mypy.erasetype import erase_typevars
+from mypy.meet import is_overlapping_types
 from mypy.nodes import TypeInfo
 from mypy.subtypes import find_member, is_subtype
 from mypy.types import CallableType, Instance, Type, get_proper_type
@@ -82,6 +84,28 @@ def is_value(returned: Type) -> bool:
     if isinstance(proper, Instance):
         return proper.type.fullname != "builtins.object"
     return not isinstance(proper, types.NoneType | types.AnyType | types.UninhabitedType)
+
+
+def is_any(given: Type) -> bool:
+    return isinstance(get_proper_type(given), types.AnyType)
+
+
+def may_be(given: Type, wanted: Type) -> bool:
+    """Whether a value of the one type can be of the other too."""
+    return is_subtype(given, wanted) or is_overlapping_types(given, wanted)
+
+
+def may_be_combined(*wanted: Type) -> bool:
+    """Whether one value may meet both, as they only ask for some attributes or keys."""
+    options = list(map(get_proper_type, types.flatten_nested_unions(wanted)))
+    has_protocol = any(isinstance(each, Instance) and each.type.is_protocol for each in options)
+    return has_protocol or sum(isinstance(each, types.TypedDictType) for each in options) > 1
+
+
+def built_by(given: Type) -> Type:
+    """What it returns if it is a function or a class, and otherwise itself."""
+    signatures = signatures_of(given) or []
+    return erase_typevars(signatures[0].ret_type) if len(signatures) == 1 else given
 
 
 def narrows(taken: Type, passed: Type) -> bool:

@@ -59,19 +59,18 @@ def _element_types(collection: Type) -> list[Type]:
 def definition(checker: TypeChecker, expression: Expression) -> Expression:
     """What a variable of this file is assigned, if that happens just once. Else the expression."""
     if isinstance(expression, nodes.NameExpr) and isinstance(expression.node, nodes.Var):
-        values = [
-            statement.rvalue
+        assignments = [
+            (target, statement.rvalue)
             for statement in _statements(checker.tree.defs)
             if isinstance(statement, nodes.AssignmentStmt)
             for target in statement.lvalues
             if isinstance(target, nodes.NameExpr) and target.node is expression.node
         ]
-        if (
-            len(values) == 1
-            and values[0].line < expression.line
-            and not expression.node.is_argument
-        ):
-            return values[0]
+        if len(assignments) == 1:
+            target, value = assignments[0]
+            # A parameter or a loop's variable has had another value before.
+            if target.is_new_def and value.line < expression.line:
+                return value
     return expression
 
 

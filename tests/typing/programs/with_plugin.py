@@ -13,6 +13,7 @@ from corehooks import (
     Callback,
     CallbackGroup,
     CosmosHooks,
+    FunctionCallback,
     FusedAdamW,
     Run,
     Trainer,
@@ -244,3 +245,16 @@ class Drained:
 class StoresTheirs(Callback):
     on_train_begin: Callable[[], None]  # on_train_start
     on_save: Callable[[], None]
+
+
+def functions(more: dict[str, Any]) -> None:
+    FunctionCallback(on_train_start=print, on_app_end=None, priority=1, **more)
+    FunctionCallback(on_app_end=print, on_trian_end=print)  # Did you mean 'on_train_end'?
+    CallbackGroup([FunctionCallback(on_train_begin=print)])  # Did you mean 'on_train_start'?
+
+
+def replaced_under_a_condition(given: list[Any], verbose: bool) -> None:
+    if verbose:
+        given = [Typo()]
+        return
+    CallbackGroup(given)
