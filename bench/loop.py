@@ -41,12 +41,18 @@ def run(options: Options) -> list[Row]:
 
         return fit
 
+    def own_loop() -> None:
+        with Trainer(max_iter=STEPS, logging_iter=STEPS).loop(model, optimizer, data) as loop:
+            for batch in loop:
+                loop.step(model(batch))
+
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         path = Path(folder, "metrics.jsonl")
         contenders = {
             "bare loop": bare,
-            "Trainer": with_trainer(list),
-            "Trainer, progress bar and both loggers": with_trainer(
+            "Trainer.loop": own_loop,
+            "Trainer.fit": with_trainer(list),
+            "Trainer.fit, progress bar and both loggers": with_trainer(
                 lambda: [
                     ProgressBarCallback(),
                     IterationLoggerCallback(),
@@ -60,14 +66,14 @@ def run(options: Options) -> list[Row]:
             if abs(model.weight.item()) > 1e-4:
                 raise SystemExit(f"{name} did not take {STEPS} steps")
         times = race(contenders, 5 if options.quick else 41, options.device)
-    title, rows, before = "One training step", [], None
+    title, rows, bare_seconds = "One training step", [], times["bare loop"].seconds / STEPS
     for name, time in times.items():
         seconds = time.seconds / STEPS
         rows.append({"case": title, "contender": name, **time._asdict(), "seconds": seconds})
-        rows[-1]["added_seconds"], before = seconds - (before or seconds), seconds
+        rows[-1]["added_seconds"] = seconds - bare_seconds
     print_table(
         title,
-        ["Contender", "µs", "Spread", "µs more than the row above"],
+        ["Contender", "µs", "Spread", "µs more than the bare loop"],
         [
             [
                 r["contender"],

@@ -71,6 +71,7 @@ if TYPE_CHECKING:
     from corehooks.run.hooks import AnyCallback, Callback, OnAttach, OnCheckStep
     from corehooks.run.run import Requests, Run
     from corehooks.run.step import StepCheck
+    from corehooks.train.loop import TrainingLoop
     from corehooks.train.trainer import Trainer
 
 __all__ = [
@@ -129,6 +130,7 @@ __all__ = [
     "Run",
     "StepCheck",
     "Trainer",
+    "TrainingLoop",
     "UniformDecay",
     "WarmupDecay",
     "build_callbacks",
@@ -158,6 +160,7 @@ if not TYPE_CHECKING:  # Names load on first use, so that the mypy plugin import
         "run.hooks": "AnyCallback Callback OnAttach OnCheckStep",
         "run.run": "Requests Run",
         "run.step": "StepCheck",
+        "train.loop": "TrainingLoop",
         "train.trainer": "Trainer",
     }
     _HOMES = dict.fromkeys(__all__, "core.protocols")

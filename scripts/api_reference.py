@@ -30,7 +30,8 @@ NOT_FOR_USERS = {
     *("before_step", "ranked_iterations", "checkpoint_moved", "saved_ranking", "become_part"),
     *("master_pairs", "algorithm", "model_parameters", "needs_norm", "state", "result"),
     *("log_in_its_step", "check_names", "trust_the_loop", "clips_to", "check_optimizers"),
-    *("states_for_scoring", "load_for_scoring", "gather_state"),
+    *("states_for_scoring", "load_for_scoring", "gather_state", "callbacks_needing"),
+    *("warn_of_missing", "warn_if_never_polled", "finish", "owes_validation"),
 }
 
 

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import atexit
+import re
 import time
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Protocol, TypeVar
 
 import torch.distributed as dist
 
 T = TypeVar("T")
 SAME_CALLBACKS = "Give all ranks the same callbacks, and test run.rank inside them."
+_ALL_RANKS = (
+    "corehooks was waiting for the other ranks. Unless one of them has failed, check that all "
+    "ranks fire this hook, poll and enter each validation."
+)
+_INTERFACE = "If gloo cannot connect, set GLOO_SOCKET_IFNAME to the interface between the machines."
+_CANNOT_CONNECT = re.compile(r"connectFullMesh|[Uu]nable to (find|connect)|refused|unreachable")
 
 _side_groups: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
@@ -31,6 +39,18 @@ def initialized() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+@contextmanager
+def explaining_failure() -> Iterator[None]:
+    """Adds the usual causes to the error of a collective."""
+    try:
+        yield
+    except RuntimeError as error:
+        if _ALL_RANKS not in str(error):
+            cause = f" {_INTERFACE}" if _CANNOT_CONNECT.search(str(error)) else ""
+            error.args = (f"{str(error).rstrip()} {_ALL_RANKS}{cause}",)
+        raise
+
+
 def side_group(group: dist.ProcessGroup | None, purpose: str = "loop") -> dist.ProcessGroup:
     """A gloo group of the same ranks, one for each purpose. Its first use is a collective."""
     group = group or dist.group.WORLD
@@ -38,10 +58,11 @@ def side_group(group: dist.ProcessGroup | None, purpose: str = "loop") -> dist.P
     groups = _side_groups.setdefault(group, {})
     if purpose not in groups:
         members = dist.get_process_group_ranks(group)
-        if len(members) == dist.get_world_size():
-            groups[purpose] = dist.new_group(members, _timeout_of(group), "gloo")
-        else:
-            groups[purpose] = _new_group_without_the_others(group, members, purpose)
+        with explaining_failure():
+            if len(members) == dist.get_world_size():
+                groups[purpose] = dist.new_group(members, _timeout_of(group), "gloo")
+            else:
+                groups[purpose] = _new_group_without_the_others(group, members, purpose)
     side: dist.ProcessGroup = groups[purpose]
     return side
 
@@ -85,7 +106,8 @@ def gather(run: Ranks, value: T) -> list[T]:
     """Every rank's value, on every rank."""
     values = [value] * run.world_size
     if len(values) > 1:
-        dist.all_gather_object(values, value, group=side_group(run.process_group))
+        with explaining_failure():
+            dist.all_gather_object(values, value, group=side_group(run.process_group))
     return values
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, ClassVar, Generic, Literal
@@ -144,10 +143,7 @@ class Bridge(Generic[M]):
 
     def _warn_of(self, *missing: str) -> None:
         """Names each hook that a callback needs, and that the host cannot fire."""
-        for hook in missing:
-            for name in self._needing(hook):
-                message = f"{self._HOST} cannot fire {hook}, which callback {name!r} has."
-                warnings.warn(message, stacklevel=3)
+        self._group.warn_of_missing(missing, f"{self._HOST} cannot fire")
 
     def _begin(self, loggers: TrainersLoggers | None = None) -> ExitStack:
         """Opens a run. Whatever is wrapped through the result is undone at its end."""
@@ -208,12 +204,7 @@ class Bridge(Generic[M]):
         return True
 
     def _may_skip(self) -> bool:
-        return bool(self._needing("on_check_step"))
-
-    def _needing(self, hook: str) -> list[str]:
-        """The callbacks that have this hook, but for those that list it in `optional_hooks`."""
-        owners = (listener.owner for listener in self._group.listeners(hook))
-        return [n for n in owners if hook not in getattr(self._group[n], "optional_hooks", ())]
+        return bool(self._group.callbacks_needing("on_check_step"))
 
     def _before_step(self, optimizer: Any, scheduler: Any, scaler: Any, iteration: int) -> None:
         losses, self._losses = self._losses, ()

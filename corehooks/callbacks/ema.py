@@ -60,7 +60,7 @@ class EMACallback(Attached):
     """
 
     needed_hooks: tuple[str, ...] = ("on_before_zero_grad",)
-    optional_hooks = ("on_training_step_start", "on_error")
+    optional_hooks = ("on_training_step_start", "on_before_optimizer_step", "on_error")
 
     def __init__(
         self,

@@ -20,7 +20,7 @@ class ProfilerStepCallback:
     """
 
     needed_hooks = ("on_training_step_end",)
-    optional_hooks = ("on_error",)
+    optional_hooks = ("on_training_step_batch_start", "on_training_step_batch_end", "on_error")
 
     def __init__(self, profiler: profile) -> None:
         if not callable(getattr(profiler, "step", None)):

@@ -33,6 +33,8 @@ class ProgressBarCallback(Attached):
     Where that is no terminal, it writes a plain line every 30 seconds.
     """
 
+    needed_hooks = ("on_training_step_end",)
+
     def __init__(self) -> None:
         super().__init__()
         self._training: Any = None

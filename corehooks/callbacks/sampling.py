@@ -34,6 +34,7 @@ class SamplingCallback(Attached):
     """
 
     needed_hooks = ("on_training_step_end",)
+    optional_hooks = ("on_before_zero_grad",)
     _optimizer: Any = None  # Within a step.
 
     def __init__(

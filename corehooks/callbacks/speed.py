@@ -26,6 +26,8 @@ class SpeedMonitorCallback(Attached):
         peak_flops: What one rank's device can do in a second.
     """
 
+    needed_hooks = ("on_training_step_batch_end", "on_training_step_end")
+
     def __init__(
         self,
         *,

@@ -1,69 +1,121 @@
-"""Finds out in the first step whether a user's loop fires the hooks that its callbacks need."""
+"""Finds out what a loop that fires the hooks by hand leaves out."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from functools import partialmethod
+from typing import Any, Protocol
 
-_STEP = (
+from corehooks.run._protocols import Average
+from corehooks.run.run import Run
+
+_STEP_HOOKS = (
+    *("on_before_dataloading", "on_after_dataloading"),
+    *("on_training_step_start", "on_training_step_batch_start"),
+    *("on_before_forward", "on_after_forward", "on_before_backward", "on_after_backward"),
+    *("on_check_step", "on_before_optimizer_step", "on_before_zero_grad"),
+    *("on_training_step_batch_end", "on_training_step_end"),
+)
+# Each loop fires these in this order, so one that is passed over shows at once.
+_IN_ORDER = (
     "on_training_step_start",
     "on_before_optimizer_step",
     "on_before_zero_grad",
     "on_training_step_end",
 )
+_MOST_MICRO_BATCHES = 1000  # A caller that fires one hook so often, and ends no step, is no loop.
+
+
+class Group(Protocol):
+    """What this module needs of a CallbackGroup."""
+
+    run: Run
+
+    def __getitem__(self, name: str) -> Any: ...
+    def averages(self) -> list[Average]: ...
+    def callbacks_needing(self, hook: str) -> list[str]: ...
+    def warn_of_missing(self, hooks: Iterable[str], loop_does_not: str) -> None: ...
+    def trust_the_loop(self) -> None: ...
 
 
 class FiringCheck:
-    """Listens to a group's hooks, and raises once one has been passed over.
+    """Listens to the first step, and reports each hook that a callback has and the loop left out.
 
-    Args:
-        needs: Each hook that is needed, with the name of a callback that needs it.
-        passed: Called once all have fired.
+    It raises for a hook that is among a callback's `needed_hooks`, and warns of the others.
     """
 
     priority = math.inf
 
-    def __init__(self, needs: Mapping[str, str], passed: Callable[[], None]) -> None:
-        self._awaited = {hook: name for hook, name in needs.items() if hook in _STEP}
-        self._passed = passed
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._awaited = {hook for hook in _STEP_HOOKS if group.callbacks_needing(hook)}
+        self._fired: Counter[str] = Counter()
         self._start: int | None = None
         self._first_step: int | None = None
 
     def on_train_start(self, model: Any, iteration: int) -> None:
         self._start = iteration
-
-    def on_training_step_start(self, *arguments: Any) -> None:
-        self._fired("on_training_step_start")
-
-    def on_before_optimizer_step(self, *arguments: Any) -> None:
-        self._fired("on_before_optimizer_step")
+        if any(each.would_start_late(iteration) for each in self._group.averages()):
+            warnings.warn(
+                f"Training starts at iteration {iteration}, but an EMACallback has no state, so "
+                "its average starts afresh. Call group.load_state_dict before on_train_start.",
+                stacklevel=3,
+            )
 
     def on_before_zero_grad(
         self, model: Any, optimizer: Any, scheduler: Any, iteration: int
     ) -> None:
-        self._fired("on_before_zero_grad")
+        self.note("on_before_zero_grad")
         if self._first_step is None:
             self._first_step = iteration
-        elif iteration > self._first_step:
-            self._require(_STEP)
-
-    def on_training_step_end(self, *arguments: Any) -> None:
-        self._fired("on_training_step_end")
+        elif iteration > self._first_step:  # A GAN fires it twice in one step.
+            self._report()
 
     def on_train_end(self, model: Any, iteration: int) -> None:
         if self._start is not None and iteration > self._start:
-            self._require(_STEP)
+            self._report()
 
-    def _fired(self, hook: str) -> None:
-        self._awaited.pop(hook, None)
-        self._require(_STEP[: _STEP.index(hook)])
-        if not self._awaited:
-            self._passed()
+    def note(self, hook: str, *arguments: Any) -> None:
+        is_next_step = self._fired[hook] and self._fired["on_training_step_end"]
+        self._fired[hook] += 1
+        self._awaited.discard(hook)
+        if hook in _IN_ORDER:
+            self._require(_IN_ORDER[: _IN_ORDER.index(hook)])
+        if is_next_step:
+            self._report()
+        elif not self._awaited or self._fired[hook] > _MOST_MICRO_BATCHES:
+            self._group.trust_the_loop()
 
-    def _require(self, hooks: tuple[str, ...]) -> None:
+    def _report(self) -> None:
+        self._require(_STEP_HOOKS)
+        missing, self._awaited = [hook for hook in _STEP_HOOKS if hook in self._awaited], set()
+        self._group.trust_the_loop()
+        self._group.warn_of_missing(missing, "The loop does not fire")
+
+    def _require(self, hooks: Iterable[str]) -> None:
         for hook in filter(self._awaited.__contains__, hooks):
-            raise RuntimeError(
-                f"The loop does not fire {hook}, without which {self._awaited[hook]} cannot work. "
-                f"Call group.{hook} in each step."
-            )
+            for name in self._group.callbacks_needing(hook):
+                if hook in getattr(type(self._group[name]), "needed_hooks", ()):
+                    raise RuntimeError(
+                        f"The loop does not fire {hook}, without which {name} cannot work. "
+                        f"Call group.{hook} in each step."
+                    )
+
+
+for _hook in set(_STEP_HOOKS) - vars(FiringCheck).keys():
+    setattr(FiringCheck, _hook, partialmethod(FiringCheck.note, _hook))
+
+
+class PollCheck:
+    """Reports the requests that are left at the end of a run whose loop never polled."""
+
+    priority = -math.inf
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def on_train_end(self, model: Any, iteration: int) -> None:
+        self._run.warn_if_never_polled()

@@ -100,6 +100,7 @@ class StandardMetrics:
         self._section_start = self._pause_start = 0.0
         self._step_start: float | None = None
         self._saw_batch = False
+        self._expects_a_loss = True
         self._grad_scaler: Any = None
 
     def on_train_start(self, model: Any, iteration: int) -> None:
@@ -180,8 +181,13 @@ class StandardMetrics:
         self._pause_start = 0.0
 
     # Validation and saving are no part of a step's time.
-    on_validation_start = on_save_checkpoint_start = _pause
+    on_save_checkpoint_start = _pause
     on_save_checkpoint_end = _resume
+
+    def on_validation_start(self, model: Any, dataloader_val: Any, iteration: int) -> None:
+        self._pause()
+        # `loop.validating()` without a loader is for samples, or for a score of the user's own.
+        self._expects_a_loss = not isinstance(dataloader_val, tuple) or bool(dataloader_val)
 
     def on_validation_step_end(
         self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int
@@ -194,7 +200,7 @@ class StandardMetrics:
             self.store.record("val/loss", loss, self.run.batch_size(data_batch))
 
     def on_validation_end(self, model: Any, iteration: int) -> None:
-        if "val/loss" not in self.log(iteration):
+        if "val/loss" not in self.log(iteration) and self._expects_a_loss:
             warnings.warn(
                 "Validation gave no loss on any rank, so there is no val/loss.", stacklevel=3
             )

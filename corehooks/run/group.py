@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, overload
 
@@ -15,7 +16,7 @@ from corehooks.core._contract import HOOKS, Hook
 from corehooks.core._group import Group
 from corehooks.core.check import Listener
 from corehooks.core.protocols import M
-from corehooks.run._firing import FiringCheck
+from corehooks.run._firing import FiringCheck, PollCheck
 from corehooks.run._metrics import StandardMetrics
 from corehooks.run._protocols import Average, OwnsWeights
 from corehooks.run.hooks import AnyCallback, Callback
@@ -31,6 +32,7 @@ _PICKLE_VERSION = 1
 _INTERNALS = {
     *("_require", "_hooks", "_members", "_ended", "_compiled", "_found", "_numbers"),
     *("_member_ids", "_hooks_in_use", "metrics", "_trainer_logs", "trainers_loggers"),
+    "_skip_decision",
 }
 
 
@@ -156,13 +158,29 @@ class CallbackGroup(Group, Callback[M], Generic[M]):
             self._always_watches_skips = True
             self._forget_compiled()
 
+    def callbacks_needing(self, hook: str) -> list[str]:
+        """The names of those that have this hook, and do not list it in `optional_hooks`."""
+        owners = (listener.owner for listener in self.listeners(hook))
+        return [name for name in owners if hook not in getattr(self[name], "optional_hooks", ())]
+
+    def warn_of_missing(self, hooks: Iterable[str], loop_does_not: str) -> None:
+        """Names each of these hooks, which are never fired, that a callback needs."""
+        for hook in hooks:
+            for name in self.callbacks_needing(hook):
+                warnings.warn(f"{loop_does_not} {hook}, which callback {name!r} has.", stacklevel=4)
+
     def trust_the_loop(self) -> None:
-        """Ends the check that the loop fires each callback's `needed_hooks`."""
+        """Ends the check that the loop fires the hooks that the callbacks have."""
         if not self._trusts_the_loop:
             self._trusts_the_loop = True
             self._forget_compiled()
 
     # What this adds to the core's group.
+
+    @functools.cached_property
+    def _skip_decision(self) -> SkipDecision:
+        """One for good, as the group may be compiled again in the middle of a step."""
+        return SkipDecision(self.run)
 
     def _set_up(self, members: dict[str, Any], require: type | None) -> None:
         super()._set_up(members, require)
@@ -175,12 +193,12 @@ class CallbackGroup(Group, Callback[M], Generic[M]):
 
     def _own_listeners(self) -> Iterator[object]:
         yield _RankCheck(self)
-        needs = {hook: name for name, each in self.items() for hook in _needed_by(each)}
-        if needs and not self._trusts_the_loop:
-            yield FiringCheck(needs, self.trust_the_loop)
+        yield PollCheck(self.run)
+        if not self._trusts_the_loop and len(self):
+            yield FiringCheck(self)
         checks_steps = self.has_listeners("on_check_step")
         if checks_steps:
-            yield SkipDecision(self.run)
+            yield self._skip_decision
         if checks_steps or self.logs_metrics or self._always_watches_skips:
             yield self.metrics.skips
         if self.logs_metrics:
@@ -192,10 +210,6 @@ class CallbackGroup(Group, Callback[M], Generic[M]):
             wrap = wrapper.__corehooks_wrap__
             listeners = [dataclasses.replace(e, method=wrap(e.owner, e.method)) for e in listeners]
         return listeners
-
-
-def _needed_by(callback: object) -> Iterable[str]:
-    return getattr(type(callback), "needed_hooks", ())
 
 
 class _RankCheck:

@@ -105,7 +105,8 @@ class Run:
     """Of the metrics or media that are being logged, those that the trainer gives W&B itself."""
     any_rank_records: bool = False
     """Whether any had recorded a metric by the last poll."""
-    _has_recorded = False
+    _has_recorded = _is_polled = False
+    _first_request_at: int | None = None
 
     def __init__(
         self,
@@ -206,7 +207,7 @@ class Run:
         # Callbacks may ask at every step of a loop that never polls.
         if not self._stops or (out_of_time and not self._stops[-1][1]):
             self._stops.append((reason or _NO_REASON, out_of_time))
-        self._requested.add("stop")
+        self._request("stop")
 
     def request_checkpoint(
         self, *, only_while_kept: bool = False, only_to_resume: bool = False
@@ -217,12 +218,12 @@ class Run:
         `only_to_resume`, a trainer that has no rule for that deletes it once there is a newer one.
         """
         kind = "to resume" if only_to_resume else "checkpoint"
-        self._requested.add("callback's pin" if only_while_kept else kind)
+        self._request("callback's pin" if only_while_kept else kind)
 
     def pin_checkpoint(self) -> None:
         """Asks the loop to save after this step, and to keep that while it is in `pinned`."""
         self.pinned.add(self.iteration)
-        self._requested.add("pin")
+        self._request("pin")
 
     def block_ephemeral_checkpoints(self, callback: object) -> None:
         """Holds back ephemeral checkpoints until this callback, and any other, has unblocked."""
@@ -235,14 +236,16 @@ class Run:
 
     def poll(self) -> Requests:
         """Returns what was requested since the last poll. Call it after each step, on all ranks."""
-        seen = set(self._requested)
+        seen, self._is_polled = set(self._requested), True
         self._requested -= seen  # Only those, as a signal handler may add one at any moment.
         flags = [name in seen for name in _KINDS_OF_REQUEST]
         new_scores = [score.take(self.iteration) for score in self._scores.values()]
         flags += [bool(self._blockers), self._has_recorded, any(new_scores)]
         if self.world_size > 1:
             agreed = torch.tensor(flags, dtype=torch.int32, device="cpu")
-            dist.all_reduce(agreed, dist.ReduceOp.MAX, group=_ranks.side_group(self.process_group))
+            with _ranks.explaining_failure():
+                side_group = _ranks.side_group(self.process_group)
+                dist.all_reduce(agreed, dist.ReduceOp.MAX, group=side_group)
             flags = agreed.bool().tolist()
         has_a_score, self.any_rank_records = flags.pop(), flags.pop()
         requests = self._as_requests(flags)
@@ -252,6 +255,13 @@ class Run:
             if group.logs_metrics:
                 group.metrics.log(self.iteration, only=self._scores)
         return requests | self.poll()
+
+    def _request(self, kind: str) -> None:
+        if self._first_request_at is None:
+            self._first_request_at = self.iteration
+        elif self.iteration > self._first_request_at + 1:  # A whole step has passed without a poll.
+            self.warn_if_never_polled()
+        self._requested.add(kind)
 
     def _as_requests(self, flags: list[bool]) -> Requests:
         if not any(flags):
@@ -269,7 +279,7 @@ class Run:
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"pinned", "_requested", "_stops", "_blockers", "_group_references"}
-        own |= {"in_trainers_wandb", "result", "_scores"}
+        own |= {"in_trainers_wandb", "result", "_scores", "_is_polled", "_first_request_at"}
         attributes = {name: value for name, value in vars(self).items() if name not in own}
         if self.batch_size is first_dimension:
             del attributes["batch_size"]
@@ -310,6 +320,16 @@ class Run:
     def result(self) -> Result:
         """Says which weights are the result of this run."""
         return Result(self)
+
+    def warn_if_never_polled(self) -> None:
+        """Warns once if there are requests, and the loop has never asked for any."""
+        if self._requested and not self._is_polled:
+            self._is_polled = True
+            warnings.warn(
+                "A callback has asked to save or to stop, and nothing was done, as the loop never "
+                "calls run.poll(). Call it after each step and act on it, or use Trainer.loop.",
+                stacklevel=3,
+            )
 
     def log_in_its_step(self, name: str) -> None:
         """Has that metric logged in the step in which it is recorded, for a choice by its value."""

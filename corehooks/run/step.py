@@ -65,8 +65,9 @@ class StepCheck:
             flag = _skipping.any_of([torch.zeros((), device=self._device), *self._flags])
             assert flag is not None
             flag, on_cpu = flag.to(self._device), self._device.type == "cpu"
-            group = _ranks.side_group(run.process_group) if on_cpu else run.process_group
-            dist.all_reduce(flag, dist.ReduceOp.MAX, group=group)
+            with _ranks.explaining_failure():
+                group = _ranks.side_group(run.process_group) if on_cpu else run.process_group
+                dist.all_reduce(flag, dist.ReduceOp.MAX, group=group)
         if flag is not None:
             _skipping.request_skip(self._optimizer, flag, self._grad_scaler)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -22,16 +22,16 @@ class Accumulation:
         # Those reduce each micro-batch, so that their sums are of shards, which we can widen.
         self._always_syncs = set(filter(_sums_in_16_bits, self._fsdp)) if self._widens else set()
 
-    def micro_batch(self, *, is_last: bool) -> AbstractContextManager[object]:
-        """The block for one forward and backward pass."""
+    def micro_batch(self, *, is_last: bool) -> AbstractContextManager[object] | None:
+        """Prepares one forward and backward pass, and returns the block that it needs, if any."""
         for module in self._fsdp:
             syncs = is_last or module in self._always_syncs
             module.set_requires_gradient_sync(syncs, recurse=False)  # type: ignore[operator]
         if self._ddp is None:
-            return nullcontext()
+            return None
         if is_last:
             self.narrow()  # DDP's buckets have the parameters' dtype.
-        return nullcontext() if is_last else self._ddp.no_sync()
+        return None if is_last else self._ddp.no_sync()
 
     def widen(self) -> None:
         """After any backward pass but the last. Later ones then add to an fp32 gradient."""

@@ -32,7 +32,7 @@ from corehooks.train._settings import ScriptSettings
 _SECONDS_FOR_OTHER_RANKS_TO_FAIL = 5
 _NEEDS_A_STATE = (
     "A sampler or an IterableDataset that shuffles by itself needs a state_dict, and torchdata's "
-    "StatefulDataLoader."
+    "StatefulDataLoader. For batches that are drawn at random, pass the function that draws one."
 )
 _NEEDS_INDICES = "Only a DataLoader with a DistributedSampler or its like goes on with other ranks."
 

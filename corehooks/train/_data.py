@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -29,6 +29,32 @@ class OrderLost(Exception):
     """Says why a pass cannot go on where it was."""
 
 
+class _Drawn:
+    """A function that draws a batch, as an endless loader. The random state is its position."""
+
+    def __init__(self, draw: Callable[[], Any]) -> None:
+        self._draw = draw
+
+    def __iter__(self) -> Iterator[Any]:
+        while True:
+            yield self._draw()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Having one keeps a resume from winding it forward."""
+        return {"is_a_function": True}
+
+    def load_state_dict(self, state: object) -> None:
+        pass
+
+
+def is_a_function(source: object) -> bool:
+    return callable(source) and not (isinstance(source, Iterable) or hasattr(source, "__getitem__"))
+
+
+def as_loader(source: Any) -> Any:
+    return _Drawn(source) if is_a_function(source) else source
+
+
 class Stream:
     """Passes over a loader.
 
@@ -36,9 +62,11 @@ class Stream:
     random state of the pass's start gives the same order, and the samples so far are dropped.
     """
 
-    def __init__(self, loader: Iterable[Any], device: torch.device) -> None:
+    def __init__(self, source: object, device: torch.device) -> None:
+        loader = as_loader(source)
         if not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
-            raise TypeError(f"train_loader must be iterable, not a {type(loader).__name__}.")
+            kind = type(loader).__name__
+            raise TypeError(f"train_loader must be iterable, or a function, and not a {kind}.")
         self._loader: Any = loader
         self._device = device
         self._length = length_of(loader)
@@ -106,7 +134,7 @@ class Stream:
         return None if self._stateful else (self._own_state(), self._is_over())
 
     def rewind(self, mark: tuple[dict[str, Any], bool] | None) -> None:
-        """Has `state_dict` give that position. Only a save may follow."""
+        """Has `state_dict` give that position. None goes back to the current one."""
         self._rewound = mark
 
     def resume(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
 import torch
@@ -18,7 +19,7 @@ from corehooks.run._batches import to_device
 from corehooks.run.step import StepCheck
 from corehooks.train._accumulation import Accumulation
 from corehooks.train._data import END, Stream
-from corehooks.train._passes import Passes, Step
+from corehooks.train._passes import NO_BATCH, Passes, check_loss
 from corehooks.train._workers import DEAD_WORKERS
 
 Phase = Literal["between steps", "before the optimizer", "in the optimizer", "after it"]
@@ -41,9 +42,19 @@ class Loop(Passes):
         )
         expect_requests(optimizer)
         self._accumulation = Accumulation(self.wrapped, self.group.run.grad_accum_iter)
+        self._gradient_sync = ExitStack()  # From a forward pass to the end of its backward pass.
+        self._micro_batches = 0  # Those of this step that have had their backward pass.
+        self._mean_loss: Tensor | None = None
+        self._was_autocasting: bool | None = None  # Before this micro-batch, under our autocast.
+        self._batch: Any = NO_BATCH  # The one that waits for its loss.
+
+    @property
+    def is_in_a_step(self) -> bool:
+        return self._phase != "between steps"
 
     def close(self) -> None:
         """After an error in the middle of a step, the gradients must get their dtype back."""
+        self.leave_micro_batch()
         self._accumulation.narrow()
         self.stream.close()
 
@@ -62,45 +73,117 @@ class Loop(Passes):
 
     def go_to_last_whole_step(self) -> bool:
         """Prepares for a save after an error. Returns False if the optimizer stopped halfway."""
+        self.leave_micro_batch()
         if self._phase == "in the optimizer":
             return False
         if self._phase == "after it":
             self.iteration += 1
-        elif self._phase == "before the optimizer":
-            self.stream.rewind(self._step_start[0])
-            _random.set_state(self._step_start[1], self.device)
+        elif self._phase == "before the optimizer" and self.group.run.saves:
+            self._rewind()
         self._phase = "between steps"
         self.set_mode(training=True)  # It may have been validating.
         return True
 
-    def train_step(self, step: Step) -> None:
+    def drop_unfinished_step(self) -> None:
+        """Forgets the micro-batches since the last whole step. Only a save may follow."""
+        if self._micro_batches:
+            self._accumulation.narrow()
+            self.optimizer.zero_grad()
+        if not self.go_to_last_whole_step():
+            raise RuntimeError("The optimizer stopped halfway through a step, so nothing is saved.")
+
+    @contextmanager
+    def back_at_the_steps_start(self) -> Iterator[None]:
+        """A save inside this block is of the last whole step, and the current one then goes on."""
+        random_state = _random.get_state(self.device)
+        if self.group.run.saves:
+            self._rewind()
+        try:
+            yield
+        finally:
+            self.stream.rewind(None)
+            _random.set_state(random_state, self.device)
+
+    @contextmanager
+    def pausing_the_forward_pass(self) -> Iterator[None]:
+        """Autocast caches its casts of the weights, so it must end before those are swapped."""
+        self.leave_autocast()
+        yield
+        if self._batch is not NO_BATCH:
+            self.enter_autocast()
+
+    def begin_micro_batch(self) -> Any:
+        """Fetches a batch, and fires the hooks up to its forward pass."""
         group, model, iteration = self.group, self.model, self.iteration
-        if group.run.saves:
-            self._step_start = self.stream.mark(), _random.get_state(self.device)
-        self._phase = "before the optimizer"
-        window = group.run.grad_accum_iter
-        is_checked, mean_loss = group.has_listeners("on_check_step"), None
-        for remaining in reversed(range(window)):
-            batch = self._next_batch()
-            group.on_training_step_start(model, batch, iteration)
-            group.on_training_step_batch_start(model, batch, iteration)
-            with self._accumulation.micro_batch(is_last=not remaining):
-                group.on_before_forward(iteration)
-                output, loss = self._forward(step, batch)
-                group.on_after_forward(iteration)
-                group.on_before_backward(model, loss, iteration)
-                self.scaler.scale(loss / window if window > 1 else loss).backward()  # type: ignore[no-untyped-call]
-                self._accumulation.widen() if remaining else self._accumulation.narrow()
-                group.on_after_backward(model, iteration)
-            loss = loss.detach()
-            if is_checked:
-                share = loss.to(torch.promote_types(loss.dtype, torch.float32)) / window
-                mean_loss = share if mean_loss is None else mean_loss + share
-            if not remaining:
-                self._optimizer_step(mean_loss)
+        if self._phase == "between steps":
+            if group.run.saves:
+                self._step_start = self.stream.mark(), _random.get_state(self.device)
+            self._phase = "before the optimizer"
+        batch = self._next_batch()
+        group.on_training_step_start(model, batch, iteration)
+        group.on_training_step_batch_start(model, batch, iteration)
+        self._batch = batch
+        is_last = self._micro_batches + 1 == group.run.grad_accum_iter
+        if (block := self._accumulation.micro_batch(is_last=is_last)) is not None:
+            self._gradient_sync.enter_context(block)
+        group.on_before_forward(iteration)
+        if self.autocast is not None:
+            self._was_autocasting = torch.is_autocast_enabled(self.device.type)
+            self.enter_autocast()
+        return batch
+
+    def end_micro_batch(self, loss: Tensor, output: Any) -> bool:
+        """Runs the backward pass, and the optimizer if it is its turn. Returns whether it was."""
+        group, model, iteration, batch = self.group, self.model, self.iteration, self._batch
+        if batch is NO_BATCH:
+            raise RuntimeError(
+                "loop.step() has no batch to train on. Call it once for each batch of "
+                "`for batch in loop`, with the sum of its losses."
+            )
+        check_loss(loss, "loop.step takes the loss")
+        window, self._batch = group.run.grad_accum_iter, NO_BATCH
+        is_last = self._micro_batches + 1 == window
+        self.leave_autocast()
+        try:
+            group.on_after_forward(iteration)
+            group.on_before_backward(model, loss, iteration)
+            self.scaler.scale(loss / window if window > 1 else loss).backward()  # type: ignore[no-untyped-call]
+            self._accumulation.narrow() if is_last else self._accumulation.widen()
+            group.on_after_backward(model, iteration)
+        finally:
+            if not is_last:
+                self._gradient_sync.close()
+        loss = loss.detach()
+        if group.has_listeners("on_check_step"):
+            share = loss.to(torch.promote_types(loss.dtype, torch.float32)) / window
+            self._mean_loss = share if self._mean_loss is None else self._mean_loss + share
+        if not is_last:
+            self._micro_batches += 1
             group.on_training_step_batch_end(model, batch, output, loss, iteration)
+            return False
+        mean_loss, self._mean_loss, self._micro_batches = self._mean_loss, None, 0
+        self._optimizer_step(mean_loss)
+        group.on_training_step_batch_end(model, batch, output, loss, iteration)
         self.iteration, self._phase = iteration + 1, "between steps"
         group.on_training_step_end(model, batch, output, loss, self.iteration)
+        return True
+
+    def leave_micro_batch(self) -> bool:
+        """Ends the blocks of a forward pass, and returns whether its batch got no backward pass."""
+        if self._was_autocasting is not None:
+            self.leave_autocast()
+            # The user's own autocast, around `step`, has switched ours back on as it ended.
+            torch.set_autocast_enabled(self.device.type, self._was_autocasting)
+            self._was_autocasting = None
+        if self._batch is NO_BATCH:
+            return False
+        self._batch = NO_BATCH
+        self._gradient_sync.close()
+        return True
+
+    def _rewind(self) -> None:
+        self.stream.rewind(self._step_start[0])
+        _random.set_state(self._step_start[1], self.device)
 
     def _next_batch(self) -> Any:
         if self._surviving_signal(self.stream.has_run_out):

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
@@ -16,9 +16,11 @@ from corehooks._torch._evaluation import evaluating
 from corehooks._torch._optimizers import has_modes, leaf_optimizers
 from corehooks.run._batches import to_device
 from corehooks.run.group import CallbackGroup
+from corehooks.train._data import as_loader
 from corehooks.train._workers import DEAD_WORKERS, forget_workers, iterate
 
 Step = Callable[[Any, Any], Tensor | tuple[Any, Tensor]]
+NO_BATCH = object()
 
 
 class Passes:
@@ -42,25 +44,67 @@ class Passes:
         self.device, self.autocast, self.signalled = _random.device_of(wrapped), autocast, signalled
         self.iteration = 0
         self._ddp = _modules.ddp_wrapper(wrapped)
+        self._open_autocast: torch.autocast | None = None
+        self._is_validating = False
+        self._unscored: Any = NO_BATCH  # The validation batch that waits for its loss.
 
     def set_mode(self, *, training: bool) -> None:
         for optimizer in filter(has_modes, leaf_optimizers(self.optimizer)):
             optimizer.train() if training else optimizer.eval()
 
-    def validate(self, step: Step, loader: Iterable[Any]) -> None:
-        group, model, iteration = self.group, self.model, self.iteration
+    def enter_autocast(self) -> None:
+        if self.autocast is not None:
+            self._open_autocast = torch.autocast(self.device.type, self.autocast)
+            self._open_autocast.__enter__()  # type: ignore[no-untyped-call]
+
+    def leave_autocast(self) -> None:
+        if (block := self._open_autocast) is not None:
+            self._open_autocast = None
+            block.__exit__(None, None, None)
+
+    @contextmanager
+    def validating(self, loader: Any) -> Iterator[Iterator[Any]]:
+        """Fires a validation's hooks around the block, and gives its batches."""
+        self.refuse_in_a_validation("loop.validating")
+        self._is_validating = True  # After an error it stays so: the model may have the average.
         with self._evaluating():
-            group.on_validation_start(model, loader, iteration)
-            for fetched in itertools.islice(
-                self._validation_batches(loader), group.run.max_val_iter
-            ):
-                batch = to_device(fetched, self.device)
-                group.on_validation_step_start(model, batch, iteration)
-                output, loss = self._forward(step, batch)
-                group.on_validation_step_end(model, batch, output, loss, iteration)
-            _modules.reshard(model)
-            group.on_validation_end(model, iteration)
-        self.validated_at = iteration
+            self.group.on_validation_start(self.model, loader, self.iteration)
+            with closing(self._batches_to_score(as_loader(loader))) as batches:
+                yield batches
+            _modules.reshard(self.model)
+            self.group.on_validation_end(self.model, self.iteration)
+        self._is_validating, self.validated_at = False, self.iteration
+
+    def score(self, loss: Tensor, output: Any) -> None:
+        if (batch := self._unscored) is NO_BATCH:
+            raise RuntimeError(
+                "loop.score() has no batch to count. Call it once for each batch of "
+                "`with loop.validating(loader) as batches`, and give other scores to run.record."
+            )
+        check_loss(loss, "loop.score takes the loss")
+        self._unscored = NO_BATCH
+        self.leave_autocast()
+        self.group.on_validation_step_end(self.model, batch, output, loss, self.iteration)
+
+    def refuse_in_a_validation(self, action: str) -> None:
+        if self._is_validating:
+            raise RuntimeError(
+                f"{action} is refused inside a validation, as the model may have the average. "
+                "Leave the block first. To go on after an error there, catch it inside the block."
+            )
+
+    def _batches_to_score(self, loader: Iterable[Any]) -> Generator[Any]:
+        limit = self.group.run.max_val_iter
+        for fetched in itertools.islice(self._validation_batches(loader), limit):
+            batch = to_device(fetched, self.device)
+            self.group.on_validation_step_start(self.model, batch, self.iteration)
+            self._unscored = batch
+            self.enter_autocast()
+            try:
+                yield batch
+            finally:
+                self._unscored = NO_BATCH
+                self.leave_autocast()
 
     def _validation_batches(self, loader: Any) -> Iterator[Any]:
         """Half a validation gives a wrong score, so it goes on if a signal kills the workers."""
@@ -90,18 +134,6 @@ class Passes:
             _random.set_state(now, self.device)
         return batches
 
-    def _forward(self, step: Step, batch: Any) -> tuple[Any, Tensor]:
-        with torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext():
-            result = step(self.wrapped, batch)
-        output, loss = result if isinstance(result, tuple) and len(result) == 2 else ({}, result)
-        if not isinstance(loss, Tensor) or loss.numel() != 1:
-            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise TypeError(
-                "step must return the loss, or (output_batch, loss), and the loss must be a tensor "
-                f"of one element. In its place came {got}."
-            )
-        return output, loss
-
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
         """Leaves no trace on training: modes and random state come back as they were."""
@@ -117,3 +149,19 @@ class Passes:
             if self._ddp is not None:
                 self._ddp.require_forward_param_sync = syncs_buffers
         self.set_mode(training=True)  # After an error, an average may still be in the model.
+
+
+def call(step: Step, model: nn.Module, batch: Any) -> tuple[Tensor, Any]:
+    """The loss and the output of a user's step function."""
+    result = step(model, batch)
+    output, loss = result if isinstance(result, tuple) and len(result) == 2 else ({}, result)
+    return check_loss(loss, "step must return the loss, or (output_batch, loss)"), output
+
+
+def check_loss(loss: object, rule: str) -> Tensor:
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        raise TypeError(
+            f"{rule}, and the loss must be a tensor of one element. In its place came {got}."
+        )
+    return loss

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
 from corehooks._checkpoint import folders
@@ -11,7 +10,7 @@ from corehooks._checkpoint.lock import on_all_ranks
 from corehooks._checkpoint.reader import again_if_deleted, newest_in, open_checkpoint
 from corehooks._storage._files import Location
 from corehooks.train import _state
-from corehooks.train._passes import Passes, Step
+from corehooks.train._passes import Passes, Step, call
 
 
 class Scores:
@@ -48,10 +47,12 @@ def load(passes: Passes, path: Location) -> None:
     group.on_load_checkpoint_end(passes.model, passes.iteration, folder.address)
 
 
-def score(passes: Passes, step: Step, loader: Iterable[Any]) -> dict[str, float]:
+def score(passes: Passes, step: Step, loader: Any) -> dict[str, float]:
     passes.group.add(scores := Scores())
     try:
-        passes.validate(step, loader)
+        with passes.validating(loader) as batches:
+            for batch in batches:
+                passes.score(*call(step, passes.wrapped, batch))
     finally:
         passes.group.remove(scores)
     return scores.metrics

@@ -13,11 +13,18 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from corehooks._torch import _modules
 from corehooks._torch._optimizers import leaf_optimizers, parameters_of
 from corehooks.run._stand_ins import ConstantSchedule
+from corehooks.train._data import is_a_function
 
 
-def check(step: object, val_loader: object) -> None:
+def check(step: object, val_loader: object, max_val_iter: int | None) -> None:
     if not callable(step):
         raise TypeError(f"step must be a function of the model and a batch, not {step!r}.")
+    check_validation_loader(val_loader)
+    if is_a_function(val_loader) and max_val_iter is None:
+        raise TypeError("val_loader is a function, which never ends. Pass Trainer(max_val_iter=).")
+
+
+def check_validation_loader(val_loader: object) -> None:
     if isinstance(val_loader, Mapping):
         raise TypeError(
             "val_loader is a dict, but Trainer validates on one loader. Join the data sets, as "

@@ -7,9 +7,9 @@ import os
 import signal
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -25,14 +25,17 @@ from corehooks.core import _checks
 from corehooks.core.protocols import M
 from corehooks.run._batches import first_dimension
 from corehooks.run.group import CallbackGroup, Callbacks
-from corehooks.run.run import Requests, Run
+from corehooks.run.run import Run
 from corehooks.train import _scoring, _setup
 from corehooks.train._checkpointer import Checkpointer, SavePolicy
 from corehooks.train._data import Stream
 from corehooks.train._loop import Loop
-from corehooks.train._passes import Passes, Step
+from corehooks.train._passes import Passes, Step, call
 from corehooks.train._signals import as_signals, on_signals
+from corehooks.train.loop import TrainingLoop, ValidationSchedule
 
+T = TypeVar("T")
+Source = Iterable[T] | Callable[[], T]
 _PICKLE_VERSION = 1
 
 
@@ -121,10 +124,10 @@ class Trainer(Generic[M]):
         self,
         model: _modules.Model,
         optimizer: Optimizer | Callable[..., Optimizer],
-        train_loader: Iterable[Any],
+        train_loader: Source[Any],
         *,
         step: Step,
-        val_loader: Iterable[Any] | None = None,
+        val_loader: Source[Any] | None = None,
         val_step: Step | None = None,
         scheduler: LRScheduler | Callable[[Optimizer], LRScheduler] | None = None,
         grad_scaler: GradScaler | None = None,
@@ -134,13 +137,55 @@ class Trainer(Generic[M]):
         Args:
             optimizer: Built, or a function of the model. One whose first parameter is called
                 `params`, as in `partial(AdamW, lr=1e-3)`, gets the parameters.
+            train_loader: An iterable, or a function that draws a batch with the global generators.
             step: Gets the model as it is given here and a batch. Returns the loss, or
                 `(output_batch, loss)`. Validation uses it too, unless `val_step` is given.
             scheduler: Built, or a function of the optimizer. It steps with the optimizer.
         """
         model = _modules.check_model(model)
-        _setup.check(step, val_loader)
-        self.run.validates = self._check_validation(val_loader)
+        _setup.check(step, val_loader, self.run.max_val_iter)
+        validates = self._check_validation(val_loader)
+
+        def validate_if_due() -> None:
+            if val_loader is not None and loop.validation_is_due:
+                with loop.validating(val_loader) as batches:
+                    for batch in batches:
+                        loop.score(*call(val_step or step, model, batch))
+
+        with self._loop(model, optimizer, train_loader, scheduler, grad_scaler, validates) as loop:
+            validate_if_due()
+            for batch in loop:
+                loop.step(*call(step, model, batch))
+                validate_if_due()
+
+    def loop(
+        self,
+        model: _modules.Model,
+        optimizer: Optimizer | Callable[..., Optimizer],
+        train_loader: Source[T],
+        *,
+        scheduler: LRScheduler | Callable[[Optimizer], LRScheduler] | None = None,
+        grad_scaler: GradScaler | None = None,
+    ) -> AbstractContextManager[TrainingLoop[T]]:
+        """All that `fit` does, around a loop that you write. Entering the block resumes.
+
+        The arguments are those of `fit`.
+        """
+        model = _modules.check_model(model)
+        return self._loop(model, optimizer, train_loader, scheduler, grad_scaler, None)
+
+    @contextmanager
+    def _loop(
+        self,
+        model: torch.nn.Module,
+        optimizer: Optimizer | Callable[..., Optimizer],
+        train_loader: Source[T],
+        scheduler: LRScheduler | Callable[[Optimizer], LRScheduler] | None,
+        grad_scaler: GradScaler | None,
+        validates: bool | None,
+    ) -> Iterator[TrainingLoop[T]]:
+        """`validates` is None for a loop of the user's own, where only its code can tell."""
+        self.run.validates = validates
         self.run.saves = self._policy.directory is not None
         device = _random.device_of(model)
         stream = Stream(train_loader, device)
@@ -170,10 +215,18 @@ class Trainer(Generic[M]):
             loop.prepare(optimizer, scheduler, scaler, stream)
             with closing(loop), Checkpointer(loop, self._policy, claim) as checkpointer:
                 checkpointer.resume(self._max_iter, restart_epoch=self._restart_epoch)
+                _setup.put_in_train_mode(loop.wrapped, loop.optimizer)
+                loop.optimizer.zero_grad()
+                loop.group.on_train_start(loop.model, loop.iteration)
+                self.run.validates = bool(validates)  # An own loop says so by validating.
+                own: TrainingLoop[T] = TrainingLoop(
+                    loop, checkpointer, self._schedule(validates), is_fit=validates is not None
+                )
                 try:
-                    self._train(loop, checkpointer, step, val_loader, val_step or step)
+                    yield own
+                    self.stop_reason = own.finish()
                 except Exception as error:
-                    checkpointer.save_after(error, partial(self._owes_validation, loop))
+                    checkpointer.save_after(error, own.owes_validation)
                     raise
             if directory is not None:
                 self._report_signal(loop)
@@ -185,7 +238,7 @@ class Trainer(Generic[M]):
     def validate(
         self,
         model: _modules.Model,
-        val_loader: Iterable[Any],
+        val_loader: Source[Any],
         *,
         step: Step,
         checkpoint: str | os.PathLike[str] | None = None,
@@ -198,7 +251,7 @@ class Trainer(Generic[M]):
                 trainer that has a `checkpoint_dir` and has not trained needs this.
         """
         model = _modules.check_model(model)
-        _setup.check(step, val_loader)
+        _setup.check(step, val_loader, self.run.max_val_iter)
         path, result = self._checkpoint_to_score(checkpoint), self.run.result
         with ExitStack() as cleanup:
             cleanup.callback(self.run.drop_requests)
@@ -226,56 +279,12 @@ class Trainer(Generic[M]):
             return None
         return directory if checkpoint == "last" else location("checkpoint", checkpoint)
 
-    def _train(
-        self,
-        loop: Loop,
-        checkpointer: Checkpointer,
-        step: Step,
-        val_loader: Iterable[Any] | None,
-        val_step: Step,
-    ) -> None:
-        _setup.put_in_train_mode(loop.wrapped, loop.optimizer)
-        loop.optimizer.zero_grad()
-        loop.group.on_train_start(loop.model, loop.iteration)
-        requests = self.run.poll()
-        is_owed = loop.owes_validation or not self._max_iter
-        if val_loader is not None and is_owed and not self.run.out_of_time:
-            loop.validate(val_step, val_loader)
-            requests |= self.run.poll()
-        loop.owes_validation = False
-        done = requests.stop or loop.iteration >= self._max_iter
-        checkpointer.save_if_asked(requests)
-        if done:
-            self._note_stop(loop, requests)
-            return
-        loop.start_training()
-        checkpointer.finish_resuming()
-        while not done:
-            loop.train_step(step)
-            requests = self.run.poll()
-            if val_loader is not None and self._validation_is_due(loop.iteration, requests):
-                if self.run.out_of_time and self.run.saves:
-                    loop.owes_validation = True
-                else:
-                    loop.validate(val_step, val_loader)
-                    requests |= self.run.poll()
-            done = requests.stop or loop.iteration >= self._max_iter
-            self._note_stop(loop, requests)
-            checkpointer.after_step(requests, last=done)
-        loop.end_epoch()
+    def _schedule(self, validates: bool | None) -> ValidationSchedule:
+        interval = self._validation_iter or self._max_iter or 1
+        includes_last = self._validate_last or interval > self._max_iter
+        return ValidationSchedule(None if validates is False else interval, includes_last)
 
-    def _validation_is_due(self, iteration: int, requests: Requests) -> bool:
-        # A run that is out of time and will be resumed is not at its last step.
-        is_last = iteration >= self._max_iter or (requests.stop and not self.run.out_of_time)
-        interval = self._validation_iter or self._max_iter
-        validates_last = self._validate_last or interval > self._max_iter
-        return iteration % interval == 0 or (validates_last and is_last)
-
-    def _owes_validation(self, loop: Loop) -> bool:
-        is_due = self.run.validates and self._validation_is_due(loop.iteration, Requests())
-        return bool(is_due) and loop.validated_at != loop.iteration
-
-    def _check_validation(self, val_loader: Iterable[Any] | None) -> bool:
+    def _check_validation(self, val_loader: object) -> bool:
         """Returns whether the run will validate, and raises if it was meant to but cannot."""
         if val_loader is None:
             if self._validation_iter or self._validate_last:
@@ -290,9 +299,6 @@ class Trainer(Generic[M]):
                 "DataLoader or a list. For an endless stream, pass max_val_iter."
             )
         return True
-
-    def _note_stop(self, loop: Loop, requests: Requests) -> None:
-        self.stop_reason = requests.stop_reason if loop.iteration < self._max_iter else None
 
     def _note_error(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is not None:

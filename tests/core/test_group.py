@@ -106,6 +106,8 @@ def test_a_step_calls_listeners_and_nothing_else():
         def on_app_end(self): ...
 
     group, calls = CallbackGroup([Quiet(), Counter(), Quiet()]), []
+    for _ in range(2):  # The first step is checked for hooks that the loop leaves out.
+        group.on_before_forward(0)
     sys.setprofile(
         lambda frame, event, arg: event.endswith("call") and calls.append(arg or frame.f_code)
     )

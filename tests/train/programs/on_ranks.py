@@ -308,7 +308,7 @@ def our_collectives_obey_the_users_timeout():
     dist.barrier()
     run.poll()
     if RANK == 0:
-        with pytest.raises(RuntimeError, match="3000ms"):
+        with pytest.raises(RuntimeError, match=r"3000ms.*all ranks fire this hook"):
             run.poll()
 
 
