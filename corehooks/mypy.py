@@ -32,7 +32,8 @@ from mypy.typevars import fill_typevars
 from corehooks.core import _names
 from corehooks.core._contract import HOOKS
 from corehooks.typing import classes, environment, members, syntax
-from corehooks.typing.judge import ANY, Judge
+from corehooks.typing.judge import Judge
+from corehooks.typing.members import ANY
 
 __all__ = ["plugin"]
 __version__: str  # The daemon starts afresh when this changes.
@@ -164,7 +165,7 @@ def _type_arguments(holder: Type) -> Sequence[Type]:
     if isinstance(proper, Instance):
         for base in proper.type.mro:
             if base.fullname in _TAKERS:
-                return (*map_instance_to_supertype(proper, base).args, ANY, ANY)[:3]
+                return map_instance_to_supertype(proper, base).args
     return ANY, ANY, ANY
 
 
@@ -189,9 +190,7 @@ def _check_construction(call: FunctionContext) -> Type:
         return built
     # Each type is the narrowest that the callbacks ask for. A subclass may have fixed some.
     generic = fill_typevars(built.type)
-    values = {
-        each.id: arg for each, arg in zip(built.type.defn.type_vars, built.args, strict=False)
-    }
+    values = dict(zip((each.id for each in built.type.defn.type_vars), built.args, strict=False))
     for variable, inferred in zip(_type_arguments(generic), judge.types.values(), strict=True):
         if isinstance(variable, TypeVarType):
             values[variable.id] = inferred

@@ -18,7 +18,7 @@ from corehooks.bridges._loggers import TrainersLoggers
 from corehooks.bridges._pins import Keeping, Pins
 from corehooks.bridges._saves import SaveTracker
 from corehooks.core import _checks
-from corehooks.core.protocols import M
+from corehooks.core.protocols import B, M, Opt
 from corehooks.ops._copy import copy_
 from corehooks.run._batches import length_of
 from corehooks.run._protocols import Average, OwnsWeights
@@ -42,7 +42,7 @@ VALIDATION_STEP_HOOKS = ("on_validation_step_start", "on_validation_step_end")
 Section = Literal["dataloading", "forward", "backward"]
 
 
-class Bridge(Generic[M]):
+class Bridge(Generic[M, B, Opt]):
     """Takes what `CallbackGroup` takes. The group is `bridge.callbacks`.
 
     The trainer's settings reach `run` before `on_train_start`. A `run` that you pass keeps its
@@ -58,13 +58,15 @@ class Bridge(Generic[M]):
 
     def __init__(
         self,
-        callbacks: Callbacks[M] = (),
+        callbacks: Callbacks[M, B, Opt] = (),
         run: Run | None = None,
         require: type | None = None,
         *,
         hooks: type | None = None,
     ) -> None:
-        self.callbacks: CallbackGroup[M] = CallbackGroup(callbacks, run, require, hooks=hooks)
+        self.callbacks: CallbackGroup[M, B, Opt] = CallbackGroup(
+            callbacks, run, require, hooks=hooks
+        )
         self._run_is_given = run is not None
         self._model: Any = None
         self._epoch: int | None = None

@@ -18,7 +18,7 @@ from corehooks._torch._skipping import expect_requests
 from corehooks._torch._tensors import local
 from corehooks.bridges import _base, _storage
 from corehooks.bridges._base import Bridge, Loaders, wrap
-from corehooks.core.protocols import M
+from corehooks.core.protocols import B, M, Opt
 from corehooks.run._protocols import RanksCheckpoints
 from corehooks.run.run import Requests
 
@@ -33,7 +33,7 @@ _ROTATES_IN_A_STORE = (
 )
 
 
-class OlmoBridge(Bridge[M], Callback):  # type: ignore[misc]
+class OlmoBridge(Bridge[M, B, Opt], Callback):  # type: ignore[misc]
     """`TrainerConfig(...).with_callback("corehooks", OlmoBridge([...]))`.
 
     The metrics are OLMo-core's, with ours among them, and are logged when and where it logs.

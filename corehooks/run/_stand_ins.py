@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 from torch.amp.grad_scaler import GradScaler
@@ -26,5 +27,6 @@ class ConstantSchedule(LRScheduler):
         self.last_epoch += 1
 
 
+@functools.cache  # It has no state, and a step should not pay for a new one.
 def disabled_scaler() -> GradScaler:
     return GradScaler("cpu", enabled=False)

@@ -7,24 +7,29 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Generic, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, overload
+
+from torch.amp.grad_scaler import GradScaler
+from torch.optim.lr_scheduler import LRScheduler
 
 from corehooks._torch import _ranks
 from corehooks._torch._stored_averages import is_for_snapshots, is_of_ema_callback
 from corehooks.core import _checks
 from corehooks.core._contract import HOOKS, Hook
+from corehooks.core._dispatch import StandIns
 from corehooks.core._group import Group
 from corehooks.core.check import Listener
-from corehooks.core.protocols import M
+from corehooks.core.protocols import B, M, Opt
 from corehooks.run._firing import FiringCheck, PollCheck
 from corehooks.run._metrics import StandardMetrics
 from corehooks.run._protocols import Average, OwnsWeights
+from corehooks.run._stand_ins import ConstantSchedule, disabled_scaler
 from corehooks.run.hooks import AnyCallback, Callback
 from corehooks.run.run import Run
 from corehooks.run.step import SkipDecision
 
 # Not Iterable: a dict is one too, which leaves mypy unable to infer its values.
-Callbacks = Sequence[AnyCallback[M] | None] | Mapping[str, AnyCallback[M] | None]
+Callbacks = Sequence[AnyCallback[M, B, Opt] | None] | Mapping[str, AnyCallback[M, B, Opt] | None]
 METRIC_HOOKS = ("on_before_log_metrics", "on_log_metrics")
 
 _PICKLE_VERSION = 1
@@ -36,7 +41,7 @@ _INTERNALS = {
 }
 
 
-class CallbackGroup(Group, Callback[M], Generic[M]):
+class CallbackGroup(Group, Callback[M, B, Opt], Generic[M, B, Opt]):
     """Has every hook as a method, which calls the callbacks that implement it.
 
     Higher `priority` runs first, and ties keep their order. Leaving a `with` block fires
@@ -55,10 +60,17 @@ class CallbackGroup(Group, Callback[M], Generic[M]):
     trainers_loggers: Any = None
     """While a bridge runs: the `TrainersLoggers` that get what callbacks record."""
     _always_watches_skips = _trainer_logs = _trusts_the_loop = False
+    _STAND_INS: ClassVar[StandIns] = {
+        "scheduler": ConstantSchedule,
+        "grad_scaler": lambda optimizer: disabled_scaler(),
+    }
 
     @overload
     def __init__(
-        self, callbacks: Callbacks[M] = (), run: Run | None = None, require: type | None = None
+        self,
+        callbacks: Callbacks[M, B, Opt] = (),
+        run: Run | None = None,
+        require: type | None = None,
     ) -> None: ...
     @overload
     def __init__(
@@ -81,9 +93,23 @@ class CallbackGroup(Group, Callback[M], Generic[M]):
             raise TypeError(f"run must be a corehooks.Run, not a {type(run).__name__}.")
         super().__init__(callbacks, Run() if run is None else run, require, hooks)
 
-    def add(self, callback: AnyCallback[M], name: str | None = None) -> None:
+    def add(self, callback: AnyCallback[M, B, Opt], name: str | None = None) -> None:
         """Checks and attaches a callback. By default it is named after its class."""
         self._join([(name, callback)])
+
+    if TYPE_CHECKING:  # A loop may pass None here, which no callback gets.
+
+        def on_before_optimizer_step(
+            self,
+            model: M,
+            optimizer: Opt,
+            scheduler: LRScheduler | None,
+            grad_scaler: GradScaler | None,
+            iteration: int = 0,
+        ) -> None: ...
+        def on_before_zero_grad(
+            self, model: M, optimizer: Opt, scheduler: LRScheduler | None, iteration: int = 0
+        ) -> None: ...
 
     def __getstate__(self) -> dict[str, Any]:
         left_out = _INTERNALS | self._hooks.keys()

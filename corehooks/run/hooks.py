@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol
 
-from corehooks.core.protocols import AllHooks, AnyHook, Attaches, ChecksSteps, M
+from typing_extensions import TypeAliasType
+
+from corehooks.core.protocols import AllHooks, AnyHook, Attaches, B, ChecksSteps, M, Opt
 
 if TYPE_CHECKING:  # Declaring a callback loads no torch.
     from corehooks.run.run import Run  # noqa: F401
@@ -19,9 +21,15 @@ class OnCheckStep(ChecksSteps[M, "StepCheck"], Protocol[M]):
     pass
 
 
-class Callback(AllHooks[M, "Run", "StepCheck"], Protocol[M]):
-    """Every hook, each a no-op, so it also serves as a base class. It may gain hooks."""
+class Callback(AllHooks[M, "Run", "StepCheck", B, Opt], Protocol[M, B, Opt]):
+    """Every hook, each a no-op, so it also serves as a base class. It may gain hooks.
+
+    `Callback[Model, Batch, Optimizer]` names the types that its hooks get. Each is Any by default.
+    """
 
 
-AnyCallback: TypeAlias = AnyHook[M] | OnAttach | OnCheckStep[M]
+# With a plain union, `AnyCallback[Model]` raises in some Pythons, which ignore the defaults.
+AnyCallback = TypeAliasType(
+    "AnyCallback", AnyHook[M, B, Opt] | OnAttach | OnCheckStep[M], type_params=(M, B, Opt)
+)
 """Anything with at least one hook."""

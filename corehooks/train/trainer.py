@@ -22,7 +22,7 @@ from corehooks._checkpoint.lock import claimed
 from corehooks._storage._files import Location, location
 from corehooks._torch import _modules, _random, _ranks
 from corehooks.core import _checks
-from corehooks.core.protocols import M
+from corehooks.core.protocols import B, M, Opt
 from corehooks.run._batches import first_dimension
 from corehooks.run.group import CallbackGroup, Callbacks
 from corehooks.run.run import Run
@@ -39,7 +39,7 @@ Source = Iterable[T] | Callable[[], T]
 _PICKLE_VERSION = 1
 
 
-class Trainer(Generic[M]):
+class Trainer(Generic[M, B, Opt]):
     """A thin loop that fires every hook. It resumes by itself from `checkpoint_dir`.
 
     Args:
@@ -71,7 +71,7 @@ class Trainer(Generic[M]):
 
     def __init__(
         self,
-        callbacks: Callbacks[M] = (),
+        callbacks: Callbacks[M, B, Opt] = (),
         *,
         max_iter: int,
         grad_accum_iter: int = 1,
@@ -114,7 +114,7 @@ class Trainer(Generic[M]):
             process_group=process_group,
             batch_size=batch_size,
         )
-        self.callbacks: CallbackGroup[M] = CallbackGroup(callbacks, self.run, hooks=hooks)
+        self.callbacks: CallbackGroup[M, B, Opt] = CallbackGroup(callbacks, self.run, hooks=hooks)
         self.interrupted: bool = False
         """Whether a signal, on any rank, ended the last `fit` early."""
         self.stop_reason: str | None = None

@@ -26,8 +26,8 @@ from corehooks.core._contract import (
 )
 from corehooks.typing import environment, members, syntax
 from corehooks.typing.classes import CALLBACK
+from corehooks.typing.members import ANY
 
-ANY = types.AnyType(types.TypeOfAny.special_form)
 _MODULE = "torch.nn.modules.module.Module"
 _DDP = "torch.nn.parallel.distributed.DistributedDataParallel"
 _OPTIMIZER = "torch.optim.optimizer.Optimizer"

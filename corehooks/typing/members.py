@@ -14,6 +14,7 @@ from mypy.types import CallableType, Instance, Type, get_proper_type
 from corehooks.core._contract import STATE_METHODS
 from corehooks.typing import syntax
 
+ANY = types.AnyType(types.TypeOfAny.special_form)
 _KINDS = {
     nodes.ARG_POS: Parameter.POSITIONAL_OR_KEYWORD,
     nodes.ARG_OPT: Parameter.POSITIONAL_OR_KEYWORD,
@@ -103,9 +104,11 @@ def may_be_combined(*wanted: Type) -> bool:
 
 
 def built_by(given: Type) -> Type:
-    """What it returns if it is a function or a class, and otherwise itself."""
-    signatures = signatures_of(given) or []
-    return erase_typevars(signatures[0].ret_type) if len(signatures) == 1 else given
+    """What it returns if it is a function or a class, and itself if it cannot be called."""
+    signatures = signatures_of(given)
+    if signatures is None:
+        return given
+    return erase_typevars(signatures[0].ret_type) if len(signatures) == 1 else ANY
 
 
 def narrows(taken: Type, passed: Type) -> bool:

@@ -41,7 +41,7 @@ def listener(log, label, priority=0, hooks=("on_before_forward",), error=None):
 def test_there_are_36_hooks_each_with_a_public_protocol():
     assert (len(HOOKS), len(missing_hooks(object()))) == (36, 28)
     names = {"On" + name[3:].title().replace("_", "") for name in HOOKS}
-    assert {each.__name__ for each in get_args(corehooks.AnyCallback)} == names
+    assert {each.__name__ for each in get_args(corehooks.AnyCallback.__value__)} == names
     assert names < set(corehooks.__all__)
     assert all(hasattr(corehooks, name) for name in corehooks.__all__)
 

@@ -31,6 +31,7 @@ def test_one_wheel_serves_every_python_and_torch(wheel, source, tmp_path, name, 
     # The tests that need nothing more, run on the installed wheel.
     (tmp_path / "tests").symlink_to(source / "tests")
     cases = ["ops/test_values.py", "ops/test_arguments.py", "core/test_group.py", "test_formats.py"]
+    cases += ["core/test_type_parameters.py"]
     cases += [f"weights/test_{each}.py" for each in ("ema", "masters", "swap_and_state")]
     cases += ["callbacks/test_ema.py", "train/test_trainer.py"]
     options = ["-q", "--import-mode=importlib", "--rootdir=."]

@@ -2,13 +2,9 @@
 
 import inspect
 import json
-import os
 import re
 import shutil
-import subprocess
-import sysconfig
 import tokenize
-import venv
 from pathlib import Path
 
 import pytest
@@ -16,8 +12,9 @@ import torch
 
 from corehooks import Callback, CallbackError, CallbackGroup, check_callback, missing_hooks
 from corehooks.testing import Recorder
-from tests.helpers import ROOT, python
+from tests.helpers import python
 from tests.typing.programs import table
+from tests.typing.projects import make_project, tool
 
 PROGRAMS = Path(__file__).parent / "programs"
 
@@ -31,25 +28,14 @@ def comments(name):
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     """A user's folder, with corehooks in the site-packages of its environment."""
-    folder = tmp_path_factory.mktemp("project")
-    venv.create(folder / ".venv")
-    (packages,) = folder.glob(".venv/lib/*/site-packages")
-    (packages / "rest.pth").write_text(sysconfig.get_path("purelib"))
-    shutil.copytree(ROOT / "corehooks", packages / "corehooks")
+    folder = make_project(tmp_path_factory.mktemp("project"))
     shutil.copytree(PROGRAMS, folder, dirs_exist_ok=True)
     (folder / "plugin.ini").write_text("[mypy]\nplugins = corehooks.mypy\n")
     return folder
 
 
-def tool(project, *arguments):
-    command = [project / ".venv/bin/python", "-m", *arguments]
-    path = f"{project / '.venv/bin'}:{os.environ['PATH']}"
-    env = {**os.environ, "PYTHONPATH": "", "PATH": path, "PYRIGHT_PYTHON_IGNORE_WARNINGS": "1"}
-    return subprocess.run(command, cwd=project, env=env, capture_output=True, text=True)
-
-
-def mypy_errors(project, *arguments):
-    result = tool(project, "mypy", "--strict", *arguments)
+def mypy_errors(project, mypy, *arguments):
+    result = tool(project, "mypy", "--strict", *arguments, **mypy)
     assert result.returncode == 1, result.stdout + result.stderr
     errors = {}
     for name, line, message in re.findall(r"(?m)^(\S+):(\d+): error: (.*)", result.stdout):
@@ -69,10 +55,10 @@ def lines_of_refused_classes():
 
 
 @pytest.mark.slow
-def test_the_plugin_reports_what_it_should_and_nothing_else(project):
-    names = ["table.py", "with_plugin.py", "without_import.py"]
+def test_the_plugin_reports_what_it_should_and_nothing_else(project, mypy):
+    names = ["batches.py", "table.py", "with_plugin.py", "without_import.py"]
     for _ in ("cold", "from the cache"):
-        errors = mypy_errors(project, "--config-file=plugin.ini", *names)
+        errors = mypy_errors(project, mypy, "--config-file=plugin.ini", *names)
         assert sorted(errors) == names
         for line in lines_of_refused_classes():
             errors["table.py"].pop(line, None)
@@ -95,8 +81,8 @@ def test_the_run_time_checker_agrees(build):
 
 
 @pytest.mark.slow
-def test_plain_mypy(project):
-    assert set(mypy_errors(project, "plain.py")["plain.py"]) == set(comments("plain.py"))
+def test_plain_mypy(project, mypy):
+    assert set(mypy_errors(project, mypy, "plain.py")["plain.py"]) == set(comments("plain.py"))
 
 
 @pytest.mark.slow

@@ -24,7 +24,7 @@ from corehooks.bridges import _storage
 from corehooks.bridges._base import Bridge, wrap
 from corehooks.bridges.cosmos._layout import Layout
 from corehooks.core._config import build_callbacks, locate
-from corehooks.core.protocols import M
+from corehooks.core.protocols import B, M, Opt
 from corehooks.run.run import Requests, Run
 
 _KEY = embedded.KEY
@@ -60,7 +60,7 @@ def without_deprecated(entry: Any, name: object) -> Any:
     return {key: entry[key] for key in entry if key not in _DEPRECATED}
 
 
-class CosmosBridge(Bridge[M]):
+class CosmosBridge(Bridge[M, B, Opt]):
     """A `_target_` in `config.trainer.callbacks`. Its callbacks may be `_target_` entries too."""
 
     _HOST = "Cosmos"

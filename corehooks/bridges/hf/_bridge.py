@@ -19,13 +19,13 @@ from corehooks.bridges import _base, _storage
 from corehooks.bridges._base import Bridge, Loaders, wrap
 from corehooks.bridges.hf import _arguments
 from corehooks.bridges.hf._loggers import HFLoggers
-from corehooks.core.protocols import M
+from corehooks.core.protocols import B, M, Opt
 from corehooks.run.run import Requests
 
 _FOLDER = "corehooks"
 
 
-class HFBridge(Bridge[M], TrainerCallback):  # type: ignore[misc]
+class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
     """`Trainer(callbacks=[HFBridge([...])])`, or `HFBridge([...]).attach(trainer)` afterwards.
 
     The Trainer's own callbacks see no batch, loss, error or start of an evaluation. So this wraps

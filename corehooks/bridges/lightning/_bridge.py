@@ -25,13 +25,13 @@ from corehooks.bridges import _storage
 from corehooks.bridges._base import LOADING_HOOKS, LOSS_HOOKS, STEP_HOOKS, Bridge, Loaders, wrap
 from corehooks.bridges.lightning import _clock, _handover
 from corehooks.bridges.lightning._loggers import LightningLoggers
-from corehooks.core.protocols import M
+from corehooks.core.protocols import B, M, Opt
 from corehooks.run.run import Requests
 
 _WRITES_LATER = "AsyncCheckpointIO does not say when a save is whole. Save without that plugin."
 
 
-class LightningBridge(Bridge[M], pl.Callback):  # type: ignore[misc]
+class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
     """`Trainer(callbacks=[LightningBridge([...])])`. It serves `fit` and `validate`."""
 
     _HOST = "Lightning"

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from typing_extensions import assert_type
+from typing_extensions import assert_type, override
 
 import corehooks
 from corehooks import EMA, AnyCallback, Callback, CallbackGroup, PowerDecay, Run, Trainer
@@ -71,3 +71,45 @@ assert_type(EMACallback().ema, EMA)
 assert_type(Run().find(EMACallback), EMACallback)
 assert_type(EMA(Net()).module(into=Net()), Net)
 print(corehooks.Trainr)  # wrong
+
+
+Pair = tuple[Tensor, Tensor]
+
+
+class Typed(Callback[Net, Pair, torch.optim.SGD]):
+    @override
+    def on_training_step_start(self, model: Net, data: Pair, iteration: int = 0) -> None: ...
+    def on_validation_step_start(self, model: Net, data: str, iteration: int = 0) -> None: ...
+
+
+class TypedWrongly(Callback[Net, Pair]):
+    def on_training_step_start(self, model: Net, data: str, iteration: int = 0) -> None:  # wrong
+        pass
+
+
+def typed_calls(net: Net, x: Tensor, sgd: torch.optim.SGD, adam: torch.optim.Adam) -> None:
+    typed = CallbackGroup[Net, Pair, torch.optim.SGD]([Typed(), EMACallback(), ForNet()])
+    typed.on_training_step_start(net, (x, x))
+    typed.on_training_step_start(net, {"x": x})  # wrong
+    typed.on_before_optimizer_step(net, sgd, None, None)
+    typed.on_before_zero_grad(net, sgd, None)
+    typed.on_before_zero_grad(net, adam, None)  # wrong
+    untyped = CallbackGroup([EMACallback(), ProgressBarCallback(), ForNet()])
+    untyped.on_training_step_start(net, {"x": x})
+    untyped.on_before_zero_grad(net, adam, None)
+    inferred = CallbackGroup([Typed(), EMACallback()])
+    inferred.on_training_step_start(net, (x, x))
+    inferred.on_before_zero_grad(net, sgd, None)
+
+
+def for_text(typed: Typed) -> Callback[Net, str]:
+    return typed  # wrong
+
+
+def averages(net: Net, any_average: EMA) -> list[EMA]:
+    assert_type(EMA(net).module(), Net)
+    assert_type(EMA(net).module(into=Other()), Other)
+    assert_type(EMA(nn.parallel.DistributedDataParallel(net)).module(), Any)
+    assert_type(EMA(torch.compile(net)).module(), Any)
+    assert_type(any_average.module(), Any)
+    return [EMA(net), EMA(Other())]

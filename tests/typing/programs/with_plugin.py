@@ -176,7 +176,7 @@ def expected(verbose: bool) -> list[AnyCallback[Net]]:
 def places(
     optimizer: Optimizer, step: Any, unknown: CallbackGroup, some: list[AnyCallback]
 ) -> None:
-    CallbackGroup([Mistyped()])  # Found: def on_before_forward(iteration: str = ...) -> None
+    CallbackGroup([Mistyped()])  # iteration: str = ...) -> None
     CallbackGroup((EMACallback(), Typo()))  # on_ap_end
     CallbackGroup({"a": EMACallback(), "b": Typo()})  # on_ap_end
     CallbackGroup([*some, Typo()])  # on_ap_end
