@@ -68,6 +68,7 @@ test-avx512:
 test-hosts: build
 	$(call inside,hosts) python -m pytest -n 2 tests/bridges --ignore tests/bridges/test_olmo.py
 	$(call inside,olmo) python -m pytest -n 2 tests/bridges/test_olmo.py
+	$(dev) python -m pytest tests/typing/hosted_examples.py
 
 test-kill: build
 	$(dev) COREHOOKS_KILL_MOMENTS=20 python -m pytest -n 2 tests/train/test_signals.py
