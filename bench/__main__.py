@@ -14,7 +14,7 @@ from corehooks.cli._bench.measure import describe
 
 SUITES = ("step", "formats", "kernels", "averages", "optimizers", "trainers", "checkpoints")
 SUITES += ("dispatch", "loop", "ranks", "fallback")
-PAGE = "docs/benchmarks.md"
+PAGE = "bench/README.md"
 
 
 def main() -> None:
