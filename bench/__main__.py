@@ -9,7 +9,7 @@ import torch
 from bench import chart
 from bench.report import Options
 from corehooks import ops
-from corehooks._storage._local import LocalPath
+from corehooks._storage.local import LocalPath
 from corehooks.cli._bench.measure import describe
 
 SUITES = ("step", "formats", "kernels", "averages", "optimizers", "trainers", "checkpoints")

@@ -3,169 +3,84 @@
 from typing import TYPE_CHECKING
 
 from corehooks import _compat
-from corehooks.core._lazy import lazy_names
+from corehooks.core._lazy import load_lazily
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _compat.register_removed_modules()
 
 if TYPE_CHECKING:
-    from corehooks import callbacks as callbacks
-    from corehooks import ops as ops
-    from corehooks._checkpoint.export.weights import read_weights
-    from corehooks._checkpoint.folders import CheckpointError
-    from corehooks.callbacks.function import FunctionCallback
-    from corehooks.core._config import build_callbacks
-    from corehooks.core.check import CallbackError, callback, check_callback, missing_hooks
+    from corehooks import callbacks as callbacks, ops as ops
+    from corehooks._checkpoint.export.weights import read_weights as read_weights
+    from corehooks._checkpoint.folders import CheckpointError as CheckpointError
+    from corehooks.callbacks.function import FunctionCallback as FunctionCallback
+    from corehooks.core._config import build_callbacks as build_callbacks
+    from corehooks.core.check import (
+        CallbackError as CallbackError,
+        callback as callback,
+        check_callback as check_callback,
+        missing_hooks as missing_hooks,
+    )
     from corehooks.core.protocols import (
-        CosmosHooks,
-        OnAfterBackward,
-        OnAfterDataloading,
-        OnAfterForward,
-        OnAppEnd,
-        OnBeforeBackward,
-        OnBeforeDataloading,
-        OnBeforeForward,
-        OnBeforeLogMetrics,
-        OnBeforeOptimizerStep,
-        OnBeforeZeroGrad,
-        OnEpochEnd,
-        OnEpochStart,
-        OnError,
-        OnLoadCheckpoint,
-        OnLoadCheckpointEnd,
-        OnLoadCheckpointStart,
-        OnLogMedia,
-        OnLogMetrics,
-        OnOptimizerInitEnd,
-        OnOptimizerInitStart,
-        OnSaveCheckpoint,
-        OnSaveCheckpointEnd,
-        OnSaveCheckpointStart,
-        OnSaveCheckpointSuccess,
-        OnTrainEnd,
-        OnTrainingStepBatchEnd,
-        OnTrainingStepBatchStart,
-        OnTrainingStepEnd,
-        OnTrainingStepStart,
-        OnTrainStart,
-        OnValidationEnd,
-        OnValidationStart,
-        OnValidationStepEnd,
-        OnValidationStepStart,
+        CosmosHooks as CosmosHooks,
+        OnAfterBackward as OnAfterBackward,
+        OnAfterDataloading as OnAfterDataloading,
+        OnAfterForward as OnAfterForward,
+        OnAppEnd as OnAppEnd,
+        OnBeforeBackward as OnBeforeBackward,
+        OnBeforeDataloading as OnBeforeDataloading,
+        OnBeforeForward as OnBeforeForward,
+        OnBeforeLogMetrics as OnBeforeLogMetrics,
+        OnBeforeOptimizerStep as OnBeforeOptimizerStep,
+        OnBeforeZeroGrad as OnBeforeZeroGrad,
+        OnEpochEnd as OnEpochEnd,
+        OnEpochStart as OnEpochStart,
+        OnError as OnError,
+        OnLoadCheckpoint as OnLoadCheckpoint,
+        OnLoadCheckpointEnd as OnLoadCheckpointEnd,
+        OnLoadCheckpointStart as OnLoadCheckpointStart,
+        OnLogMedia as OnLogMedia,
+        OnLogMetrics as OnLogMetrics,
+        OnOptimizerInitEnd as OnOptimizerInitEnd,
+        OnOptimizerInitStart as OnOptimizerInitStart,
+        OnSaveCheckpoint as OnSaveCheckpoint,
+        OnSaveCheckpointEnd as OnSaveCheckpointEnd,
+        OnSaveCheckpointStart as OnSaveCheckpointStart,
+        OnSaveCheckpointSuccess as OnSaveCheckpointSuccess,
+        OnTrainEnd as OnTrainEnd,
+        OnTrainingStepBatchEnd as OnTrainingStepBatchEnd,
+        OnTrainingStepBatchStart as OnTrainingStepBatchStart,
+        OnTrainingStepEnd as OnTrainingStepEnd,
+        OnTrainingStepStart as OnTrainingStepStart,
+        OnTrainStart as OnTrainStart,
+        OnValidationEnd as OnValidationEnd,
+        OnValidationStart as OnValidationStart,
+        OnValidationStepEnd as OnValidationStepEnd,
+        OnValidationStepStart as OnValidationStepStart,
     )
-    from corehooks.ema.average import EMA
+    from corehooks.ema.average import EMA as EMA
     from corehooks.ema.decay import (
-        CosineDecay,
-        HalfLifeDecay,
-        InverseDecay,
-        PowerDecay,
-        UniformDecay,
-        WarmupDecay,
+        CosineDecay as CosineDecay,
+        HalfLifeDecay as HalfLifeDecay,
+        InverseDecay as InverseDecay,
+        PowerDecay as PowerDecay,
+        UniformDecay as UniformDecay,
+        WarmupDecay as WarmupDecay,
     )
-    from corehooks.ema.posthoc import reconstruct_ema
-    from corehooks.optim.adamw import FusedAdamW
-    from corehooks.optim.combined import CombinedOptimizer
-    from corehooks.optim.masters import MasterWeightOptimizer
-    from corehooks.run.group import CallbackGroup
-    from corehooks.run.hooks import AnyCallback, Callback, OnAttach, OnCheckStep
-    from corehooks.run.run import Requests, Run
-    from corehooks.run.step import StepCheck
-    from corehooks.train.loop import TrainingLoop
-    from corehooks.train.trainer import Trainer
-
-__all__ = [
-    "EMA",
-    "AnyCallback",
-    "Callback",
-    "CallbackError",
-    "CallbackGroup",
-    "CheckpointError",
-    "CombinedOptimizer",
-    "CosineDecay",
-    "CosmosHooks",
-    "FunctionCallback",
-    "FusedAdamW",
-    "HalfLifeDecay",
-    "InverseDecay",
-    "MasterWeightOptimizer",
-    "OnAfterBackward",
-    "OnAfterDataloading",
-    "OnAfterForward",
-    "OnAppEnd",
-    "OnAttach",
-    "OnBeforeBackward",
-    "OnBeforeDataloading",
-    "OnBeforeForward",
-    "OnBeforeLogMetrics",
-    "OnBeforeOptimizerStep",
-    "OnBeforeZeroGrad",
-    "OnCheckStep",
-    "OnEpochEnd",
-    "OnEpochStart",
-    "OnError",
-    "OnLoadCheckpoint",
-    "OnLoadCheckpointEnd",
-    "OnLoadCheckpointStart",
-    "OnLogMedia",
-    "OnLogMetrics",
-    "OnOptimizerInitEnd",
-    "OnOptimizerInitStart",
-    "OnSaveCheckpoint",
-    "OnSaveCheckpointEnd",
-    "OnSaveCheckpointStart",
-    "OnSaveCheckpointSuccess",
-    "OnTrainEnd",
-    "OnTrainStart",
-    "OnTrainingStepBatchEnd",
-    "OnTrainingStepBatchStart",
-    "OnTrainingStepEnd",
-    "OnTrainingStepStart",
-    "OnValidationEnd",
-    "OnValidationStart",
-    "OnValidationStepEnd",
-    "OnValidationStepStart",
-    "PowerDecay",
-    "Requests",
-    "Run",
-    "StepCheck",
-    "Trainer",
-    "TrainingLoop",
-    "UniformDecay",
-    "WarmupDecay",
-    "build_callbacks",
-    "callback",
-    "check_callback",
-    "missing_hooks",
-    "read_weights",
-    "reconstruct_ema",
-]
-
-if not TYPE_CHECKING:  # Names load on first use, so that the mypy plugin imports no torch.
-    _NAMES = {
-        "_checkpoint.export.weights": "read_weights",
-        "_checkpoint.folders": "CheckpointError",
-        "callbacks": "callbacks",
-        "callbacks.function": "FunctionCallback",
-        "core._config": "build_callbacks",
-        "core.check": "CallbackError callback check_callback missing_hooks",
-        "ema.average": "EMA",
-        "ema.decay": " ".join(name for name in __all__ if name.endswith("Decay")),
-        "ema.posthoc": "reconstruct_ema",
-        "ops": "ops",
-        "optim.adamw": "FusedAdamW",
-        "optim.combined": "CombinedOptimizer",
-        "optim.masters": "MasterWeightOptimizer",
-        "run.group": "CallbackGroup",
-        "run.hooks": "AnyCallback Callback OnAttach OnCheckStep",
-        "run.run": "Requests Run",
-        "run.step": "StepCheck",
-        "train.loop": "TrainingLoop",
-        "train.trainer": "Trainer",
-    }
-    _HOMES = dict.fromkeys(__all__, "core.protocols")
-    _HOMES |= {name: home for home, names in _NAMES.items() for name in names.split()}
-    __getattr__ = lazy_names(globals(), _HOMES)
-
-    def __dir__() -> list[str]:
-        return [*_HOMES, "__version__"]
+    from corehooks.ema.posthoc import reconstruct_ema as reconstruct_ema
+    from corehooks.optim.adamw import FusedAdamW as FusedAdamW
+    from corehooks.optim.combined import CombinedOptimizer as CombinedOptimizer
+    from corehooks.optim.masters import MasterWeightOptimizer as MasterWeightOptimizer
+    from corehooks.run.group import CallbackGroup as CallbackGroup
+    from corehooks.run.hooks import (
+        AnyCallback as AnyCallback,
+        Callback as Callback,
+        OnAttach as OnAttach,
+        OnCheckStep as OnCheckStep,
+    )
+    from corehooks.run.run import Requests as Requests, Run as Run
+    from corehooks.run.step import StepCheck as StepCheck
+    from corehooks.train.loop import TrainingLoop as TrainingLoop
+    from corehooks.train.trainer import Trainer as Trainer
+else:
+    load_lazily(globals())

@@ -111,7 +111,7 @@ def exercise(
     with torch.random.fork_rng([]), tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
         data = [{"input": torch.randn(4, 3), "target": torch.randn(4, 1)} for _ in range(5)]
-        drill = _Drill(
+        drill = _ExerciseRun(
             make_callback,
             make_model or (lambda: nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))),
             data if batches is None else list(batches),
@@ -135,7 +135,7 @@ def exercise(
 
 
 @dataclass
-class _Drill:
+class _ExerciseRun:
     make_callback: Callable[[], Any]
     make_model: Callable[[], nn.Module]
     batches: list[Any]

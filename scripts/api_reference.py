@@ -10,6 +10,13 @@ from types import ModuleType
 from typing import Any
 
 from corehooks.core._contract import HOOKS
+from corehooks.core._group import ForgetsRuns
+from corehooks.run._protocols import (
+    ClipsGradients,
+    OwnsWeights,
+    RanksCheckpoints,
+    WrapsHooks,
+)
 
 MODULES = ("corehooks", "corehooks.callbacks", "corehooks.ops", "corehooks.testing")
 BRIDGES = tuple(f"corehooks.bridges.{name}" for name in ("cosmos", "hf", "lightning", "olmo"))
@@ -23,15 +30,21 @@ each. [Other trainers](hosts/README.md) shows how to use the bridges. Each takes
 
 
 # What our own loops, bridges and callbacks call. These are no part of the manual, and may change.
+# What bridges ask of built-ins is declared in Protocols, and is no business of users.
 NOT_FOR_USERS = {
+    name
+    for protocol in (OwnsWeights, RanksCheckpoints, ClipsGradients, ForgetsRuns, WrapsHooks)
+    for name in vars(protocol)
+} - {"load_state_dict"}
+# What our own loops ask of a group, a Run, an EMA or an optimizer.
+NOT_FOR_USERS |= {
     *("listeners", "has_listeners", "stateful", "reset_callbacks", "metrics", "logs_metrics"),
     *("send_metrics_to", "watch_skips", "register", "groups", "logs_media", "drop_requests"),
-    *("decide", "weights_loaded", "average", "averages", "swaps", "import_average", "settle"),
-    *("before_step", "ranked_iterations", "checkpoint_moved", "saved_ranking", "become_part"),
+    *("decide", "averages", "swaps", "import_average", "synchronize", "before_step", "become_part"),
     *("master_pairs", "algorithm", "model_parameters", "needs_norm", "state", "result"),
-    *("log_in_its_step", "check_names", "trust_the_loop", "clips_to", "check_optimizers"),
-    *("states_for_scoring", "load_for_scoring", "gather_state", "callbacks_needing"),
-    *("warn_of_missing", "warn_if_never_polled", "finish", "owes_validation"),
+    *("log_in_its_step", "check_names", "trust_the_loop", "states_for_scoring", "finish"),
+    *("load_for_scoring", "gather_state", "callbacks_needing", "warn_of_missing"),
+    *("warn_if_never_polled", "owes_validation"),
 }
 
 

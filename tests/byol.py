@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from corehooks import CosineDecay, FunctionCallback, Trainer
-from corehooks._torch._modules import reshard
+from corehooks._torch.module_utils import reshard
 from corehooks.callbacks import EMACallback
 from tests.helpers import assert_same
 from tests.train.programs.job import whole

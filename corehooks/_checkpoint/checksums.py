@@ -17,7 +17,7 @@ CRC_BYTES = 4
 
 
 def block_checksums(parts: Iterable[bytes | memoryview]) -> bytes:
-    """Of the parts as one sequence of bytes, in little-endian order."""
+    """The CRC-32 of each block of the joined parts, in little-endian order."""
     checksums, running, room = [], 0, BLOCK_BYTES
     for part in parts:
         start, size = 0, len(part)

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from corehooks._checkpoint._threads import in_parallel
 from corehooks._checkpoint.checksums import BLOCK_BYTES, CRC_BYTES, block_checksums, crc32
 from corehooks._checkpoint.manifest import WrongChecksum
-from corehooks._storage._files import Location
-from corehooks._torch._tensors import is_dtensor, local, raw_bytes
+from corehooks._checkpoint.threads import in_parallel
+from corehooks._storage.files import Location
+from corehooks._torch.tensors import is_dtensor, local, raw_bytes
 
 _REQUEST_BYTES = 1 << 23
 _GAP_BYTES = 1 << 14  # Reading past so little is cheaper than another request.

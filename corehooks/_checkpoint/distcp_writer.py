@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.distributed.checkpoint import metadata as described
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from corehooks._checkpoint._threads import in_parallel
 from corehooks._checkpoint.checksums import block_checksums
-from corehooks._storage._files import Location
-from corehooks._torch._signals import deferred_signals
-from corehooks._torch._tensors import is_dtensor, local, raw_bytes
+from corehooks._checkpoint.threads import in_parallel
+from corehooks._storage.files import Location
+from corehooks._torch.signals import deferred_signals
+from corehooks._torch.tensors import is_dtensor, local, raw_bytes
 
 # Larger tensors are cut into rows. A file is then one request to a store, with no upload in parts.
 _FILE_BYTES = 1 << 25
@@ -50,7 +50,7 @@ class Written(NamedTuple):
 
 
 class RankWriter:
-    """One rank's tensors, of which it writes those that `deal` gives it."""
+    """Offers one rank's tensors, and writes the chunks that `assign_chunks` gives to that rank."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         # Other ranks read what is not sharded, so that lies together, for few requests.
@@ -95,8 +95,8 @@ class RankWriter:
             yield items
 
 
-def deal(offers: Sequence[Offer]) -> list[list[int]]:
-    """For each rank, which of its chunks it writes. One that several have goes to the idlest."""
+def assign_chunks(offers: Sequence[Offer]) -> list[list[int]]:
+    """The chunks that each rank writes. A chunk that several ranks have goes to the idlest rank."""
     holders: dict[Chunk, list[tuple[int, int]]] = {}
     for rank, offer in enumerate(offers):
         for index, chunk in enumerate(offer.chunks):

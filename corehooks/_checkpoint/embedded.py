@@ -10,8 +10,8 @@ from torch import Tensor
 
 from corehooks._checkpoint.checksums import crc32
 from corehooks._checkpoint.folders import CheckpointError
-from corehooks._storage._urls import without_secrets
-from corehooks._torch._tensors import has_memory, raw_bytes
+from corehooks._storage.urls import without_secrets
+from corehooks._torch.tensors import has_memory, raw_bytes
 
 KEY = "corehooks"
 

@@ -26,9 +26,9 @@ from corehooks._checkpoint.manifest import (
     NewerFormat,
     parse,
 )
-from corehooks._storage import _files
-from corehooks._storage._files import Location
-from corehooks._storage._urls import StoreError
+from corehooks._storage import files
+from corehooks._storage.files import Location
+from corehooks._storage.urls import StoreError
 
 STEP = re.compile(r"step-(\d{8,})")
 _ATTEMPT = re.compile(r"data-[0-9a-f]{12}")
@@ -55,7 +55,10 @@ def rank_file(rank: int) -> str:
 
 
 def data_of(folder: Location, attempt: str) -> Location:
-    """Where an attempt's files are. Formats 1 and 2 have none, and keep them in the folder."""
+    """The folder of an attempt's files.
+
+    Formats 1 and 2 have no attempts, and keep their files in the checkpoint's folder.
+    """
     return folder / attempt if attempt else folder
 
 
@@ -64,7 +67,9 @@ def _marker_for(folder: Location, attempt: str) -> Location:
 
 
 def checkpoints_in(directory: Location, names: Collection[str] | None = None) -> list[Location]:
-    """Oldest first, with damaged ones, but without those being written or deleted.
+    """The checkpoints in a directory, oldest first.
+
+    Damaged checkpoints count. Checkpoints that are being written or deleted do not.
 
     `names` is a listing of the directory, if the caller has one.
     """
@@ -80,7 +85,7 @@ def newest_first(directory: Location, names: Collection[str]) -> Iterator[Locati
 
 
 def is_checkpoint(folder: Location) -> bool:
-    """Whether it is one, or a damaged one."""
+    """Whether the folder is a checkpoint, whole or damaged."""
     if not STEP.fullmatch(folder.name):
         return (folder / MANIFEST).exists()
     if _whole_manifest(folder):
@@ -139,7 +144,10 @@ def read_manifest(folder: Location) -> Manifest:
 
 
 def _whole_manifest(folder: Location) -> Manifest | NewerFormat | None:
-    """None if it is absent or cut short. A failure to read it is raised, as it proves neither."""
+    """The folder's manifest, or None if it is absent or cut short.
+
+    A failure to read it is raised, as it proves neither.
+    """
     try:
         return parse((folder / MANIFEST).read_bytes())
     except NewerFormat as newer:
@@ -202,7 +210,7 @@ def sweep(directory: Location, names: Collection[str], before: int | None = None
         if found := _MARKER.fullmatch(name):
             if before is None or _iteration_of(found[1]) < before:
                 clear(directory / found[1], found[2] or "")
-        elif before is None and name.startswith(_files.PROBE):
+        elif before is None and name.startswith(files.PROBE):
             (directory / name).unlink(missing_ok=True)
         elif before is None and _FORMAT_2_SCRATCH.fullmatch(name) and isinstance(directory, Path):
             shutil.rmtree(directory / name, ignore_errors=True)
@@ -269,7 +277,7 @@ def prune(
     keep_last: int | None,
     pinned: Collection[int],
 ) -> None:
-    """Deletes what the last checkpoint makes outdated, but none with files that are not ours.
+    """Deletes the checkpoints that the last one makes outdated, unless they hold a user's files.
 
     `known` has the manifests that were read, and gains more. Only a recent checkpoint can be
     ephemeral, or one that such a one has pinned, so the others are read only to be deleted.

@@ -12,16 +12,16 @@ import torch
 from corehooks._checkpoint.distcp_reader import Files
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.manifest import METADATA
-from corehooks._storage._files import Location
-from corehooks._storage._urls import StoreError
+from corehooks._storage.files import Location
+from corehooks._storage.urls import StoreError
 
 _DATACLASSES = ("TensorStorageMetadata", "ChunkStorageMetadata", "MetadataIndex", "_StorageInfo")
 
 
-class _Inert:
+class _EmptyShell:
     """Stands in for any class that a file names, and only keeps what it is given."""
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> _Inert:
+    def __new__(cls, *arguments: Any, **keywords: Any) -> _EmptyShell:
         return super().__new__(cls)
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
@@ -34,7 +34,10 @@ class _Inert:
 
 
 def load_file(path: Location) -> Any:
-    """With `weights_only=True`. Objects such as a model's config come as empty shells."""
+    """Loads another trainer's file with `weights_only=True`.
+
+    Objects such as a model's config come as empty shells.
+    """
     try:
         with path.local_copy() as file:
             names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
@@ -54,7 +57,7 @@ def _shell_for(name: str) -> Any:
     return (
         (lambda *arguments: OrderedDict())
         if name == "collections.defaultdict"
-        else type("Shell", (_Inert,), {})
+        else type("Shell", (_EmptyShell,), {})
     )
 
 
@@ -67,7 +70,7 @@ class _Metadata(pickle.Unpickler):
         known = vars(torch).get(name) if module == "torch" else None
         if known is torch.Size or isinstance(known, torch.dtype):
             return known
-        return type(name, (_Record if name in _DATACLASSES else _Inert,), {})
+        return type(name, (_Record if name in _DATACLASSES else _EmptyShell,), {})
 
 
 def parse_metadata(content: bytes) -> Any:

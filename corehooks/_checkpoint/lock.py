@@ -22,22 +22,22 @@ from typing import Any, TypeVar
 from corehooks._checkpoint import folders
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.manifest import MANIFEST, Manifest
-from corehooks._storage import _files
-from corehooks._storage._files import Location
-from corehooks._storage._local import LocalPath
-from corehooks._torch import _ranks
+from corehooks._storage import files
+from corehooks._storage.files import Location
+from corehooks._storage.local import LocalPath
+from corehooks._torch import collectives
 
 T = TypeVar("T")
 _LOCK = ".corehooks-lock"
 _JOB = re.compile(r"\.corehooks-job-(\d{8})-[0-9a-f]{12}")
 
 
-class Superseded(CheckpointError):
+class SupersededError(CheckpointError):
     """A newer job has taken over the folder."""
 
 
 @dataclass
-class Claim:
+class DirectoryClaim:
     """A job's right to save to a directory."""
 
     directory: Location
@@ -52,7 +52,7 @@ class Claim:
         """The names in the directory. None is a newer job's, or this raises."""
         names = self.directory.sizes()
         if self.job_file and max(filter(_JOB.fullmatch, names), default=None) != self.job_file:
-            raise Superseded(
+            raise SupersededError(
                 f"Another job has taken over {self.directory}, or that folder was deleted, so this "
                 "job stops. Give each job its own checkpoint_dir."
             )
@@ -60,17 +60,17 @@ class Claim:
 
 
 @contextmanager
-def claimed(directory: Location, run: _ranks.Ranks) -> Iterator[Claim]:
+def claimed(directory: Location, run: collectives.Ranks) -> Iterator[DirectoryClaim]:
     """Checks that every rank can use the directory, takes it, and sweeps it. A collective."""
     with ExitStack() as held:
         taken = on_all_ranks(run, lambda: (None, False) if run.rank else _take(directory, held))[0]
-        claim = Claim(directory, *taken)
+        claim = DirectoryClaim(directory, *taken)
         if run.world_size > 1:
             on_all_ranks(run, lambda: _check_shared(claim, run.rank))
         yield claim
 
 
-def on_all_ranks(run: _ranks.Ranks, action: Callable[[], T]) -> list[T]:
+def on_all_ranks(run: collectives.Ranks, action: Callable[[], T]) -> list[T]:
     """Every rank's result. If a file or checkpoint fails any rank, all raise that error."""
     result: Any = None
     failure: Exception | None = None
@@ -78,7 +78,7 @@ def on_all_ranks(run: _ranks.Ranks, action: Callable[[], T]) -> list[T]:
         result = action()
     except (OSError, CheckpointError) as error:
         failure = error
-    outcomes = _ranks.gather(run, (result, failure))
+    outcomes = collectives.gather(run, (result, failure))
     if failure := failure or next((error for _, error in outcomes if error), None):
         raise failure
     return [result for result, _ in outcomes]
@@ -97,7 +97,7 @@ def _as_checkpoint_error(directory: Location) -> Iterator[None]:
 def _take(directory: Location, held: ExitStack) -> tuple[str | None, bool]:
     """Returns the job's file, and whether it holds the lock."""
     with _as_checkpoint_error(directory):
-        _files.check_writable("checkpoint_dir", directory)
+        files.check_writable("checkpoint_dir", directory)
         is_alone = isinstance(directory, Path) and _lock(directory / _LOCK, held)
         names: Collection[str] = directory.sizes()
         if MANIFEST in names:
@@ -106,7 +106,7 @@ def _take(directory: Location, held: ExitStack) -> tuple[str | None, bool]:
         job_file = f".corehooks-job-{number:08d}-{secrets.token_hex(6)}"
         held.callback(_release, directory / job_file)
         (directory / job_file).write()
-        names = Claim(directory, job_file).listing()
+        names = DirectoryClaim(directory, job_file).listing()
     for name in filter(_JOB.fullmatch, names):
         if name != job_file:
             _release(directory / name)  # Or that job would be the newest again when this one ends.
@@ -121,7 +121,7 @@ def _release(job_file: Location) -> None:
         job_file.unlink()
 
 
-def _check_shared(claim: Claim, rank: int) -> None:
+def _check_shared(claim: DirectoryClaim, rank: int) -> None:
     with _as_checkpoint_error(claim.directory):
         if rank and not (claim.directory / str(claim.job_file)).exists():
             raise CheckpointError(
@@ -129,7 +129,7 @@ def _check_shared(claim: Claim, rank: int) -> None:
                 "checkpoint_dir on a file system that they share, or in an object store."
             )
         if rank:
-            _files.check_writable(f"On rank {rank}, checkpoint_dir", claim.directory)
+            files.check_writable(f"On rank {rank}, checkpoint_dir", claim.directory)
 
 
 def _lock(path: LocalPath, held: ExitStack) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from corehooks._checkpoint.checksums import crc32
-from corehooks._storage._files import Location
+from corehooks._storage.files import Location
 
 _PIECE = 1 << 24
 FORMAT = 3
@@ -24,7 +24,7 @@ class BadManifest(Exception):
 
 
 class WrongChecksum(Exception):
-    """Its argument is the file's name."""
+    """A file differs from its checksum. The argument is the file's name."""
 
 
 @dataclass(frozen=True)

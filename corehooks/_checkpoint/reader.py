@@ -12,23 +12,23 @@ import torch
 from torch import Tensor
 
 from corehooks._checkpoint import folders, subclasses
-from corehooks._checkpoint._trees import map_leaves
 from corehooks._checkpoint.checksums import crc32
 from corehooks._checkpoint.distcp_reader import Files
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.foreign import parse_metadata
 from corehooks._checkpoint.lock import on_all_ranks
 from corehooks._checkpoint.manifest import METADATA, WrongChecksum, checksum_of
-from corehooks._storage._files import Location
-from corehooks._torch import _ranks
-from corehooks._torch._tensors import has_nan, is_dtensor, local, sharded_like
+from corehooks._checkpoint.trees import map_leaves
+from corehooks._storage.files import Location
+from corehooks._torch import collectives
+from corehooks._torch.tensors import has_nan, is_dtensor, local, sharded_like
 
 T = TypeVar("T")
 _CPU = torch.device("cpu")
 _MOST_TRIES = 10
 
 
-def open_checkpoint(folder: Location, run: _ranks.Ranks | None = None) -> Checkpoint:
+def open_checkpoint(folder: Location, run: collectives.Ranks | None = None) -> Checkpoint:
     """Checks that all its files are there. With `run` it is a collective."""
     opened = []
 
@@ -97,7 +97,10 @@ class Checkpoint:
                     raise WrongChecksum(name)
 
     def has_nan_weights(self) -> bool:
-        """It reads them only if the manifest says that something is not finite."""
+        """Whether the saved weights hold NaN.
+
+        It reads them only if the manifest says that something is not finite.
+        """
         for rank in range(0 if self.manifest.finite else self.manifest.world_size):
             state = self.state_of(rank)
             for meta in filter(state.is_parameter, state.skeleton["model"].values()):
@@ -109,7 +112,7 @@ class Checkpoint:
         with self._reading():
             return RankState(self, self._read(folders.rank_file(rank)), same_ranks)
 
-    def state_for(self, run: _ranks.Ranks) -> RankState:
+    def state_for(self, run: collectives.Ranks) -> RankState:
         """What this rank resumes from. A collective, so that all ranks hear of any damage."""
         saved_ranks, states = self.manifest.world_size, []
         rank, same_ranks = run.rank % saved_ranks, saved_ranks == run.world_size

@@ -17,11 +17,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from corehooks._checkpoint import _unloadable, subclasses
-from corehooks._checkpoint._trees import builtin, map_leaves
+from corehooks._checkpoint import subclasses, unloadable
 from corehooks._checkpoint.checksums import crc32
 from corehooks._checkpoint.folders import CheckpointError
-from corehooks._torch._tensors import (
+from corehooks._checkpoint.trees import builtin, map_leaves
+from corehooks._torch.tensors import (
     has_nan,
     is_dtensor,
     local,
@@ -76,7 +76,7 @@ class StagedState:
             )
         inner = {"state": self._skeleton, "tensors": list(self._records.values())}
         if (content := subclasses.serialised_if_loadable(inner)) is None:
-            self.left_out = _unloadable.leave_out(self._skeleton)
+            self.left_out = unloadable.leave_out(self._skeleton)
             self._skeleton["left_out"] = list(self.left_out)
             subclasses.check_loadable(inner, "as a whole")
             content = subclasses.serialised(inner)
@@ -96,7 +96,7 @@ class StagedState:
             return self._take(value, path)
         except (CheckpointError, TypeError) as error:  # What cannot be copied raises the second.
             self._records.pop(path, None)
-            return _unloadable.Unloadable(f"The state {path} cannot be saved: {error}")
+            return unloadable.Unloadable(f"The state {path} cannot be saved: {error}")
 
     def _take(self, value: Any, path: str) -> Any:
         if id(value) in self._placeholders:  # Tied weights are stored once.

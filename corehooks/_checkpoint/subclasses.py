@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from corehooks._checkpoint.folders import CheckpointError
-from corehooks._torch._signals import deferred_signals
-from corehooks._torch._tensors import has_memory, raw_bytes
+from corehooks._torch.signals import deferred_signals
+from corehooks._torch.tensors import has_memory, raw_bytes
 
 _UNLOADABLE = (pickle.PickleError, TypeError, AttributeError, RuntimeError)
 # All that a skeleton of plain values names.
@@ -33,6 +33,8 @@ class _NotPlain(Exception):
 
 
 class _PlainUnpickler(pickle.Unpickler):
+    """Loads plain values, and runs no code. torch's own is slow, and cannot load `b""`."""
+
     def find_class(self, module: str, name: str) -> Any:
         if f"{module}.{name}" not in _PLAIN_GLOBALS:
             raise _NotPlain
@@ -50,7 +52,7 @@ def serialised(value: object) -> bytes:
 
 
 def loaded(content: bytes) -> Any:
-    """As `torch.load` with `weights_only=True`, whose unpickler is ten times as slow."""
+    """Loads bytes as `torch.load` does with `weights_only=True`, but ten times as fast."""
     with suppress(_NotPlain, zipfile.BadZipFile), zipfile.ZipFile(io.BytesIO(content)) as archive:
         name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
         return _PlainUnpickler(io.BytesIO(archive.read(name))).load()

@@ -15,23 +15,23 @@ import torch.distributed as dist
 from corehooks._checkpoint import folders
 from corehooks._checkpoint.checksums import crc32
 from corehooks._checkpoint.folders import CheckpointError
-from corehooks._checkpoint.lock import Claim
+from corehooks._checkpoint.lock import DirectoryClaim
 from corehooks._checkpoint.manifest import FORMAT, METADATA, Manifest
 from corehooks._checkpoint.staging import StagedState
-from corehooks._storage import _files
-from corehooks._torch import _ranks
+from corehooks._storage import files
+from corehooks._torch import collectives
 from corehooks.core import _checks
 
 T = TypeVar("T")
 
 
-class Save:
+class CheckpointWriter:
     """Writes one checkpoint. Its collectives have their own group, so any thread may run it."""
 
     def __init__(
         self,
-        run: _ranks.Ranks,
-        claim: Claim,
+        run: collectives.Ranks,
+        claim: DirectoryClaim,
         iteration: int,
         ephemeral: bool = False,
         pinned: Collection[int] = (),
@@ -40,7 +40,7 @@ class Save:
         self._claim, self._ephemeral, self._pinned = claim, ephemeral, sorted(pinned)
         self._rank, self._world_size = run.rank, run.world_size
         alone = self._world_size == 1
-        self._group = None if alone else _ranks.side_group(run.process_group, "checkpoint")
+        self._group = None if alone else collectives.side_group(run.process_group, "checkpoint")
         self._attempt = folders.new_attempt()  # Rank 0's is used.
         self._is_marked = self._may_exist = False
         self._names: Collection[str] = ()
@@ -111,7 +111,7 @@ class Save:
         skeletons, results = self._together(write_skeleton), []
         self.left_out = list(chain(*self._together(lambda: list(state.left_out.values()))))
         offers = self._collect(writers[0].offer)
-        share = self._scatter(distcp_writer.deal(offers))
+        share = self._scatter(distcp_writer.assign_chunks(offers))
         self._together(lambda: results.append(writers[0].write(data, self._rank, share)))
         written = self._collect(results[0])
         self._together(lambda: None if self._rank else commit())
@@ -145,7 +145,10 @@ class Save:
             self._names = self._claim.listing()
 
     def _delete_outdated(self, keep_last: int | None) -> None:
-        """It goes by the listing after the commit, which showed that no newer job had begun."""
+        """Deletes the checkpoints that this save makes outdated.
+
+        It goes by the listing after the commit, which showed that no newer job had begun.
+        """
         claim = self._claim
         folders.unmark(self.folder, self._attempt)
         names = [name for name in self._names if not name.endswith(self._attempt)]
@@ -156,7 +159,10 @@ class Save:
             folders.prune(earlier, claim.manifests, keep_last, self._pinned)
 
     def _discard(self) -> None:
-        """In a store the marker stays, for a request that lands late. A later save sweeps it."""
+        """Deletes the files of a save that failed.
+
+        In a store the marker stays, for a request that lands late. A later save sweeps it.
+        """
         with suppress(OSError):
             if self._is_marked and self._claim.is_alone:
                 folders.clear(self.folder, self._attempt)
@@ -187,7 +193,7 @@ class Save:
         except CheckpointError as error:
             outcome = None, str(error)
         except Exception as error:
-            outcome, failure = (None, _files.cause_of(error)), error
+            outcome, failure = (None, files.cause_of(error)), error
         outcomes: list[Any] = [outcome] * self._world_size
         if self._group is not None:
             dist.all_gather_object(outcomes, outcome, group=self._group)

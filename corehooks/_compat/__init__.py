@@ -33,7 +33,8 @@ _REMOVED: dict[str, list[str]] = {
 # Each old module, and those that its other names are in now.
 _MOVED = {
     "_stand_ins": ["run._stand_ins"],
-    "_urls": ["_storage._urls"],
+    "_urls": ["_storage.urls"],
+    "_storage._urls": ["_storage.urls"],
     "callbacks._raw_weights": ["ema._raw_weights"],
     "core._metrics": ["run._store"],
     "core._standard_metrics": ["run._batches"],

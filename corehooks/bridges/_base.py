@@ -10,10 +10,10 @@ from typing import Any, ClassVar, Generic, Literal
 
 import torch
 
-from corehooks._torch import _modules, _ranks
-from corehooks._torch._optimizers import is_ours, optimized_names
-from corehooks._torch._running_statistics import RunningStatistics
-from corehooks._torch._skipping import check_can_skip
+from corehooks._step.running_statistics import RunningStatistics
+from corehooks._step.skipping import check_can_skip
+from corehooks._torch import collectives, module_utils
+from corehooks._torch.optimizers import is_ours, optimized_names
 from corehooks.bridges._loggers import TrainersLoggers
 from corehooks.bridges._pins import Keeping, Pins
 from corehooks.bridges._saves import SaveTracker
@@ -100,7 +100,10 @@ class Bridge(Generic[M, B, Opt]):
         return {name: each for name, each in self._group.items() if isinstance(each, OwnsWeights)}
 
     def _load_averages(self, state: Mapping[str, Any] | None) -> None:
-        """For weights that were loaded without the rest. An average must not outlive its own."""
+        """Loads the averages of weights that were loaded without the rest of their run.
+
+        An average must not outlive its weights.
+        """
         saved = self._group.states_for_scoring(state["callbacks"]["callbacks"] if state else {})
         for name, averaging in self._averagings().items():
             averaging.weights_loaded(self._model, saved.get(name))
@@ -108,8 +111,10 @@ class Bridge(Generic[M, B, Opt]):
     def _swapped(
         self, model: Any, which: Callable[[Average], bool]
     ) -> AbstractContextManager[None]:
-        """In this block the model has the averages that a method of `run.result` chooses."""
-        return self._group.run.result.swapped(_modules.unwrap(model), self._group.averages(), which)
+        """A block in which the model has the averages that a method of `run.result` chooses."""
+        return self._group.run.result.swapped(
+            module_utils.unwrap(model), self._group.averages(), which
+        )
 
     def _finish_loading(self) -> None:
         """Leaves the model the scored weights of a checkpoint that was not loaded to train on."""
@@ -117,16 +122,22 @@ class Bridge(Generic[M, B, Opt]):
             self._group.run.result.finish_loading(average)
 
     def _add_raw_weights(self, state: dict[str, Any]) -> Callable[[Average], bool]:
-        """For a save in which the trainer's own weights are the result. Says which averages are."""
+        """Adds the raw weights to the state, for a save whose own weights are the result.
+
+        It returns the test for the averages that are in that result.
+        """
         averages = [self._averagings()[name].average() for name in state["result"]]
         if averages:
             state["raw"] = {name: t for each in averages for name, t in each.weights().items()}
         return averages.__contains__
 
     def _put_back_raw_weights(self, state: Mapping[str, Any] | None) -> None:
-        """After the trainer has loaded such a save. Training must not go on from the average."""
+        """Gives the model its raw weights, after the trainer has loaded the averages of a save.
+
+        Training must not go on from the average.
+        """
         if raw := state and state.get("raw"):
-            live = _modules.live_tensors(self._model)
+            live = module_utils.live_tensors(self._model)
             names = [name for name in raw if name in live and live[name].shape == raw[name].shape]
             copy_([live[name] for name in names], [raw[name] for name in names])
 
@@ -227,7 +238,10 @@ class Bridge(Generic[M, B, Opt]):
             self._group.on_before_zero_grad(self._model, *stepping, iteration)
 
     def _record_deepspeeds_norm(self, engine: Any) -> None:
-        """After its step. Only DeepSpeed sees all parts of the gradients."""
+        """Records DeepSpeed's gradient norm, after its step.
+
+        Only DeepSpeed sees all parts of the gradients.
+        """
         if (found := engine.get_global_grad_norm()) is not None:
             norm = torch.as_tensor(found)  # That of a step that overflowed must not swamp the mean.
             self._group.run.record("optim/grad_norm", norm.nan_to_num(0, 0), norm.isfinite())
@@ -249,16 +263,21 @@ class Bridge(Generic[M, B, Opt]):
         self._log_for_the_trainer(iteration)
 
     def _log_if_due(self, iteration: int) -> None:
-        """After a poll."""
+        """Logs the recorded metrics for the trainer if this step is due. Call it after a poll."""
         run = self._group.run
         is_due = iteration % run.logging_iter == 0 or iteration == run.max_iter
-        if is_due and run.any_rank_records:
+        if is_due and run.loop.any_rank_records:
             self._log_for_the_trainer(iteration)
 
     def _log_for_the_trainer(self, iteration: int) -> None:
-        """A collective. Where no callback takes the metrics, the group would not log them."""
+        """Logs the metrics for the trainer's own loggers, which is a collective.
+
+        Where no callback takes the metrics, the group would not log them.
+        """
         group = self._group
-        if not group.logs_metrics and any(_ranks.gather(group.run, group.metrics.store.names())):
+        if not group.logs_metrics and any(
+            collectives.gather(group.run, group.metrics.store.names())
+        ):
             group.metrics.log(iteration)
 
     def _close_section(self, section: Section, iteration: int) -> bool:
@@ -303,9 +322,9 @@ class Bridge(Generic[M, B, Opt]):
         state["result"] = self._group.run.result.describe(self._group.items())
         state["run"] = self._saves.pins.token
         if any(map(is_ours, optimizers)):  # So that an export can name the masters.
-            tensors = _modules.live_tensors(self._model)
+            tensors = module_utils.live_tensors(self._model)
             state["optimized"] = [optimized_names(optimizer, tensors) for optimizer in optimizers]
-            state["names"] = _modules.first_names(_modules.plain_state(self._model))
+            state["names"] = module_utils.first_names(module_utils.plain_state(self._model))
         return state
 
     def _restore(

@@ -32,7 +32,7 @@ class TrainersLoggers:
             for name, value in row.items()
             if isinstance(value, numbers.Real) and name not in theirs and not is_standard(name)
         }
-        self._run.in_trainers_wandb = {*ours, *theirs} if self._has_wandb() else set()
+        self._run.loop.in_trainers_wandb = {*ours, *theirs} if self._has_wandb() else set()
         if ours:
             self._log(ours)
 
@@ -40,7 +40,7 @@ class TrainersLoggers:
         return self._has_wandb() or bool(self._tensorboard_writers())
 
     def send_media(self, media: Mapping[str, Tensor | str], iteration: int) -> None:
-        self._run.in_trainers_wandb = set(media) if self._has_wandb() else set()
+        self._run.loop.in_trainers_wandb = set(media) if self._has_wandb() else set()
         if self._run.rank == 0:
             for writer in self._tensorboard_writers():
                 _dashboards.write_to_tensorboard(writer, media, iteration)

@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from corehooks._storage._files import Location, location
-from corehooks._storage._local import LocalPath
-from corehooks._storage._urls import Url
-from corehooks._torch import _ranks
+from corehooks._storage.files import Location, location
+from corehooks._storage.local import LocalPath
+from corehooks._storage.urls import Url
+from corehooks._torch import collectives
 from corehooks.core import _checks
 from corehooks.run._protocols import RanksCheckpoints
 from corehooks.run.group import CallbackGroup
@@ -46,13 +46,13 @@ class Pins:
         self._fresh: Location | None = None  # Kept since the last step.
 
     def start(self, iteration: int) -> None:
-        """A collective."""
+        """Prepares to keep the pinned checkpoints of a run that starts, which is a collective."""
         if iteration == 0:  # Another fit, whose predecessor's files are not its own.
             self.token, self.spare, self._seen, self._last = None, {}, set(), None
-        self.token = _ranks.gather(self._run, self.token or secrets.token_hex(4))[0]
+        self.token = collectives.gather(self._run, self.token or secrets.token_hex(4))[0]
 
     def restore(self, state: Mapping[str, Any], iteration: int, path: object) -> None:
-        """After the callbacks have loaded what the checkpoint knew."""
+        """Restores the pins on a resume, after the callbacks have loaded their state."""
         self.token, self._last = state.get("run"), None
         if self.token is None or path is None or (checkpoint := self._reach(str(path))) is None:
             return
@@ -84,11 +84,14 @@ class Pins:
         return path
 
     def note(self) -> None:
-        """After each step. Only what has been pinned in this run is ever deleted."""
+        """Notes which iterations are pinned, after each step.
+
+        Only what has been pinned in this run is ever deleted.
+        """
         self._seen, self._fresh = self._seen | self._run.kept, None
 
     def keep(self) -> str | None:
-        """Also for a checkpoint that was saved just before it was pinned."""
+        """Keeps the pinned checkpoints, also one that was saved just before it was pinned."""
         self._seen |= self._run.kept
         if self._last is None or self._last[0] not in self._run.kept:
             return None
@@ -114,10 +117,10 @@ class Pins:
         return kept.address
 
     def _reach(self, path: str) -> Location | None:
-        """None in a store that the trainer reaches by a client of its own, and not by fsspec."""
+        """The checkpoint's location, or None in a store that only the trainer can reach."""
         if "://" not in path:
             return LocalPath(path)
-        return location("The checkpoint", path) if self._run.saves else None
+        return location("The checkpoint", path) if self._run.loop.saves else None
 
     def _home(self, folder: Location) -> Location:
         return folder / _FOLDER / str(self.token)

@@ -10,15 +10,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from corehooks._checkpoint import embedded, folders
-from corehooks._checkpoint._trees import map_leaves
-from corehooks._checkpoint.lock import Claim, on_all_ranks
+from corehooks._checkpoint.lock import DirectoryClaim, on_all_ranks
 from corehooks._checkpoint.manifest import MANIFEST
 from corehooks._checkpoint.reader import open_checkpoint
 from corehooks._checkpoint.staging import StagedState
-from corehooks._checkpoint.writer import Save
-from corehooks._storage._files import Location
-from corehooks._torch import _modules, _ranks
-from corehooks._torch._tensors import is_dtensor, raw_bytes, whole
+from corehooks._checkpoint.trees import map_leaves
+from corehooks._checkpoint.writer import CheckpointWriter
+from corehooks._storage.files import Location
+from corehooks._torch import collectives, module_utils
+from corehooks._torch.tensors import is_dtensor, raw_bytes, whole
 from corehooks.run.run import Run
 
 
@@ -42,7 +42,7 @@ def embeddable(state: dict[str, Any], run: Run) -> dict[str, Any]:
 
 
 def shared_from_rank_0(state: dict[str, Any], run: Run) -> dict[str, Any]:
-    """For a host whose ranks each read their own copy of an embedded state."""
+    """Gives all ranks rank 0's state, under a trainer whose ranks each read their own copy."""
     embedded.verify(state, "the checkpoint")
     gathered = set(state.get("gathered", ())) if run.world_size > 1 else set()
 
@@ -56,7 +56,7 @@ def shared_from_rank_0(state: dict[str, Any], run: Run) -> dict[str, Any]:
         )
         if tensor.numel():
             content = torch.frombuffer(raw_bytes(tensor), dtype=torch.uint8)
-            dist.broadcast(content, group=_ranks.side_group(run.process_group), group_src=0)
+            dist.broadcast(content, group=collectives.side_group(run.process_group), group_src=0)
         return tensor
 
     filled: dict[str, Any] = map_leaves(received, state)
@@ -68,14 +68,16 @@ def write_folder(
 ) -> None:
     """Keeps each rank's own state, and shards as shards. A collective."""
     if not any(
-        _ranks.gather(
+        collectives.gather(
             run, bool(state["callbacks"]["callbacks"] or state["extras"] or "optimized" in state)
         )
     ):
         return
-    save = Save(run, Claim(directory, is_alone=isinstance(directory, Path)), iteration)
+    save = CheckpointWriter(
+        run, DirectoryClaim(directory, is_alone=isinstance(directory, Path)), iteration
+    )
     on_all_ranks(run, lambda: None if run.rank else _make_way(save.folder))
-    save.write(StagedState(state, _modules.live_tensors(model), copy=False), keep_last=None)
+    save.write(StagedState(state, module_utils.live_tensors(model), copy=False), keep_last=None)
     if save.error is not None:
         raise save.error
     save.raise_if_incomplete()
@@ -100,7 +102,7 @@ def read_folder(
     if not on_all_ranks(run, is_there)[0]:
         return None
     stored, first = open_checkpoint(folder, run).state_for(run), next(model.parameters(), None)
-    device, templates = None if first is None else first.device, _modules.live_tensors(model)
+    device, templates = None if first is None else first.device, module_utils.live_tensors(model)
     state: dict[str, Any] = {}
     on_all_ranks(run, lambda: state.update(stored.read(stored.skeleton, templates, device)))
     return state

@@ -11,11 +11,11 @@ from typing import Any
 from olmo_core.train.callbacks import Callback, CheckpointerCallback, EvaluatorCallback
 from olmo_core.train.train_module import TransformerTrainModule
 
-from corehooks._storage._local import LocalPath
-from corehooks._torch import _modules
-from corehooks._torch._optimizers import refuse_spikes_behind
-from corehooks._torch._skipping import expect_requests
-from corehooks._torch._tensors import local
+from corehooks._step.skipping import expect_requests
+from corehooks._storage.local import LocalPath
+from corehooks._torch import module_utils
+from corehooks._torch.optimizers import refuse_spikes_behind
+from corehooks._torch.tensors import local
 from corehooks.bridges import _base, _storage
 from corehooks.bridges._base import Bridge, Loaders, wrap
 from corehooks.core.protocols import B, M, Opt
@@ -49,7 +49,7 @@ class OlmoBridge(Bridge[M, B, Opt], Callback):  # type: ignore[misc]
 
     @property
     def priority(self) -> float:
-        """That of the callback with the highest plain number, and at least 2."""
+        """The highest priority that a callback gives as a plain number, and at least 2."""
         given = [getattr(each, "priority", 0) for each in self._group]
         return max([_LOWEST_PRIORITY, *(each for each in given if isinstance(each, int | float))])
 
@@ -59,7 +59,7 @@ class OlmoBridge(Bridge[M, B, Opt], Callback):  # type: ignore[misc]
             raise TypeError(
                 f"OlmoBridge needs one model and optimizer, which {type(module).__name__} lacks."
             )
-        self._model = _modules.unwrap(module.model)
+        self._model = module_utils.unwrap(module.model)
         self._warn_of(*_base.OPTIMIZER_INIT_HOOKS)
         if not isinstance(module, TransformerTrainModule):
             if self._may_skip():
@@ -97,7 +97,9 @@ class OlmoBridge(Bridge[M, B, Opt], Callback):  # type: ignore[misc]
         expect_requests(module.optim)
         if getattr(module, "max_grad_norm", None) is not None:
             refuse_spikes_behind("OLMo-core", module.optim, "Leave its max_grad_norm at None")
-        self._group.run.cannot_keep = _ROTATES_IN_A_STORE if self._rotates_in_a_store() else None
+        self._group.run.loop.cannot_keep = (
+            _ROTATES_IN_A_STORE if self._rotates_in_a_store() else None
+        )
         self._start_training(self.step)
         self._follow_requests(self.step)
 
@@ -196,7 +198,7 @@ class OlmoBridge(Bridge[M, B, Opt], Callback):  # type: ignore[misc]
     def _evaluate(
         self, callback: Any, evaluate: Callable[..., None], *args: Any, **kwargs: Any
     ) -> None:
-        if self._group.run.out_of_time:
+        if self._group.run.loop.out_of_time:
             return
         if str(args[0] if args else kwargs.get("prefix")).endswith("merged"):
             evaluate(*args, **kwargs)  # The model merger scores its own average, and not ours.

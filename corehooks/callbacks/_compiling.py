@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from corehooks._torch._modules import unwrap
+from corehooks._torch.module_utils import unwrap
 
 # Hosts call these in place of the model itself.
 _STEP_METHODS = ("training_step", "validation_step", "test_step", "predict_step")

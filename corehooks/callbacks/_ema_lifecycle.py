@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from corehooks._torch import _modules, _ranks
-from corehooks._torch._optimizers import rest
-from corehooks._torch._tensors import has_memory, local
+from corehooks._torch import collectives, module_utils
+from corehooks._torch.optimizers import set_optimizer_to_eval_mode
+from corehooks._torch.tensors import has_memory, local
 from corehooks.callbacks import _ema_settings
 from corehooks.callbacks._ema_settings import Settings
 from corehooks.ema import _importers
@@ -35,7 +35,7 @@ class Waiting:
 
 @dataclass
 class Loaded:
-    """It has state, but has not seen the model."""
+    """The callback has an average's state, but has not seen the model."""
 
     state: Mapping[str, Any]
     raw: RawWeights | None = None
@@ -106,7 +106,7 @@ class Lifecycle:
             ema = self._new_ema(model)
             ema.load_state_dict(_ema_settings.fit_to_exclude(loaded.state, ema.tracked))
             self.stage = Averaging(ema) if loaded.raw is None else Applied(ema, loaded.raw)
-            self.settings.let_go_of_start_from()
+            self.settings.free_start_from()
         return self.ema
 
     def start_if_due(self, model: nn.Module, iteration: int, optimizer: object = None) -> bool:
@@ -115,7 +115,7 @@ class Lifecycle:
         if not is_due or _has_lazy_layers(model):
             return False
         self.stage = Averaging(self._started_ema(model, iteration, optimizer))
-        self.settings.let_go_of_start_from()
+        self.settings.free_start_from()
         return True
 
     def check_before_waiting(self, model: nn.Module) -> None:
@@ -127,17 +127,17 @@ class Lifecycle:
                 _importers.check_source(model, self.settings.start_from[0], exclude)
 
     def averages_another(self, model: nn.Module) -> bool:
-        return self.ema is not None and self.ema.tracked.model is not _modules.unwrap(model)
+        return self.ema is not None and self.ema.tracked.model is not module_utils.unwrap(model)
 
-    def was_left_with_other_weights(self, model: nn.Module, run: _ranks.Ranks) -> bool:
-        """Whether any were loaded or initialised since the last fit. A collective."""
+    def was_left_with_other_weights(self, model: nn.Module, run: collectives.Ranks) -> bool:
+        """Whether any weights were loaded or initialised since the last fit. A collective."""
         stage, differs = self.stage, self.averages_another(model)
         if isinstance(stage, Applied):
             differs = differs or not stage.raw.model_has_an_average(stage.ema)
         elif isinstance(stage, Averaging) and stage.left_with is not None:
             now, then = _sample_of(model), stage.left_with
             differs |= not all(torch.equal(now[n], then[n]) for n in now.keys() & then.keys())
-        return any(_ranks.gather(run, differs)) if self.ema is not None else False
+        return any(collectives.gather(run, differs)) if self.ema is not None else False
 
     def begin_training(self) -> None:
         """Gives the model its raw weights back, unless others were loaded, which then train on."""
@@ -150,7 +150,7 @@ class Lifecycle:
             )
 
     def forget_raw_weights(self) -> None:
-        """After a step, which has moved the weights on from them."""
+        """Drops the raw weights that were put back, once a step has moved the model on."""
         if isinstance(self.stage, Averaging | Applied) and self.stage.raw is not None:
             self.stage = Averaging(self.stage.ema)
 
@@ -162,7 +162,7 @@ class Lifecycle:
     def follow_the_model(self) -> None:
         """During training, a save or a validation takes a changed model as an update does."""
         if self.ema is not None and self.is_training:
-            self.ema.settle()
+            self.ema.synchronize()
 
     # What `Result` asks.
 
@@ -175,7 +175,10 @@ class Lifecycle:
         return self.settings.validate_with or 0
 
     def parameter_ids(self) -> Set[int]:
-        """Those that have an average. None until the first update, as it is only an old copy."""
+        """The ids of the parameters that have an average.
+
+        There are none until the first update, as the average is only an old copy.
+        """
         ema = self.ema
         return ema.tracked.parameter_ids if ema is not None and ema.num_updates else frozenset()
 
@@ -184,7 +187,7 @@ class Lifecycle:
         self.follow_the_model()
         if self.ema is None or self.is_applied():
             return {}
-        _modules.reshard_each(self.ema.tracked.sharded_modules)
+        module_utils.reshard_each(self.ema.tracked.sharded_modules)
         return {entry.name: entry.tensor for entry in self.ema.tracked.entries}
 
     def can_be_scored(self) -> bool:
@@ -197,7 +200,7 @@ class Lifecycle:
         return bool(self.parameter_ids()) and not was_passed_over
 
     def is_mostly_its_start(self) -> bool:
-        """Whether it is more than half its starting copy, and the user did not ask for that."""
+        """Whether the average is more than half its starting copy, against the user's wish."""
         ema, settings = self.ema, self.settings
         if ema is None or settings.apply_at_end or settings.has_start_from:
             return False
@@ -205,7 +208,7 @@ class Lifecycle:
         return not (was_imported or has_forgotten_half(settings.decays[self.index], ema.steps))
 
     def would_start_late(self, iteration: int) -> bool:
-        """Whether it has nothing to go on from, in a run that is past its first step."""
+        """Whether the average would start afresh, in a run that is past its first step."""
         is_late = iteration > self.settings.start_iter + 1  # A loop may count from 1.
         return is_late and isinstance(self.stage, Waiting) and self.settings.start_from is None
 
@@ -227,12 +230,14 @@ class Lifecycle:
 
     def apply(self) -> None:
         if isinstance(stage := self.stage, Averaging):
-            rest(stage.ema.optimizer)  # Or its eval() would later rewrite the average.
+            set_optimizer_to_eval_mode(
+                stage.ema.optimizer
+            )  # Or its eval() would later rewrite the average.
             raw = stage.raw or RawWeights.of(stage.ema)
             raw.apply(stage.ema, self.index)
             self.stage = Applied(stage.ema, raw)
 
-    def pass_over(self) -> None:
+    def keep_raw_weights(self) -> None:
         if isinstance(self.stage, Averaging):
             self.stage.was_passed_over = True
 
@@ -257,7 +262,7 @@ def _has_lazy_layers(model: nn.Module) -> bool:
 def _sample_of(model: nn.Module) -> dict[str, Tensor]:
     """Some values of each parameter, in bf16, so that a cast or a move changes none."""
     sample = {}
-    for name, tensor in _modules.live_tensors(model).items():
+    for name, tensor in module_utils.live_tensors(model).items():
         shard = local(tensor).detach()
         is_readable = shard.is_floating_point() and has_memory(shard) and is_whole(shard)
         if isinstance(tensor, nn.Parameter) and is_readable:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from corehooks._torch import _stored_averages
+from corehooks._step import stored_averages
 from corehooks.core import _checks
 from corehooks.ema._tracked import TrackedTensors
 from corehooks.ema.decay import Decay
@@ -36,8 +36,8 @@ class Settings:
     """Whether new models keep coming, as in a search."""
     has_start_from: bool = False
 
-    def let_go_of_start_from(self) -> None:
-        """Once the average exists, since the source may be as large as the model."""
+    def free_start_from(self) -> None:
+        """Frees `start_from` once the average exists, since it may be as large as the model."""
         self.has_start_from |= self.start_from is not None
         if not self.keeps_start_from:
             self.start_from = None
@@ -45,7 +45,7 @@ class Settings:
 
 def check_count(state: Mapping[str, Any], averages: int) -> None:
     """Averages share their count of steps, so one that starts later would have a wrong length."""
-    _checks.state_version("an EMA's state", state, _stored_averages.VERSION)
+    _checks.state_version("an EMA's state", state, stored_averages.VERSION)
     if (saved := len(state.get("averages", ()))) not in (0, averages):
         raise ValueError(
             f"The state holds {saved} averages, but this EMACallback keeps {averages}. To go on, "
@@ -55,7 +55,7 @@ def check_count(state: Mapping[str, Any], averages: int) -> None:
 
 def fit_to_exclude(state: Mapping[str, Any], tracked: TrackedTensors) -> Mapping[str, Any]:
     """The state without what is excluded now. What it had left out will start as a copy."""
-    saved = _stored_averages.tensors_of(state, 0).keys()
+    saved = stored_averages.tensors_of(state, 0).keys()
     included = {name for entry in tracked.included for name in entry.names}
     excluded = {name for entry in tracked.all for name in entry.names} - included
     if not saved <= included | excluded:

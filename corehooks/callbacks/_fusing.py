@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.optim import optimizer as torchs_optimizers
 
-from corehooks._torch._optimizers import inner_optimizers
+from corehooks._torch.optimizers import inner_optimizers
 from corehooks.run.run import Run
 
 
@@ -15,7 +15,7 @@ def nothing_runs_in_between(callback: object, run: Run, optimizer: Any, *stepper
 
     Anything else might write the weights. `steppers` are the scheduler and the scaler.
     """
-    if not run.leaves_weights_alone:
+    if not run.loop.leaves_weights_alone:
         return False
     optimizers = [optimizer, *inner_optimizers(optimizer)]
     functions = [getattr(each, "step", None) for each in (*optimizers, *steppers)]

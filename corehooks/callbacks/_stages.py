@@ -10,19 +10,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from corehooks._torch import _ranks
-from corehooks._torch._tensors import has_memory, is_dtensor, raw_bytes, whole
+from corehooks._torch import collectives
+from corehooks._torch.tensors import has_memory, is_dtensor, raw_bytes, whole
 from corehooks.core import _checks
 
 
-def check_stages(run: _ranks.Ranks, state: Mapping[str, Any]) -> None:
-    """One name must mean one parameter, or rank 0's would be taken for all."""
+def check_stages(run: collectives.Ranks, state: Mapping[str, Any]) -> None:
+    """Raises if two pipeline stages use one name for different parameters.
+
+    One name must mean one parameter, or rank 0's would be taken for all.
+    """
     if run.world_size == 1:
         return
     plain = {n: t for n, t in state.items() if isinstance(t, nn.Parameter) and not is_dtensor(t)}
     own = {name: zlib.crc32(raw_bytes(t)) for name, t in plain.items() if has_memory(t)}
     first: dict[str, int] = {}
-    ranks = _ranks.gather(run, own)
+    ranks = collectives.gather(run, own)
     differing = sorted(
         {n for each in ranks for n, value in each.items() if first.setdefault(n, value) != value}
     )
@@ -34,11 +37,16 @@ def check_stages(run: _ranks.Ranks, state: Mapping[str, Any]) -> None:
         )
 
 
-def whole_model(run: _ranks.Ranks, tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """A collective, a tensor at a time. Rank 0 gets each name from the lowest rank with it."""
+def whole_model(
+    run: collectives.Ranks, tensors: Mapping[str, Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """Gathers the model on rank 0, a tensor at a time.
+
+    Rank 0 gets each name from the lowest rank with it.
+    """
     own = {name: (tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
     owners: dict[str, tuple[int, Any]] = {}
-    for rank, described in enumerate(_ranks.gather(run, own)):
+    for rank, described in enumerate(collectives.gather(run, own)):
         for name, description in described.items():
             owners.setdefault(name, (rank, description))
     for name, (rank, (shape, dtype)) in owners.items():
@@ -47,7 +55,7 @@ def whole_model(run: _ranks.Ranks, tensors: Mapping[str, Tensor]) -> Iterator[tu
             tensor = torch.empty(shape, dtype=dtype, device="cpu") if tensor is None else tensor
             if tensor.numel():
                 content = torch.frombuffer(raw_bytes(tensor), dtype=torch.uint8)
-                group = _ranks.side_group(run.process_group)
+                group = collectives.side_group(run.process_group)
                 if run.rank:
                     dist.send(content, None, group, group_dst=0)
                 else:

@@ -10,8 +10,8 @@ from typing import Any
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
-from corehooks._torch._optimizers import leaf_optimizers, parameters_of
-from corehooks._torch._skipping import StepWatch, UnlessSkipped, any_of
+from corehooks._step.skipping import SkipDetector, ValueUnlessSkipped, any_of
+from corehooks._torch.optimizers import leaf_optimizers, parameters_of
 from corehooks.ema._entries import is_excluded, scan
 from corehooks.ema.average import EMA
 
@@ -21,7 +21,7 @@ _ONE_FOR_EACH = (
 
 
 def trains(optimizer: Any, averaged: Set[int]) -> bool:
-    """Whether it holds any of the parameters with these ids.
+    """Whether the optimizer holds any of the parameters with these ids.
 
     So does one that holds plain tensors, as DeepSpeed and Megatron step flat copies of their own.
     """
@@ -44,7 +44,7 @@ def refuse_several(model: nn.Module, exclude: Sequence[str], optimizers: Sequenc
         )
 
 
-class Turns:
+class AlternationCheck:
     """Refuses optimizers that take turns. An average's one count cannot be of two rates."""
 
     def __init__(self) -> None:
@@ -53,7 +53,7 @@ class Turns:
         self._sat_out = weakref.WeakValueDictionary[int, Any]()
 
     def check(self, optimizers: list[Any], averaged: Set[int]) -> None:
-        """Takes those that stepped since the last call."""
+        """Takes the optimizers that have just stepped, and raises if they take turns."""
         now = {
             id(leaf): leaf for leaf in leaf_optimizers(optimizers) if isinstance(leaf, Optimizer)
         }
@@ -82,10 +82,12 @@ class StepCounter:
 
     def __init__(self, update_iter: int, pending: int = 0, *, has_begun: bool = False) -> None:
         self._update_iter, self.has_begun = update_iter, has_begun
-        self._pending = UnlessSkipped(pending)
-        self._watches: list[StepWatch] = []  # One for each optimizer of the step that is under way.
+        self._pending = ValueUnlessSkipped(pending)
+        self._watches: list[
+            SkipDetector
+        ] = []  # One for each optimizer of the step that is under way.
         self._fused_update: ExitStack | None = None
-        self._turns = Turns()
+        self._turns = AlternationCheck()
         self._first_step: FirstStep | None = None
 
     @property
@@ -105,7 +107,7 @@ class StepCounter:
     def before_step(
         self, ema: EMA | None, optimizer: Any, scaler: Any, fuses: Callable[[], bool]
     ) -> None:
-        self._watches.append(StepWatch(optimizer, scaler))
+        self._watches.append(SkipDetector(optimizer, scaler))
         if ema is None or self._fused_update is not None:
             return
         if not trains(optimizer, ema.tracked.parameter_ids):
@@ -122,7 +124,7 @@ class StepCounter:
 
     def after_step(self, ema: EMA | None, optimizer: Any) -> list[Any]:
         """Returns the optimizers that stepped and hold averaged weights; all, before the start."""
-        watches = self._watches or [StepWatch(optimizer)]  # A loop may fire this hook alone.
+        watches = self._watches or [SkipDetector(optimizer)]  # A loop may fire this hook alone.
         try:
             if ema is not None:
                 watches = [w for w in watches if trains(w.optimizer, ema.tracked.parameter_ids)]
@@ -136,7 +138,7 @@ class StepCounter:
         self._end_step()
         self._stop_awaiting()
 
-    def _count(self, ema: EMA, watches: list[StepWatch]) -> None:
+    def _count(self, ema: EMA, watches: list[SkipDetector]) -> None:
         self._stop_awaiting()
         self.has_begun = True
         ema.optimizer = stepped = [watch.optimizer for watch in watches]

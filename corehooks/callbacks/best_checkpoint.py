@@ -8,18 +8,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from corehooks._storage._files import location
-from corehooks._storage._local import LocalPath
-from corehooks._storage._urls import without_secrets
-from corehooks.callbacks._watching import Watching, warn_if_changed
+from corehooks._storage.files import location
+from corehooks._storage.local import LocalPath
+from corehooks._storage.urls import without_secrets
+from corehooks.callbacks._metric_watcher import MetricWatcher, warn_if_changed
 from corehooks.core import _checks
 
 _STATE_VERSION = 1
 _DEEPEST = 3  # A bridge keeps a pinned checkpoint at pinned/<run>/<name>, beside the others.
 
 
-class BestCheckpointCallback(Watching):
-    """Has the loop save whenever `metric` is among the `keep` best so far, and pins those.
+class BestCheckpointCallback(MetricWatcher):
+    """Saves and keeps the checkpoints whose `metric` is among the `keep` best so far.
 
     They outlast `keep_last` and resumes, and are deleted once they are beaten. NaN never counts.
     A metric that is no loss needs a `mode`. A resume with another of either starts a new ranking.
@@ -62,10 +62,10 @@ class BestCheckpointCallback(Watching):
 
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
         if iteration == 0:  # Also another fit, as for the next fold or seed.
-            self.__corehooks_reset__()
+            self.forget_run()
         super().on_train_start(model, iteration)
-        lack = "The Trainer needs a checkpoint_dir." if self._run.saves is False else None
-        if problem := lack or self._run.cannot_keep:
+        lack = "The Trainer needs a checkpoint_dir." if self._run.loop.saves is False else None
+        if problem := lack or self._run.loop.cannot_keep:
             raise ValueError(f"BestCheckpointCallback could not keep a checkpoint. {problem}")
         self._ranking = self._ranking[: self._keep]
         self._run.log_in_its_step(self._metric)
@@ -123,7 +123,7 @@ class BestCheckpointCallback(Watching):
         self._run.pinned -= set(self.ranked_iterations())
         self._run.pinned |= set(state.get("also_pinned_by_user", ()))
 
-    def __corehooks_reset__(self) -> None:
+    def forget_run(self) -> None:
         self._ranking, self._paths, self._is_training = [], {}, False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -150,7 +150,7 @@ class BestCheckpointCallback(Watching):
 
     def _can_look_at(self, path: str) -> bool:
         """Another trainer may reach its store with credentials that we do not have."""
-        return "://" not in path or bool(self._run.saves)
+        return "://" not in path or bool(self._run.loop.saves)
 
     def _find_checkpoints(self, resumed_from: str) -> None:
         """Points the paths into the folder that the run resumed from, which may have moved."""

@@ -52,7 +52,7 @@ class ClockCallback(Attached):
 
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
         self._saved_at, self._stepped_at, self._is_up = monotonic(), None, False
-        if self._run.saves is False and self._save_every:
+        if self._run.loop.saves is False and self._save_every:
             raise ValueError("ClockCallback has save_every, but the Trainer has no checkpoint_dir.")
 
     def on_training_step_end(
@@ -80,7 +80,7 @@ class ClockCallback(Attached):
         self._longest_save, self._is_saving = max(self._longest_save, elapsed_time), False
 
     def on_train_end(self, model: Any, iteration: int = 0) -> None:
-        reason, run = self._run.out_of_time or "", self._run
+        reason, run = self._run.loop.out_of_time or "", self._run
         if reason.startswith(_REASON) and run.rank == 0 and iteration != run.max_iter:
             say(f"Iteration {iteration}: stopped by {reason}.")
 
@@ -97,7 +97,7 @@ class ClockCallback(Attached):
         # In the background, the last save may first have to wait for another.
         saving = self._longest_save * (2 if self._saves_overlap else 1)
         needed = now - self._made_at + self._longest_step + saving
-        if self._is_up or run.out_of_time:
+        if self._is_up or run.loop.out_of_time:
             return
         if self._stop_after is not None and needed >= self._stop_after:
             self._is_up = True
@@ -109,7 +109,7 @@ class ClockCallback(Attached):
             self._request_save()
 
     def _request_save(self) -> None:
-        if self._run.saves is not False:
+        if self._run.loop.saves is not False:
             self._run.request_checkpoint(only_to_resume=True)
 
 

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 from corehooks.callbacks._console import say
-from corehooks.callbacks._watching import Watching, warn_if_changed
+from corehooks.callbacks._metric_watcher import MetricWatcher, warn_if_changed
 from corehooks.core import _checks
 
 _STATE_VERSION = 1
 
 
-class EarlyStoppingCallback(Watching):
+class EarlyStoppingCallback(MetricWatcher):
     """Requests a stop once `metric` has been logged `patience` times in a row without improving.
 
     A change counts if it is above `min_delta`; NaN never does. The metric must have been logged
@@ -45,7 +45,7 @@ class EarlyStoppingCallback(Watching):
 
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
         if self._has_run and iteration == 0:  # Another fit, as for the next fold or seed.
-            self.__corehooks_reset__()
+            self.forget_run()
         super().on_train_start(model, iteration)
         self._has_run = True
         if self._waited >= self._patience:  # Resumed from the checkpoint of its own stop.
@@ -79,13 +79,13 @@ class EarlyStoppingCallback(Watching):
         if warn_if_changed(
             self, state, self._settings(), f"it forgets the best value, {self.best}"
         ):
-            self.__corehooks_reset__()
+            self.forget_run()
         elif self._waited and warn_if_changed(
             self, state, {"min_delta": self._min_delta}, "its patience starts again"
         ):
             self._waited = 0
 
-    def __corehooks_reset__(self) -> None:
+    def forget_run(self) -> None:
         self.best, self._waited, self._counted_with = None, 0, None
 
     def _has_a_value(self) -> bool:

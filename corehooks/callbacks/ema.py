@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from corehooks._compat import upgrades
-from corehooks._torch._optimizers import fusing_optimizer, resting
-from corehooks._torch._stored_averages import is_of_ema_callback
+from corehooks._step.stored_averages import is_of_ema_callback
+from corehooks._torch.optimizers import fusing_optimizer, optimizer_in_eval_mode
 from corehooks.callbacks import _ema_settings, _fusing, _priorities, _steps
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._ema_lifecycle import (
@@ -207,7 +207,7 @@ class EMACallback(Attached):
         if self._run.result.is_scored(life):
             self._run.result.refuse_nan(life)
             # A schedule-free optimizer rewrites the weights in eval(), so that must come first.
-            self._validation.enter_context(resting(ema and ema.optimizer))
+            self._validation.enter_context(optimizer_in_eval_mode(ema and ema.optimizer))
             self._validation.enter_context(life.swapped(model))
 
     def on_validation_end(self, model: nn.Module, iteration: int = 0) -> None:
@@ -289,7 +289,7 @@ class EMACallback(Attached):
         indices, is_updated = range(len(self._settings.decays)), self._life.parameter_ids()
         return [self._life.swapped(model, index) if is_updated else None for index in indices]
 
-    def __corehooks_reset__(self) -> None:
+    def forget_run(self) -> None:
         self._drop_average()
         self._settings.keeps_start_from = True
 
@@ -335,7 +335,7 @@ class EMACallback(Attached):
         self._life.stage = Waiting()
 
     def _check_neighbours(self) -> None:
-        if self._settings.validate_with is not None and (theirs := self._run.trainers_average):
+        if self._settings.validate_with is not None and (theirs := self._run.loop.trainers_average):
             raise ValueError(
                 f"{theirs} and EMACallback would both put their average into the model to "
                 "validate. Switch one off, or pass EMACallback(validate_with=None)."

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corehooks._torch._optimizers import (
+from corehooks._step.skipping import request_skip
+from corehooks._torch.optimizers import (
     is_deepspeeds,
     is_unscaled,
     leaf_optimizers,
     refuse_spikes_behind,
     scale_of,
 )
-from corehooks._torch._skipping import request_skip
-from corehooks._torch._tensors import placed_like
+from corehooks._torch.tensors import placed_like
 from corehooks.callbacks import _priorities
 from corehooks.callbacks._attached import Attached
 from corehooks.core import _checks
@@ -44,7 +44,7 @@ class GradClipCallback(Attached):
         self.priority: dict[str, float] = {"on_before_optimizer_step": _priorities.CLIP}
 
     def clips_to(self) -> float:
-        """Its `max_norm`."""
+        """The norm to which the callback clips."""
         return self._max_norm
 
     @torch.no_grad()

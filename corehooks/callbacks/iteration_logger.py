@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from corehooks._storage._urls import without_secrets
+from corehooks._storage.urls import without_secrets
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._console import say
 

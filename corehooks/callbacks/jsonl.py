@@ -10,8 +10,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from corehooks._storage._files import check_writable, local_path
-from corehooks._storage._local import LocalPath
+from corehooks._storage.files import check_writable, local_path
+from corehooks._storage.local import LocalPath
 from corehooks.callbacks._attached import Attached
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from corehooks._torch._dtypes import dtype_named
-from corehooks._torch._modules import unwrap
-from corehooks._torch._optimizers import foreign_pairs, leaf_optimizers
-from corehooks._torch._tensors import local
+from corehooks._torch.dtypes import dtype_named
+from corehooks._torch.module_utils import unwrap
+from corehooks._torch.optimizers import foreign_pairs, leaf_optimizers
+from corehooks._torch.tensors import local
 from corehooks.callbacks import _priorities
 from corehooks.core import _checks
 from corehooks.ops import master_copy_

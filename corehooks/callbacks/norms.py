@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from corehooks._torch import _modules
-from corehooks._torch._optimizers import is_deepspeeds, is_unscaled, leaf_optimizers, scale_of
-from corehooks._torch._tensors import placed_like
+from corehooks._torch import module_utils
+from corehooks._torch.optimizers import is_deepspeeds, is_unscaled, leaf_optimizers, scale_of
+from corehooks._torch.tensors import placed_like
 from corehooks.callbacks import _priorities
 from corehooks.callbacks._attached import Attached
 from corehooks.core import _checks
@@ -52,7 +52,7 @@ class NormMonitorCallback(Attached):
         weights: dict[str, list[Tensor]] = {}
         for name, weight in model.named_parameters():
             if weight.requires_grad:
-                *path, own = _modules.plain_name(model, name).split(".")
+                *path, own = module_utils.plain_name(model, name).split(".")
                 weights.setdefault(".".join(path[: self._depth]) or own, []).append(weight)
         gradients = {
             layer: [placed_like(w.grad, w) for w in each if w.grad is not None]
@@ -75,7 +75,10 @@ class NormMonitorCallback(Attached):
                     self._run.record(f"{kind}/{layer}", norm, reduce="last")
 
     def _record_under_deepspeed(self, weights: dict[str, list[Tensor]], optimizer: Any) -> None:
-        """Each rank has only a part of the gradients, so all gather them, a tensor at a time."""
+        """Records the layers' norms under DeepSpeed.
+
+        Each rank has only a part of the gradients, so all gather them, a tensor at a time.
+        """
         utils = import_module("deepspeed.utils")
 
         def whole_weight(weight: Tensor) -> Any:  # Under ZeRO-3 the weights are in parts too.

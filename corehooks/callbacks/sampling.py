@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from corehooks._torch import _modules, _ranks
-from corehooks._torch._evaluation import evaluating
-from corehooks._torch._optimizers import resting
+from corehooks._torch import collectives, module_utils
+from corehooks._torch.evaluation import evaluating
+from corehooks._torch.optimizers import optimizer_in_eval_mode
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks.ema import EMACallback
 from corehooks.core import _checks
@@ -58,7 +58,7 @@ class SamplingCallback(Attached):
 
     def on_train_start(self, model: nn.Module, iteration: int = 0) -> None:
         run = self._run
-        _ranks.agree(run, "how often they sample", self._every, _ranks.SAME_CALLBACKS)
+        collectives.agree(run, "how often they sample", self._every, collectives.SAME_CALLBACKS)
         if run.rank != 0:
             return
         if not run.logs_media():
@@ -82,7 +82,7 @@ class SamplingCallback(Attached):
     ) -> None:
         optimizer, self._optimizer = self._optimizer, None
         if iteration % self._every == 0:
-            with resting(optimizer):
+            with optimizer_in_eval_mode(optimizer):
                 self._sample_all(model)
 
     def _sample_all(self, model: nn.Module) -> None:
@@ -92,7 +92,7 @@ class SamplingCallback(Attached):
                 try:
                     result = self._sample(model)
                 finally:
-                    _modules.reshard(model)  # Or FSDP2 would keep these weights gathered.
+                    module_utils.reshard(model)  # Or FSDP2 would keep these weights gathered.
                 if result is not None or self._run.rank == 0:
                     # Now, as a sample may be a view of the weights that are swapped in.
                     flat = _media.flatten(f"{self._name}/{label}", result)

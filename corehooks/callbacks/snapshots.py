@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from corehooks._checkpoint.lock import on_all_ranks
-from corehooks._storage._files import Location, check_writable, location
-from corehooks._torch import _modules, _ranks
-from corehooks._torch._dtypes import dtype_named
-from corehooks._torch._tensors import local, raw_bytes
+from corehooks._storage.files import Location, check_writable, location
+from corehooks._torch import collectives, module_utils
+from corehooks._torch.dtypes import dtype_named
+from corehooks._torch.tensors import local, raw_bytes
 from corehooks.callbacks._stages import check_stages, whole_model
 from corehooks.callbacks.ema import EMACallback
 from corehooks.core import _checks
@@ -63,7 +63,7 @@ class EMASnapshotCallback(EMACallback):
 
     def on_train_start(self, model: nn.Module, iteration: int = 0) -> None:
         super().on_train_start(model, iteration)
-        check_stages(self._run, _modules.plain_state(_modules.unwrap(model)))
+        check_stages(self._run, module_utils.plain_state(module_utils.unwrap(model)))
         if iteration < (self._previous or 0):  # A second fit, which moves the first one's files.
             self._previous, self._previous_steps, self._frozen = None, 0, (None, None)
         on_all_ranks(
@@ -98,7 +98,7 @@ class EMASnapshotCallback(EMACallback):
         self._take(iteration)
 
     def state_dict(self) -> dict[str, Any]:
-        """That of `EMACallback`, and which snapshot came last."""
+        """The state of an `EMACallback`, and which snapshot came last."""
         own = {"previous": self._previous, "steps": self._previous_steps, "frozen": self._frozen}
         return {**super().state_dict(), "snapshots": {**own, "exponents": self._exponents}}
 
@@ -128,8 +128,8 @@ class EMASnapshotCallback(EMACallback):
     def swaps(self, model: nn.Module) -> list[AbstractContextManager[None] | None]:
         return []
 
-    def __corehooks_reset__(self) -> None:
-        super().__corehooks_reset__()
+    def forget_run(self) -> None:
+        super().forget_run()
         self._previous, self._previous_steps, self._frozen = None, 0, (None, None)
 
     def _take(self, iteration: int) -> None:
@@ -142,7 +142,9 @@ class EMASnapshotCallback(EMACallback):
             "exponents": self._exponents,
             "previous": self._previous,
             "aliases": {
-                k: v for each in _ranks.gather(self._run, state["aliases"]) for k, v in each.items()
+                k: v
+                for each in collectives.gather(self._run, state["aliases"])
+                for k, v in each.items()
             },
             "frozen": self._frozen[1],
         }
@@ -153,10 +155,10 @@ class EMASnapshotCallback(EMACallback):
         """They may be most of the model, so they are stored again only if they have changed."""
         model = self.ema.tracked.model
         named = model.named_parameters(remove_duplicate=False)
-        plain = {_modules.plain_name(model, name): tensor.detach() for name, tensor in named}
+        plain = {module_utils.plain_name(model, name): tensor.detach() for name, tensor in named}
         frozen = {name: tensor for name, tensor in plain.items() if name not in averaged}
         checksums = {name: zlib.crc32(raw_bytes(local(t))) for name, t in frozen.items()}
-        everyones = _ranks.gather(self._run, checksums)
+        everyones = collectives.gather(self._run, checksums)
         fingerprint = zlib.crc32(repr(everyones).encode())
         if not any(everyones):
             self._frozen = None, None

@@ -96,7 +96,7 @@ class SpeedMonitorCallback(Attached):
             record("speed/peak_memory_bytes", torch.cuda.max_memory_allocated(), reduce="max")
         self.on_train_start(model)
 
-    def __corehooks_wrap__(self, owner: str, method: Callable[..., object]) -> Callable[..., None]:
+    def wrap_hook(self, owner: str, method: Callable[..., object]) -> Callable[..., None]:
         """Returns a callback's method with a timer around it. The group calls this."""
 
         def timed(*args: Any, **kwargs: Any) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import Tensor
 
-from corehooks._storage._files import check_writable, local_path
+from corehooks._storage.files import check_writable, local_path
 from corehooks.callbacks._attached import Attached
 from corehooks.run._dashboards import write_to_tensorboard
 

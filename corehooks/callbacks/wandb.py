@@ -88,7 +88,7 @@ class WandBCallback(Attached):
         _checks.state_version("a WandBCallback's state", state, _STATE_VERSION)
         self._id = state["id"]
 
-    def __corehooks_reset__(self) -> None:
+    def forget_run(self) -> None:
         self._id = None
 
     def _open(self) -> None:
@@ -115,7 +115,7 @@ class WandBCallback(Attached):
             self._wandb_run.define_metric("*", step_metric="iteration")
 
     def _without_the_trainers(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        return {k: v for k, v in values.items() if k not in self._run.in_trainers_wandb}
+        return {k: v for k, v in values.items() if k not in self._run.loop.in_trainers_wandb}
 
     def _log(self, values: Mapping[str, Any], iteration: int) -> None:
         if not values.keys() - {"iteration"}:
@@ -152,7 +152,7 @@ def _with_dicts(config: Any) -> Any:
 
 
 def _step_of(wandb_run: Any) -> int | None:
-    """None in shared mode, where the server numbers the rows."""
+    """The W&B run's own step, or None in shared mode, where the server numbers the rows."""
     try:
         return int(wandb_run.step)
     except RuntimeError:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from corehooks import ops
-from corehooks._torch._dtypes import dtype_named
+from corehooks._torch.dtypes import dtype_named
 from corehooks.cli._bench import cases, files, measure, models
 from corehooks.cli._bench.cases import COMPILED, Row
 from corehooks.cli._bench.models import Layout

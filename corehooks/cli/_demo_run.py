@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, DistributedSampler
 
 from corehooks import AnyCallback, CheckpointError, FusedAdamW, Trainer, ops
-from corehooks._torch._modules import reshard, unwrap
+from corehooks._torch.module_utils import reshard, unwrap
 from corehooks.callbacks import (
     EMACallback,
     EMASnapshotCallback,

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 class UsageError(Exception):
-    """Its message names the cause and the cure."""
+    """A mistake in a command. The message names the cause and the cure."""
 
 
 @contextmanager

@@ -41,7 +41,7 @@ def load(target: str) -> Any:
 
 
 def files_of(folder: Path) -> Iterator[Path]:
-    """Its Python files, but for hidden ones and those of environments."""
+    """The folder's Python files, but for hidden files and the files of environments."""
     for path in sorted(folder.iterdir()):
         if path.name.startswith(".") or path.name == "__main__.py":
             continue

@@ -10,19 +10,19 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from corehooks._storage._files import (
+from corehooks._storage.files import (
     Location,
     cause_of,
     check_writable,
     local_path,
     location,
 )
-from corehooks._storage._urls import without_secrets
+from corehooks._storage.urls import without_secrets
 from corehooks.cli._errors import UsageError, reporting
 
 
 def check_destination(name: str, given: str | os.PathLike[str]) -> Path:
-    """For a file. It fails before the long part, not after it."""
+    """Checks that a file can be written. It fails before the long part, not after it."""
     with reporting(ValueError):
         path = local_path(name, given)
     _check_folder_of(path, name, given)

@@ -66,7 +66,10 @@ def _callbacks(target: str, hooks: dict[str, Hook]) -> list[tuple[str, Any]]:
 
 
 def _files_with_callbacks(folder: Path) -> list[Path]:
-    """Those that seem to define one, or a subclass of their classes. Importing runs a file."""
+    """The files that seem to define a callback, or a subclass of their classes.
+
+    Importing runs a file.
+    """
     texts = {path: path.read_bytes() for path in files_of(folder)}
     names: dict[Path, list[bytes]] = {}
     heirs: dict[bytes, list[Path]] = {}

@@ -10,7 +10,7 @@ from corehooks.cli._errors import reporting
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    """Adds nothing, as this command has no arguments."""
 
 
 def run(arguments: argparse.Namespace) -> int:

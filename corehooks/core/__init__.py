@@ -1,1 +1,1 @@
-"""Hooks, the checker, the dispatcher and Run. It knows no callback, loop or kernel."""
+"""Hooks, the checker, the dispatcher and the group. It knows no callback, loop or kernel."""

@@ -1,4 +1,8 @@
-"""What a function's code does, where its signature does not tell. Few callbacks need this."""
+"""What a function's code does, where its signature does not tell. Few callbacks need this.
+
+Bytecode is the only witness: source may be missing, as in a notebook. Without this module, a
+decorated hook whose body never runs would pass the check.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +62,7 @@ def passed_on_to(wrapper: object) -> FunctionType | None:
 
 
 def _steps(function: FunctionType) -> str:
-    """Its instructions, each as the names that it touches or else as its own name."""
+    """The function's instructions, each as the names that it touches or else as its own name."""
     steps: list[str] = []
     for each in dis.get_instructions(function):
         if each.opcode in (*dis.haslocal, *dis.hasfree):

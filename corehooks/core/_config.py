@@ -111,6 +111,7 @@ def _same_entry(first: Any, second: Any) -> bool:
     return first is second or (isinstance(first, str | int | float) and first == second)
 
 
+# Not `pkgutil.resolve_name`, whose errors could not suggest the name that was meant.
 def locate(target: Any, where: str) -> Callable[..., Any]:
     """The callable that `package.module.Name` or `package.module:Name` names."""
     found = import_dotted(target.strip(), where) if isinstance(target, str) else target

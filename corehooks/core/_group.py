@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from types import TracebackType
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, Protocol, TypeVar, cast, runtime_checkable
 
 from typing_extensions import Self
 
@@ -29,6 +29,13 @@ from corehooks.core.check import (
 P = TypeVar("P")
 _STATE_VERSION = 1
 _ENDING_HOOKS = ("on_error", "on_app_end")
+
+
+@runtime_checkable
+class ForgetsRuns(Protocol):
+    """A callback that can start afresh, as for the next trial of a search."""
+
+    def forget_run(self) -> None: ...
 
 
 class Group:
@@ -174,9 +181,10 @@ class Group:
             )
 
     def reset_callbacks(self, *names: str) -> None:
-        """Makes those built-ins, or all of them, forget the run that they have seen."""
-        for name in names or self._members:
-            getattr(self._members[name], "__corehooks_reset__", lambda: None)()
+        """Makes the named built-ins, or all of them, forget the run that they have seen."""
+        for callback in map(self.__getitem__, names) if names else self:
+            if isinstance(callback, ForgetsRuns):
+                callback.forget_run()
 
     # Membership.
 

@@ -31,7 +31,10 @@ def refuse_async_or_generator(function: Callable[..., object]) -> None:
 
 
 def own_signature(method: Any) -> inspect.Signature | None:
-    """That of the function which gets the arguments as we pass them. Some built-ins have none."""
+    """The signature of the function which gets the arguments as we pass them.
+
+    Some built-ins have none.
+    """
     if not callable(method):
         raise SignatureMismatch(f"is {method!r}, which cannot be called")
     refuse_async_or_generator(method)
@@ -47,7 +50,10 @@ def own_signature(method: Any) -> inspect.Signature | None:
 
 
 def _must_return_nothing(hook: Hook, method: Any) -> bool:
-    """Whether it was written as a standard hook. A lambda cannot help returning something."""
+    """Whether the method was written as a standard hook.
+
+    A lambda cannot help returning something.
+    """
     is_static = getattr(method, "__name__", None) == hook.name
     return hook.name in HOOKS and (inspect.ismethod(method) or is_static)
 

@@ -64,7 +64,10 @@ def is_reserved(name: str) -> bool:
 
 
 def may_be_a_helper(name: str, parameters: Sequence[str]) -> bool:
-    """For a name without `on_`. One that is a plain verb must have the hook's parameters too."""
+    """Whether a method without `on_` may be a helper, and no hook.
+
+    A name that is a plain verb is a hook only with the hook's parameters.
+    """
     expected = HOOKS[_MEANT[name]].parameters
     as_in_olmo = name == "log_metrics" and list(parameters) == ["step", "metrics"]
     return name in _NAMES_OF_HELPERS and tuple(parameters) != expected and not as_in_olmo

@@ -91,7 +91,7 @@ def callback(cls: C | None = None, /, *, hooks: type | None = None) -> C | _Mark
 
 
 def is_builder(obj: object, hooks: Mapping[str, Hook]) -> bool:
-    """Whether it is no callback itself, but makes one in `build(run)`."""
+    """Whether the object is no callback itself, but makes a callback in `build(run)`."""
     if isinstance(obj, type) or not callable(getattr(obj, "build", None)):
         return False
     names = (name for name in dir(obj) if name in hooks or _names.is_reserved(name))
@@ -126,7 +126,7 @@ def declared_by(protocol: type) -> Mapping[str, Hook]:
 
 
 def known_hooks(*protocols: type | None) -> dict[str, Hook]:
-    """The standard hooks, and those that these Protocols add."""
+    """The standard hooks, and the hooks that these Protocols add."""
     declared = (declared_by(protocol) for protocol in protocols if protocol is not None)
     return {name: hook for hooks in (*declared, HOOKS) for name, hook in hooks.items()}
 
@@ -167,7 +167,10 @@ def examine(
 
 
 def _method_for(obj: object, hook: Hook) -> Any:
-    """None if it is left out, switched off with None, or only the Protocol's own no-op."""
+    """The object's method for a hook.
+
+    It is None if the method is left out, switched off with None, or only the Protocol's no-op.
+    """
     method = getattr(obj, hook.name, None)
     obj = getattr(method, "__self__", obj)  # It may be stored, and another callback's.
     for cls in type(obj).__mro__:

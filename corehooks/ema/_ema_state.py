@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from corehooks._torch._stored_averages import VERSION, tensors_of
-from corehooks._torch._tensors import check_own_shard
+from corehooks._step.stored_averages import VERSION, tensors_of
+from corehooks._torch.tensors import check_own_shard
 from corehooks.core import _checks
 from corehooks.ema._entries import Entry, refuse_mismatches
 from corehooks.ema._tracked import TrackedTensors

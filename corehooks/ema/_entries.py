@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrizations import _SpectralNorm
 from torch.nn.utils.spectral_norm import SpectralNorm
 
-from corehooks._torch import _modules
+from corehooks._torch import module_utils
 from corehooks.core import _checks
 
 
@@ -65,7 +65,7 @@ class LiveTensors:
 
 def places(model: nn.Module) -> Iterator[tuple[str, nn.Module, dict[str, Any], str, Tensor]]:
     """Each name of a parameter or persistent buffer, with its module, dict, key and tensor."""
-    for prefix, module in _modules.resharded_modules(model):
+    for prefix, module in module_utils.resharded_modules(model):
         for key, parameter in module._parameters.items():
             if parameter is not None:
                 yield prefix + key, module, module._parameters, key, parameter
@@ -94,7 +94,7 @@ def values_of(entries: Iterable[Entry], index: int) -> list[Tensor]:
 
 
 def by_name(entries: Sequence[Entry]) -> dict[str, Entry]:
-    """Each under all of its names."""
+    """Each entry under all of its names."""
     return {name: entry for entry in entries for name in entry.names}
 
 

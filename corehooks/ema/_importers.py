@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from corehooks._torch import _modules, _stored_averages
-from corehooks._torch._tensors import local, shard_for
+from corehooks._step import stored_averages
+from corehooks._torch import module_utils
+from corehooks._torch.tensors import local, shard_for
 from corehooks.core import _checks
 from corehooks.ema._ema_state import Counts
 from corehooks.ema._entries import Entry, is_excluded, refuse_mismatches, scan
@@ -31,7 +32,7 @@ def find(source: Any, entries: Sequence[Entry]) -> Imported:
         raise TypeError("Pass what the file holds, as from torch.load or corehooks.read_weights.")
     if isinstance(source, nn.Module):
         # Not by its state_dict, which may rename or copy the tensors.
-        source = {name: e.tensor for e in scan(_modules.unwrap(source)) for name in e.names}
+        source = {name: e.tensor for e in scan(module_utils.unwrap(source)) for name in e.names}
     elif not isinstance(source, Mapping) and callable(getattr(source, "state_dict", None)):
         source = source.state_dict()
     if not isinstance(source, Mapping):
@@ -71,7 +72,7 @@ def match(tensors: State, entries: Sequence[Entry], needed: Sequence[Entry]) -> 
 
 def check_source(model: nn.Module, source: Any, exclude: Sequence[str]) -> None:
     """Raises what `EMA.load_average` would for a source that does not fit."""
-    entries = scan(_modules.unwrap(model))
+    entries = scan(module_utils.unwrap(model))
     needed = [e for e in entries if e.tensor.requires_grad and not is_excluded(e, exclude)]
     for average in find(source, entries).averages:
         match(average, entries, needed)
@@ -121,10 +122,10 @@ def _read_ema_callback(state: State, entries: Sequence[Entry]) -> Imported:
 
 
 def _read_ema(state: State, entries: Sequence[Entry]) -> Imported:
-    _checks.state_version("an EMA's state", state, _stored_averages.VERSION)
+    _checks.state_version("an EMA's state", state, stored_averages.VERSION)
     averages = range(len(state["averages"]))
     return Imported(
-        [_stored_averages.tensors_of(state, index) for index in averages], state["steps"]
+        [stored_averages.tensors_of(state, index) for index in averages], state["steps"]
     )
 
 
@@ -202,14 +203,14 @@ def _under(prefix: str, state: State, entries: Sequence[Entry]) -> dict[str, Any
 
 def _unwrapped(key: str, names: set[str]) -> str:
     """The model's name for a key. The other library may have had it compiled, or inside DDP."""
-    plain = _modules.without_wrappers(key)
+    plain = module_utils.without_wrappers(key)
     return next(
         (name for name in (key, plain, plain.removeprefix("module.")) if name in names), plain
     )
 
 
 def _by_position(tensors: Sequence[Tensor], entries: Sequence[Entry]) -> dict[str, Tensor]:
-    """Names a list that was made from `model.parameters()`, or from only those that train."""
+    """Names a list that was made from `model.parameters()`, or from the trainable parameters."""
     parameters = [entry for entry in entries if not entry.is_buffer]
     trained = [entry for entry in parameters if entry.tensor.requires_grad]
     for order in (parameters, trained):

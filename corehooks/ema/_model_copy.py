@@ -12,13 +12,13 @@ from typing import Any
 
 from torch import nn
 
-from corehooks._torch import _modules
-from corehooks._torch._tensors import is_dtensor
+from corehooks._torch import module_utils
+from corehooks._torch.tensors import is_dtensor
 
 
 def copy_without_weights(model: nn.Module) -> nn.Module:
     """A deep copy whose parameters are views of the model's, until a Teacher links them."""
-    if _modules.fsdp_modules(model) or any(map(is_dtensor, model.parameters())):
+    if module_utils.fsdp_modules(model) or any(map(is_dtensor, model.parameters())):
         raise TypeError(
             "A sharded model cannot be copied. Build and shard a second one, and pass it as into=."
         )
@@ -30,7 +30,7 @@ def copy_without_weights(model: nn.Module) -> nn.Module:
             f"The model cannot be copied ({error}). Build a second one, and pass it as into=."
         ) from error
     # deepcopy shares functions, so a compiled method would still be the model's.
-    for _, module in _modules.named_modules(network):
+    for _, module in module_utils.named_modules(network):
         for name, value in vars(module).items():
             method = value
             while _is_from_torch_compile(method):
@@ -44,7 +44,7 @@ def refuse_calls_into(model: nn.Module, network: nn.Module) -> None:
     """Raises if an attribute of the network is a function that would run the model."""
     own = {*map(id, network.modules()), *map(id, network.parameters())}  # Or frozen, and shared.
     live = {*map(id, model.modules()), *map(id, model.parameters())} - own
-    for prefix, module in _modules.named_modules(network):
+    for prefix, module in module_utils.named_modules(network):
         for name, value in vars(module).items():
             if not live.isdisjoint(map(id, _reached_by(value, set()))):
                 raise TypeError(

@@ -12,7 +12,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from corehooks._torch._tensors import has_memory, local, local_shards
+from corehooks._torch.tensors import has_memory, local, local_shards
 from corehooks.ema._entries import Entry
 from corehooks.ops._pass import Pass
 from corehooks.ops._reference import AVERAGE
@@ -22,11 +22,11 @@ _ALIGNMENT = 64
 _on_side_streams: WeakSet[Offload] = WeakSet()
 
 
-def fence() -> None:
+def wait_for_side_stream() -> None:
     """Makes later writes to weights wait for any EMA that is copying them on a side stream."""
     if _on_side_streams:  # Going through a WeakSet is slow, even through an empty one.
         for offload in _on_side_streams:
-            offload.fence()
+            offload.wait_for_side_stream()
 
 
 def is_remote(source: Tensor, average: Tensor) -> bool:
@@ -45,7 +45,7 @@ class Offload:
         self._blend: Future[None] | None = None
         self._in_flight: list[tuple[torch.device, Any]] = []
         self.side_stream = False
-        """Copy parameters beside the next step's work. Call `fence` before writing to them."""
+        """Copy parameters beside the next step's work. Wait for that before writing to them."""
 
     def start(self, weights: Sequence[float], skip: Tensor | None) -> None:
         """Queues the copies to the CPU, and hands the blend to the worker."""
@@ -74,7 +74,7 @@ class Offload:
         ]
         self._blend = self._worker.submit(self._finish, weights, staged_flag)
 
-    def fence(self) -> None:
+    def wait_for_side_stream(self) -> None:
         """Has later work on the GPU wait for the copies. The host goes on."""
         for device, event in self._in_flight:
             torch.cuda.current_stream(device).wait_event(event)
@@ -129,7 +129,10 @@ def _staging_for(sources: list[Tensor], likes: list[Tensor]) -> list[Tensor]:
 
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for good. torch hands its streams out in turn, so asking often meets NCCL's."""
+    """The device's one side stream.
+
+    torch hands its streams out in turn, so asking often meets NCCL's.
+    """
     return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 

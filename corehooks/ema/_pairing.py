@@ -7,8 +7,8 @@ from itertools import chain
 
 from torch import Tensor, nn
 
-from corehooks._torch import _modules
-from corehooks._torch._tensors import any_dtensor
+from corehooks._torch import module_utils
+from corehooks._torch.tensors import any_dtensor
 from corehooks.ema._entries import Entry, by_name, places, refuse_mismatches, scan
 from corehooks.ema._tracked import TrackedTensors
 from corehooks.ops._watch import layouts_and_addresses
@@ -24,7 +24,7 @@ def pair_with_model(
 
     Raises with every mismatch.
     """
-    network, ours = _modules.unwrap(network), tracked.by_name
+    network, ours = module_utils.unwrap(network), tracked.by_name
     theirs = {name: tensor for name, _, _, _, tensor in places(network)}
     if theirs.keys() == ours.keys():
         tensors = list(map(theirs.__getitem__, ours))

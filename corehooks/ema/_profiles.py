@@ -15,7 +15,10 @@ Profile = tuple[float, float]
 
 
 def inner_products(first: Sequence[Profile], second: Sequence[Profile]) -> Tensor:
-    """For t_a <= t_b it is (g_a + 1)(g_b + 1)(t_a / t_b)^g_b / ((g_a + g_b + 1) t_b)."""
+    """The inner products of two sets of averaging profiles.
+
+    For t_a <= t_b it is (g_a + 1)(g_b + 1)(t_a / t_b)^g_b / ((g_a + g_b + 1) t_b).
+    """
     t_a, g_a = torch.tensor(first, dtype=torch.float64, device="cpu").T[:, :, None]
     t_b, g_b = torch.tensor(second, dtype=torch.float64, device="cpu").T[:, None, :]
     earlier, later = torch.minimum(t_a, t_b), torch.maximum(t_a, t_b)

@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary, ref
 import torch
 from torch import Tensor, nn
 
-from corehooks._torch._layout import LOW_PRECISION
-from corehooks._torch._optimizers import master_pairs, own_master_pairs
-from corehooks._torch._swaps import holds_an_average
-from corehooks._torch._tensors import local, shard_for, sharded_like
+from corehooks._step.swaps import holds_an_average
+from corehooks._torch.layout import LOW_PRECISION
+from corehooks._torch.optimizers import master_pairs, own_master_pairs
+from corehooks._torch.tensors import local, shard_for, sharded_like
 from corehooks.ema.average import EMA
 from corehooks.ops._copy import copy_, refresh_masters
 
@@ -32,7 +32,7 @@ class RawWeights:
 
     @classmethod
     def of(cls, ema: EMA) -> RawWeights:
-        ema.settle(may_drop=False)
+        ema.synchronize(may_drop=False)
         refresh_masters(own_master_pairs(ema.optimizer))
         master_of = {id(parameter): master for parameter, master in ema.tracked.masters}
         tensors = {}
@@ -56,7 +56,7 @@ class RawWeights:
 
         Buffers do not tell: `update_bn`, or any forward pass, changes them.
         """
-        ema.settle()
+        ema.synchronize()
         if holds_an_average(entry.tensor for entry in ema.tracked.entries):
             return True  # Another callback has swapped its own in, which hides them.
         entries = [e for e in ema.tracked.entries if e.name in self.tensors and not e.is_buffer]

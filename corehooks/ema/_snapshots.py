@@ -17,9 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corehooks._storage._files import Location
-from corehooks._storage._urls import StoreError
-from corehooks._torch._tensors import raw_bytes
+from corehooks._storage.files import Location
+from corehooks._storage.urls import StoreError
+from corehooks._torch.tensors import raw_bytes
 from corehooks.core import _checks
 
 VERSION = 1
@@ -33,7 +33,7 @@ def path_for(directory: Location, iteration: int, kind: str = "snapshot") -> Loc
 
 
 def iteration_of(path: Location) -> int:
-    """0 for a file that is not ours."""
+    """The iteration in a snapshot's name, or 0 for a file that is no snapshot."""
     match = _NAME.fullmatch(path.name)
     return int(match[1]) if match else 0
 

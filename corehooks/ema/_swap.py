@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from corehooks._torch import _modules
-from corehooks._torch._signals import deferred_signals
-from corehooks._torch._swaps import open_swaps
-from corehooks._torch._tensors import any_dtensor, local_shards
+from corehooks._step.swaps import open_swaps
+from corehooks._torch import module_utils
+from corehooks._torch.signals import deferred_signals
+from corehooks._torch.tensors import any_dtensor, local_shards
 from corehooks.ema._entries import values_of
 from corehooks.ema._tracked import TrackedTensors
 from corehooks.ops._copy import copy_, copy_with_kernels
@@ -68,7 +68,7 @@ class Swap:
                     break
                 if not ids.isdisjoint(open_swaps[self]):
                     later.exit()
-            _modules.reshard_each(self._sharded_modules)
+            module_utils.reshard_each(self._sharded_modules)
             copy_(local_shards(self._tensors), self._backups)
             if any_dtensor(self._tensors):  # Autograd watches a DTensor, not its shard.
                 increment_version(self._tensors)
@@ -98,8 +98,8 @@ def _is_cast_of(now: Tensor, before: Tensor) -> bool:
 class _ExitInC:
     """An `__exit__` that runs no Python code before it is safe from Ctrl-C.
 
-    One written in Python could be interrupted before its first line, and would leave the average
-    in the model. That of an IOBase is C, and calls `close`.
+    An `__exit__` in Python, as `contextmanager` makes, could be interrupted before its first line,
+    and would leave the average in the model. An IOBase's `__exit__` is C, and calls `close`.
     """
 
     def __get__(self, block: SwapBlock | None, owner: type) -> Callable[..., Any]:
@@ -109,7 +109,7 @@ class _ExitInC:
 
 
 class _Closer(io.IOBase):
-    """Its `close` is set for each block."""
+    """Ends a swap. Its `close` is set for each block."""
 
 
 class SwapBlock(ContextDecorator):

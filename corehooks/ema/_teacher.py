@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from corehooks._torch import _modules
-from corehooks._torch._tensors import has_memory
+from corehooks._torch import module_utils
+from corehooks._torch.tensors import has_memory
 from corehooks.core import _checks
 from corehooks.ema._entries import Entry, LiveTensors, by_name, scan, values_of
 from corehooks.ema._model_copy import copy_without_weights, refuse_calls_into, refuse_merging
@@ -39,10 +39,10 @@ class Teacher:
 
     def link(self, tracked: TrackedTensors, before_forward: Callable[[], None]) -> None:
         """Pairs its tensors with the averages by name, and fills them."""
-        own, sources = scan(_modules.unwrap(self.network)), tracked.by_name
+        own, sources = scan(module_utils.unwrap(self.network)), tracked.by_name
         self.note_casts()
         self._copies = []
-        self._sharded_modules = _modules.fsdp_modules(self.network)
+        self._sharded_modules = module_utils.fsdp_modules(self.network)
         if self.follows_casts:
             _convert_transient_buffers(self.network, tracked.model)
         refuse_merging(self.network)
@@ -64,7 +64,7 @@ class Teacher:
 
     def refresh(self) -> None:
         """Writes the average into the tensors that are no views of it."""
-        _modules.reshard_each(self._sharded_modules)
+        module_utils.reshard_each(self._sharded_modules)
         if self.has_lost_views():
             self.note_casts()
             self._link_all(self._views)
@@ -80,7 +80,7 @@ class Teacher:
         self.follows_casts &= all(_kind(entry.tensor) == kind for entry, kind in self._kinds)
 
     def buffers(self) -> dict[str, Tensor]:
-        entries = scan(_modules.unwrap(self.network))
+        entries = scan(module_utils.unwrap(self.network))
         return {entry.name: entry.tensor.detach() for entry in entries if entry.is_buffer}
 
     def load_buffers(self, values: Mapping[str, Tensor]) -> None:
@@ -122,7 +122,7 @@ class Teacher:
 
 
 class Teachers:
-    """The teachers of one EMA, and buffers that were loaded for those that it will get.
+    """The teachers of one EMA, and the buffers that were loaded for teachers that are yet to come.
 
     Args:
         before_forward: Called before a teacher runs, to bring it up to date.
@@ -137,7 +137,7 @@ class Teachers:
         return bool(self._all)
 
     def network(self, index: int, into: nn.Module | None, own_buffers: bool) -> nn.Module:
-        """That of an earlier call with these arguments, or a new one."""
+        """The network of an earlier call with these arguments, or a new network."""
         for teacher in self._all:
             same = (teacher.index, teacher.own_buffers) == (index, own_buffers)
             if same and (teacher.is_our_copy if into is None else teacher.network is into):
@@ -160,7 +160,7 @@ class Teachers:
             teacher.refresh()
 
     def buffers(self) -> dict[str, Mapping[str, Tensor]]:
-        """Those that networks own, by the index of their average as text."""
+        """The buffers that networks own, by the index of their average as text."""
         own = {str(each.index): each.buffers() for each in self._all if each.own_buffers}
         return {**self._waiting, **own}
 
@@ -220,8 +220,8 @@ def _kind(tensor: Tensor) -> tuple[torch.dtype, torch.device]:
 
 def _convert_transient_buffers(network: nn.Module, model: nn.Module) -> None:
     """Casts and moves the non-persistent buffers, such as rotary tables, which have no entry."""
-    theirs = dict(_modules.named_modules(model))
-    for prefix, module in _modules.named_modules(network):
+    theirs = dict(module_utils.named_modules(model))
+    for prefix, module in module_utils.named_modules(network):
         for name in module._non_persistent_buffers_set:
             ours, live = getattr(module, name, None), getattr(theirs.get(prefix), name, None)
             if isinstance(ours, Tensor) and isinstance(live, Tensor) and _kind(ours) != _kind(live):

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from corehooks._torch import _modules
-from corehooks._torch._layout import laid_out_like
-from corehooks._torch._optimizers import Pairs
-from corehooks._torch._tensors import (
+from corehooks._torch import module_utils
+from corehooks._torch.layout import laid_out_like
+from corehooks._torch.optimizers import Pairs
+from corehooks._torch.tensors import (
     has_memory,
     is_tracing,
     local,
@@ -79,7 +79,7 @@ class TrackedTensors:
         return self._signature is None or first != self._first_layout
 
     def sync(self, masters: Pairs, *, may_drop: bool = True, start_new: bool = True) -> None:
-        """Matches the averages to the model as it is now, and starts those of new tensors.
+        """Matches the averages to the model as it is now, and starts the averages of new tensors.
 
         Without `may_drop`, an average whose tensor is gone is an error, and nothing changes.
         """
@@ -96,7 +96,7 @@ class TrackedTensors:
                 self.start(entry, master_of.get(id(entry.parameter)))
         self._take_all(found)
         self.included, self.masters = included, masters
-        self.sharded_modules = _modules.fsdp_modules(self.model)
+        self.sharded_modules = module_utils.fsdp_modules(self.model)
         self.replace_entries([entry for entry in included if entry.values])
         if start_new:
             self._take_signature()
@@ -147,7 +147,7 @@ class TrackedTensors:
         self.named: LiveTensors = LiveTensors(list(self.by_name.values()))
 
     def _take_signature(self) -> None:
-        modules = [module for _, module in _modules.named_modules(self.model)]
+        modules = [module for _, module in module_utils.named_modules(self.model)]
         self._dicts: list[Any] = [d for each in modules for d in (each._modules, each._parameters)]
         self._dicts += [each._buffers for each in modules if not len(each._buffers)]
         self._buffers = _BufferWatch([each for each in modules if len(each._buffers)])
@@ -160,7 +160,7 @@ class TrackedTensors:
         return identities(self._dicts), any(map(_is_trained, self._frozen))
 
     def _read_signature(self) -> tuple[object, ...]:
-        """All that `sync` goes by."""
+        """The facts about the model that `sync` goes by."""
         return (
             self._members(),
             (_native.forced_backend(), is_tracing()),

@@ -8,9 +8,9 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from corehooks._torch._fused import Fusable
-from corehooks._torch._optimizers import Pairs
-from corehooks._torch._tensors import any_dtensor, has_memory, local, local_shards
+from corehooks._step.fused import FusableAverages
+from corehooks._torch.optimizers import Pairs
+from corehooks._torch.tensors import any_dtensor, has_memory, local, local_shards
 from corehooks.ema import _offload
 from corehooks.ema._entries import Entry, LiveTensors
 from corehooks.ops import _plain, _validate
@@ -20,14 +20,14 @@ from corehooks.ops._reference import AVERAGE, COPY, REFRESH, Op
 
 
 class _Parameters:
-    """Those that one op averages."""
+    """The parameters that one op averages."""
 
     def __init__(self, op: Op, entries: list[Entry], columns: list[list[Tensor]]) -> None:
         self._op, self._ids, self._columns = op, _ids(entries), columns
         self._last: Pass | None = None
 
     def read(self, done: Set[int]) -> Pass | None:
-        """A pass over those that are not done, if there are any."""
+        """A pass over the parameters that are not done, if there are any."""
         columns = self._columns
         if done:
             left = [each not in done for each in self._ids]
@@ -39,7 +39,10 @@ class _Parameters:
 
 
 class _Buffers:
-    """Those that one op takes. They are looked up each time, as a forward pass may rebind them."""
+    """The buffers that one op averages or copies.
+
+    They are looked up each time, as a forward pass may rebind them.
+    """
 
     def __init__(self, op: Op, entries: list[Entry]) -> None:
         self._op, self.entries, self._values = op, entries, _values(entries)
@@ -66,30 +69,34 @@ class UpdatePlan:
         self.entries = entries
         self._master_of = {id(parameter): master for parameter, master in masters}
         self._on_gpu = any(t.is_cuda for e in entries for t in (e.tensor, e.values[0]))
-        remote = [e for e in entries if _offload.is_remote(self._source(e), e.values[0])]
-        self.offload = _offload.Offload(remote, self._source)
-        near = [entry for entry in entries if entry not in self.offload.entries]
-        self._buffers = _Buffers(AVERAGE, [e for e in near if e.averaged and e.is_buffer])
-        copied = [entry for entry in near if not entry.averaged]
+        offloaded = [e for e in entries if _offload.is_remote(self._source(e), e.values[0])]
+        self.offload = _offload.Offload(offloaded, self._source)
+        on_device = [entry for entry in entries if entry not in self.offload.entries]
+        self._buffers = _Buffers(AVERAGE, [e for e in on_device if e.averaged and e.is_buffer])
+        copied = [entry for entry in on_device if not entry.averaged]
         # An average with a decay of 0 is a copy that a NaN leaves as it is.
         self._floats = _Buffers(AVERAGE, [entry for entry in copied if _is_plain_float(entry)])
         self._copied = _Buffers(COPY, [entry for entry in copied if not _is_plain_float(entry)])
 
-        parameters = [entry for entry in near if entry.averaged and not entry.is_buffer]
+        parameters = [entry for entry in on_device if entry.averaged and not entry.is_buffer]
         fused = _taken_by_kernels(AVERAGE, parameters, self._columns(parameters))
-        self.fusable = Fusable({id(e.parameter): local_shards(e.values) for e in fused})
+        self.fusable = FusableAverages({id(e.parameter): local_shards(e.values) for e in fused})
 
         # Our masters may be stale. Where a kernel can, it mends that in the pass that averages.
         own_ids = {id(parameter) for parameter, _ in own_masters}
-        led = [entry for entry in fused if id(entry.parameter) in own_ids]
-        led = _taken_by_kernels(REFRESH, led, [_weights(led), *self._columns(led)])
-        others = set(led)
-        plain = [entry for entry in parameters if entry not in others]
+        with_masters = [entry for entry in fused if id(entry.parameter) in own_ids]
+        with_masters = _taken_by_kernels(
+            REFRESH, with_masters, [_weights(with_masters), *self._columns(with_masters)]
+        )
+        others = set(with_masters)
+        without_masters = [entry for entry in parameters if entry not in others]
         self._parameters = [
-            _Parameters(AVERAGE, plain, self._columns(plain)),
-            _Parameters(REFRESH, led, [_weights(led), *self._columns(led)]),
+            _Parameters(AVERAGE, without_masters, self._columns(without_masters)),
+            _Parameters(
+                REFRESH, with_masters, [_weights(with_masters), *self._columns(with_masters)]
+            ),
         ]
-        left = {*_ids(entries)} - {*_ids(led)}
+        left = {*_ids(entries)} - {*_ids(with_masters)}
         self._other_masters = [pair for pair in own_masters if id(pair[0]) in left]
 
     def refuse_capture(self) -> None:

@@ -14,18 +14,18 @@ from torch import Tensor, nn
 from typing_extensions import TypeVar
 
 from corehooks._compat import upgrades
-from corehooks._torch import _modules
-from corehooks._torch._fused import Fusable, FusedUpdate
-from corehooks._torch._optimizers import (
+from corehooks._step.fused import FusableAverages, FusedUpdate
+from corehooks._step.skipping import ValueUnlessSkipped
+from corehooks._step.swaps import holds_an_average
+from corehooks._torch import module_utils
+from corehooks._torch.optimizers import (
     fusing_optimizer,
     master_pairs,
     own_master_pairs,
     refresh_foreign_masters,
 )
-from corehooks._torch._signals import deferred_signals
-from corehooks._torch._skipping import UnlessSkipped
-from corehooks._torch._swaps import holds_an_average
-from corehooks._torch._tensors import local
+from corehooks._torch.signals import deferred_signals
+from corehooks._torch.tensors import local
 from corehooks.core import _checks
 from corehooks.ema import _ema_state, _importers, _offload
 from corehooks.ema._ema_state import Counts
@@ -41,7 +41,7 @@ from corehooks.ops._copy import copy_, refresh_masters
 Model = TypeVar("Model", bound=nn.Module, covariant=True, default=Any)
 N = TypeVar("N", bound=nn.Module)
 _PICKLE_VERSION = 3
-_NOTHING = Fusable()
+_NOTHING = FusableAverages()
 _PICKLED_FIELDS = ("names", "places", "parameter", "averaged", "values")
 
 
@@ -88,7 +88,7 @@ class EMA(Generic[Model]):
     ) -> None: ...
     def __init__(
         self,
-        model: _modules.Model,
+        model: module_utils.Model,
         decay: Decay | Sequence[Decay] = DEFAULT_DECAY,
         buffers: Literal["copy", "average"] = "copy",
         optimizer: object = None,
@@ -100,11 +100,11 @@ class EMA(Generic[Model]):
         _checks.choice("buffers", buffers, ("copy", "average"))
         decays = as_decays(decay)
         patterns = [exclude] if isinstance(exclude, str) else list(exclude)
-        model = _modules.check_model(model)
+        model = module_utils.check_model(model)
         check_patterns(model, patterns)
         # As a tensor reports it: "cuda" compares unequal to "cuda:0".
         device = None if device is None else torch.empty(0, device=device).device
-        model = _modules.unwrap(model)
+        model = module_utils.unwrap(model)
         tracked = TrackedTensors(model, len(decays), buffers == "average", patterns, device)
         self._set_up(tracked, decays, optimizer, _checks.flag("skip_nonfinite", skip_nonfinite))
         self._sync()
@@ -120,19 +120,19 @@ class EMA(Generic[Model]):
         self.optimizer: object = optimizer
         self.side_stream: bool = False
         self._decays, self._skip_nonfinite = decays, skip_nonfinite
-        self._counts = UnlessSkipped(Counts())
+        self._counts = ValueUnlessSkipped(Counts())
         self._plan = UpdatePlan([], (), ())
         self._unfinished: tuple[FusedUpdate, Counts] | None = None  # Opened, and not yet counted.
         self._teachers = Teachers(tracked, self._before_a_teacher_runs)
 
     @property
     def num_updates(self) -> int:
-        """The updates made so far, without those of skipped steps."""
+        """The number of updates so far. Skipped steps make none."""
         return self._current_counts().updates
 
     @property
     def steps(self) -> int:
-        """The optimizer steps that those updates stand for, which is the schedules' t."""
+        """The optimizer steps that the updates stand for, which is the schedules' t."""
         return self._current_counts().steps
 
     @property
@@ -171,7 +171,7 @@ class EMA(Generic[Model]):
             return
         # A new average starts from the weights after the step, and a check must see those too.
         fuses = not self._skip_nonfinite
-        _offload.fence()
+        _offload.wait_for_side_stream()
         is_stale = fuses and not self.tracked.is_current(master_pairs(self.optimizer))
         if is_stale and (fuses := not self.tracked.has_new_tensors()):
             self._sync()
@@ -190,7 +190,7 @@ class EMA(Generic[Model]):
     def restart(self) -> None:
         """Makes every average a copy of the weights again, and forgets the updates."""
         self._refuse_while_swapped("restart")
-        self.settle()
+        self.synchronize()
         with deferred_signals():
             refresh_masters(own_master_pairs(self.optimizer))
             self.tracked.restart()
@@ -199,17 +199,17 @@ class EMA(Generic[Model]):
 
     def before_step(self) -> None:
         """Starts the averages of unfrozen parameters, so that a save cannot change when they do."""
-        _offload.fence()
+        _offload.wait_for_side_stream()
         if self.tracked.has_new_tensors():
             self._sync()
 
-    def settle(self, *, may_drop: bool = True) -> None:
+    def synchronize(self, *, may_drop: bool = True) -> None:
         """Follows any change of the model, and waits for averages that are updated on the CPU.
 
         Without `may_drop`, it raises if the model has lost a tensor that has an average.
         """
         self._finish_fused_update()
-        _offload.fence()
+        _offload.wait_for_side_stream()
         self._sync(may_drop)
         self._plan.offload.wait()
 
@@ -220,7 +220,7 @@ class EMA(Generic[Model]):
         backup_device: torch.device | str | None = None,
         keep_buffers: bool = False,
     ) -> SwapBlock:
-        """Inside the block the model has the average's values; after it, its own bit for bit.
+        """A block in which the model has the average's values. Its own come back bit for bit.
 
         The model's own are backed up on `backup_device`: by default, where the averages are. With
         `keep_buffers`, the average takes the buffers as the block leaves them (`update_bn`).
@@ -246,7 +246,7 @@ class EMA(Generic[Model]):
             own_buffers: Leave it its own buffers, such as BatchNorm's, and save them with the EMA.
         """
         index, own_buffers = self._checked_index(index), _checks.flag("own_buffers", own_buffers)
-        self.settle(may_drop=False)
+        self.synchronize(may_drop=False)
         if not (self._teachers or self.has_a_callback):  # A teacher may lag until the first update.
             self._refuse_if_left_behind(index)
         return self._teachers.network(index, into, own_buffers)
@@ -254,10 +254,10 @@ class EMA(Generic[Model]):
     def copy_to(self, model: nn.Module | None = None, index: int = 0) -> None:
         """Writes the average into the model and its master weights, or into another like it."""
         if model is not None:
-            _modules.check_is_module(model)
+            module_utils.check_is_module(model)
         index = self._checked_index(index)
         self._refuse_if_left_behind(index)
-        if model is None or _modules.unwrap(model) is self.tracked.model:
+        if model is None or module_utils.unwrap(model) is self.tracked.model:
             self._copy_to_own_model(index)
         else:
             tensors, entries = pair_with_model(model, self.tracked)
@@ -280,11 +280,11 @@ class EMA(Generic[Model]):
     def import_average(
         self, source: Any, index: int | None, steps: int | None, steps_if_unknown: int
     ) -> None:
-        """As `load_average`, with a count to use where neither it nor the source has one."""
+        """Loads an average as `load_average` does, with a step count for a source that has none."""
         self._refuse_while_swapped("load_average")
         count, tracked = len(self._decays), self.tracked
         indices = range(count) if index is None else [self._checked_index(index)]
-        self.settle()
+        self.synchronize()
         found = _importers.find(source, tracked.all)
         if len(found.averages) not in (1, count):
             raise ValueError(
@@ -319,13 +319,13 @@ class EMA(Generic[Model]):
     def state_dict(self) -> dict[str, Any]:
         """Views of the averages, and the counts. It loads with `weights_only=True`."""
         self._refuse_while_swapped("state_dict")
-        self.settle(may_drop=False)
+        self.synchronize(may_drop=False)
         return _ema_state.pack(self.tracked, self._current_counts(), self._teachers.buffers())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Loads all of `state`, or raises and changes nothing."""
         self._refuse_while_swapped("load_state_dict")
-        self.settle()
+        self.synchronize()
         values, counts = _ema_state.unpack(state, self.tracked), _ema_state.counts_of(state)
         buffers = state.get("module_buffers", {})
         _ema_state.check_teacher_buffers(buffers, self._teachers.buffers())
@@ -391,7 +391,7 @@ class EMA(Generic[Model]):
 
     def _is_left_behind(self, index: int) -> bool:
         """Settles for a read. Says whether the weights have moved, and the average never has."""
-        self.settle(may_drop=False)
+        self.synchronize(may_drop=False)
         is_swapped = holds_an_average(entry.tensor for entry in self.tracked.entries)
         return not (self.num_updates or is_swapped or self.tracked.weights_equal(index))
 
@@ -424,7 +424,7 @@ class EMA(Generic[Model]):
         """Moves the averages of all but `done`, which an optimizer's pass has moved, and counts."""
         all_were_fused = bool(done) and len(done) == len(self._plan.entries)
         if not all_were_fused:
-            _offload.fence()
+            _offload.wait_for_side_stream()
             self._sync()
             self._plan.refuse_capture()
             self._plan.offload.side_stream = self.side_stream
@@ -497,7 +497,7 @@ class EMA(Generic[Model]):
 
     def _before_a_teacher_runs(self) -> None:
         if self.tracked.was_converted():
-            self.settle()
+            self.synchronize()
 
     def _take_loaded(self, values: Mapping[Entry, Sequence[Tensor | None]], counts: Counts) -> None:
         _ema_state.write(self.tracked, values)

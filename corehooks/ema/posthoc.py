@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from corehooks._storage._files import Location, location
-from corehooks._storage._urls import Url
+from corehooks._storage.files import Location, location
+from corehooks._storage.urls import Url
 from corehooks.core import _checks
 from corehooks.ema import _profiles, _snapshots
 from corehooks.ema.decay import power_exponent

@@ -1,4 +1,12 @@
-"""Fused multi-tensor ops, with the same bits on CUDA, on the CPU and in the reference."""
+"""Fused multi-tensor ops, with the same bits on CUDA, on the CPU and in the reference.
+
+The files of this folder, and `csrc/`, use four words:
+
+- An *op* is one element-wise function, such as the update of an average or AdamW's step.
+- A *column* is the list of tensors for one of its arguments, such as all the gradients.
+- A *row* is one tensor of each column: a weight, its gradient, its moments and its averages.
+- A *pass* is one run of an op over all rows, which reads and writes each element once.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +15,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from corehooks._torch._tensors import is_tracing
+from corehooks._torch.tensors import is_tracing
 from corehooks.core import _checks
 from corehooks.ops import _native
 from corehooks.ops._native import FallbackWarning

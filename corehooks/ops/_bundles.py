@@ -15,7 +15,10 @@ _shape, _dtype = attrgetter("shape"), attrgetter("dtype")
 
 
 def bundle_size(device: torch.device) -> int:
-    """On a CPU that many elements stay in the cache. Elsewhere launches cost more."""
+    """The most elements of one bundle.
+
+    On a CPU that many elements stay in the cache. Elsewhere launches cost more.
+    """
     return 1 << (19 if device.type == "cpu" else 23)
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from corehooks._torch._optimizers import Pairs
-from corehooks._torch._tensors import any_dtensor, is_dtensor, local_shards, shard_for
+from corehooks._torch.optimizers import Pairs
+from corehooks._torch.tensors import any_dtensor, is_dtensor, local_shards, shard_for
 from corehooks.ops._pass import Pass
 from corehooks.ops._reference import COPY, REFRESH
 

@@ -13,10 +13,8 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 
-from corehooks._torch import _ranks
-from corehooks._torch._tensors import is_tracing
+from corehooks._torch.tensors import is_tracing
 from corehooks.core import _checks
 from corehooks.ops import _self_check
 
@@ -32,7 +30,6 @@ _REBUILD = {
 _CHOICES = ("reference", "foreach", "cpu-portable", "cpu-avx2")
 _INSTRUCTION_SETS = ("avx512", "avx2", "portable")  # The widest first.
 _warned: set[str] = set()
-_compared_with_other_ranks: set[str] = set()
 _backends: dict[tuple[str, torch.device], Backend] = {}
 
 
@@ -94,18 +91,8 @@ def engine() -> ModuleType | None:
 
 def backend_for(device: torch.device) -> Backend:
     """What runs on a device. The first call checks the kernels there."""
-    if is_tracing():
-        return Backend()
-    backend = _choose(device)
-    if device.type not in _compared_with_other_ranks and _ranks.initialized():
-        _compared_with_other_ranks.add(device.type)
-        _warn_if_another_rank_differs(device.type, backend)
-    return backend
-
-
-def _choose(device: torch.device) -> Backend:
     forced = forced_backend()
-    if forced in ("reference", "foreach"):
+    if is_tracing() or forced in ("reference", "foreach"):
         return Backend()
     if device.type == "cuda" and device.index is None and torch.cuda.is_available():
         device = torch.device("cuda", torch.cuda.current_device())
@@ -119,31 +106,6 @@ def _choose(device: torch.device) -> Backend:
             backend = Backend(problem=f"the {backend.name} kernels failed on {device}: {fault}")
         _backends[forced, device] = backend
     return _backends[forced, device]
-
-
-def _warn_if_another_rank_differs(kind: str, backend: Backend) -> None:
-    first_rank, first = _first_to_report(f"backend on {kind}", backend.name)
-    # Mixed processors are common in a cluster, and these two differ in no bit.
-    if first != backend.name and {first, backend.name} != {"cpu-avx2", "cpu-avx512"}:
-        warnings.warn(
-            f"This rank runs corehooks on the {backend.name} backend, but rank {first_rank} on "
-            f"{first}. All ranks wait for the slowest, and replicas may drift apart in the last "
-            "bit. Compare 'corehooks info' and COREHOOKS_BACKEND on their machines.",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-
-
-def _first_to_report(subject: str, value: str) -> tuple[int, str]:
-    """The rank that first reported on this subject, and its value. It waits for no other rank."""
-    assert dist.group.WORLD is not None
-    own = f"{dist.get_rank()} {value}"
-    try:
-        first = dist.group.WORLD.get_group_store().compare_set(f"corehooks {subject}", "", own)
-    except RuntimeError:  # The store's process has ended, or it is a fake one.
-        return dist.get_rank(), value
-    rank, _, value = first.decode().partition(" ")
-    return int(rank), value
 
 
 def _offered(device: torch.device, *, widest: str) -> Backend:

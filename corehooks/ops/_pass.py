@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from corehooks._torch._tensors import any_dtensor, is_dtensor, is_tracing, local_shards
+from corehooks._torch.tensors import any_dtensor, is_dtensor, is_tracing, local_shards
 from corehooks.ops import _foreach, _native, _plain, _python_engine, _scratch, _validate
 from corehooks.ops._reference import AVERAGE, COPY, Op
 

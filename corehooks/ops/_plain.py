@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corehooks._torch._tensors import has_memory
+from corehooks._torch.tensors import has_memory
 from corehooks.ops import _scratch
 from corehooks.ops._reference import Cells, Op
 
 
 def piece_size(device: torch.device) -> int:
-    """On a CPU that many elements stay in the cache. Elsewhere launches cost more."""
+    """The most elements of one piece of a tensor.
+
+    On a CPU that many elements stay in the cache. Elsewhere launches cost more.
+    """
     return 1 << (17 if device.type == "cpu" else 22)
 
 

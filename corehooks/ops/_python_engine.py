@@ -65,7 +65,7 @@ def rows(batch: Batch) -> list[int]:
 
 
 def are_plain(tensors: Sequence[Any]) -> bool:
-    """Whether all are of no subclass and have memory, unlike sparse ones and those of vmap."""
+    """Whether all tensors are of no subclass and have memory, unlike sparse tensors and vmap's."""
     are_plain_types = set(map(type, tensors)) <= {Tensor, nn.Parameter}
     return are_plain_types and all(map(torch._C._has_storage, tensors))
 

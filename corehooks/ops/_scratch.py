@@ -9,14 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corehooks._torch._tensors import is_tracing
+from corehooks._torch.tensors import is_tracing
 
 _MOST_CUTS = 256
 _kept = threading.local()
 
 
 def _store(device: torch.device) -> dict[object, Any]:
-    """Each thread and stream has its own. What a tracer allocates is no use to anyone else."""
+    """The scratch tensors of a device.
+
+    Each thread and stream has its own. What a tracer allocates is no use to anyone else.
+    """
     place: object = device
     if device.type not in ("cpu", "meta") and device.type == _accelerator():
         place = device, torch.accelerator.current_stream(device).stream_id
@@ -38,7 +41,7 @@ def _memory(role: object, device: torch.device, dtype: torch.dtype, size: int) -
 
 
 def like(role: str, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """On the tensor's device, and in its shape and order."""
+    """A scratch tensor on the tensor's device, and in its shape and order."""
     memory = _memory(role, tensor.device, dtype or tensor.dtype, tensor.numel())
     if tensor.dim() == 1:
         return memory

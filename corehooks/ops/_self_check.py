@@ -52,7 +52,10 @@ def fault(engine: Any, launcher: object, device: torch.device) -> str | None:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """Only torch's CUDA allocator has a class for that. The driver and the CPU's have words."""
+    """Whether the error is a lack of memory.
+
+    Only torch's CUDA allocator has a class for that. The driver and the CPU's have words.
+    """
     return any(words in str(error) for words in ("out of memory", "can't allocate memory"))
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from corehooks._torch._tensors import has_memory, is_dtensor, placement
+from corehooks._torch.tensors import has_memory, is_dtensor, placement
 from corehooks.ops import _native
 from corehooks.ops._overlap import dense_and_alike, extent, overlaps_itself, share_memory
 from corehooks.ops._reference import Cells, Op

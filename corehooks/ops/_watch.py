@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from corehooks._torch._tensors import address, any_dtensor, is_dtensor, local_shards
+from corehooks._torch.tensors import address, any_dtensor, is_dtensor, local_shards
 from corehooks.ops import _native, _python_engine
 
 _items = methodcaller("items")

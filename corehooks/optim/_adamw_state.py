@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from corehooks._torch._fused import FusedUpdate
-from corehooks._torch._layout import LOW_PRECISION, laid_out_like
-from corehooks._torch._optimizers import Pairs
-from corehooks._torch._tensors import is_dtensor, local
+from corehooks._step.fused import FusedUpdate
+from corehooks._torch.layout import LOW_PRECISION, laid_out_like
+from corehooks._torch.optimizers import Pairs
+from corehooks._torch.tensors import is_dtensor, local
 from corehooks.ops._reference import (
     ADAMW,
     ADAMW_WITH_MASTERS,

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from corehooks._torch._skipping import AsyncFlag, any_of, requested_skip
-from corehooks._torch._tensors import any_dtensor, placed_like
+from corehooks._step.skipping import AsyncFlag, any_of, requested_skip
+from corehooks._torch.tensors import any_dtensor, placed_like
 from corehooks.core import _checks
 from corehooks.ops._watch import gradients_of
 from corehooks.optim._norm import clip_factor, is_sharded_by_fsdp1, total_norm
@@ -102,7 +102,7 @@ class ClippingOptimizer(OurOptimizer):
         return self.skip_nonfinite or self.max_grad_norm is not None or self.skip_spikes is not None
 
     def _decide(self, gradients: list[Tensor], parameters: list[Tensor]) -> Decision:
-        """The one place where a step of ours is found to be skipped.
+        """Decides the gradients' factor, and whether the step is skipped. No other place does.
 
         It changes no state until `_commit`.
         """

@@ -29,7 +29,10 @@ class Pair:
 
 @torch.no_grad()
 def upcast(pairs: Iterable[Pair], *, share: bool) -> None:
-    """With `share`, the parameters get the fp32 gradients too, so that a clip reaches both."""
+    """Gives each master weight its parameter's gradient in fp32.
+
+    With `share`, the parameters get the fp32 gradients too, so that a clip reaches both.
+    """
     lows, wides, raised = [], [], []
     for pair in pairs:
         gradient, master = pair.parameter.grad, pair.master

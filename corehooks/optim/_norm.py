@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from corehooks._torch import _ranks
-from corehooks._torch._tensors import any_dtensor, is_dtensor, local, local_shards, placement
+from corehooks._torch import collectives
+from corehooks._torch.tensors import any_dtensor, is_dtensor, local, local_shards, placement
 from corehooks.ops._pass import Pass
 from corehooks.ops._reference import SQUARES
 
@@ -63,8 +63,8 @@ def norms_of(
 
 
 def is_sharded_by_fsdp1(parameters: Sequence[Tensor]) -> bool:
-    """Whether they are FSDP1's shards, which look like whole tensors, so no norm can be right."""
-    if not (_ranks.initialized() and dist.get_world_size() > 1):
+    """Whether the parameters are FSDP1's shards, which look whole, so that no norm can be right."""
+    if not (collectives.initialized() and dist.get_world_size() > 1):
         return False
     marks = {"_is_flat_param", "_fsdp_flattened"}
     return not all(map(marks.isdisjoint, map(vars, parameters)))
@@ -103,7 +103,7 @@ def scale_gradients(parameters: Iterable[Tensor], factor: Tensor) -> None:
 def _sum_of_powers(
     tensors: list[Tensor], factor: Tensor | float, order: float, device: torch.device
 ) -> Tensor:
-    """For an infinite order, the largest magnitude."""
+    """The sum of the magnitudes' powers or, for an infinite order, the largest magnitude."""
     dtype = torch.float32 if device.type == "mps" else torch.float64
     if order == 2:
         squares = Pass(SQUARES, [tensors])

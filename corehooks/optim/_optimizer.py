@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from corehooks._torch._fused import FusedUpdate
-from corehooks._torch._optimizers import Pairs, keep_settings_on_their_devices
-from corehooks._torch._swaps import holds_an_average
-from corehooks._torch._tensors import check_own_shard
+from corehooks._step.fused import FusedUpdate
+from corehooks._step.swaps import holds_an_average
+from corehooks._torch.optimizers import Pairs, keep_settings_on_their_devices
+from corehooks._torch.tensors import check_own_shard
 from corehooks.core import _checks
 
 MASTER = "master_weight"
@@ -155,7 +155,7 @@ def group_by_averages(
 def averaged_ids(
     parameters: Sequence[Tensor], updates: Sequence[FusedUpdate]
 ) -> list[frozenset[int]]:
-    """For each update, the ids of those parameters whose averages a pass over them moves."""
+    """For each update, the ids of the parameters whose averages the optimizer's pass moves."""
     ids = frozenset(map(id, parameters))
     return [ids.intersection(update.fusable) for update in updates]
 
@@ -210,7 +210,7 @@ class StateView(MutableMapping[Tensor, Any]):
 
 
 class ViewsState:
-    """For an optimizer whose `state` is a `StateView`, which an assignment must not replace."""
+    """A mixin for an optimizer whose `state` is a `StateView`, which no assignment may replace."""
 
     @property
     def state(self) -> Any:

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from corehooks._torch._fused import FusedUpdate
-from corehooks._torch._optimizers import Pairs
-from corehooks._torch._tensors import any_dtensor, local_shards
+from corehooks._step.fused import FusedUpdate
+from corehooks._torch.optimizers import Pairs
+from corehooks._torch.tensors import any_dtensor, local_shards
 from corehooks.ops._pass import Pass
 from corehooks.ops._reference import COUNT, REFRESH, Op
 from corehooks.optim._optimizer import RowsWithAverages, averaged_ids, group_by_averages
@@ -54,7 +54,10 @@ class GroupSettings:
             self.launches.append(first.setdefault((shared, is_remote and id(rate)), index))
 
     def scalars(self, groups: list[int], factor: Tensor | float) -> dict[str, Any]:
-        """For rows of these groups, which share a launch. One group stands for all rows."""
+        """The op's scalars for the rows of these groups, which share a launch.
+
+        One group stands for all rows.
+        """
         first = self._groups[groups[0]]
         rates, decays = (
             list(map(each.__getitem__, groups)) for each in (self._rates, self._decays)
@@ -138,7 +141,7 @@ class StepPlan:
         ]
 
     def is_alive(self) -> bool:
-        """Whether its averages are still those of some EMA."""
+        """Whether the plan's averages still belong to some EMA."""
         return all(each() is not None for each in self._fusable)
 
     @contextmanager
@@ -180,7 +183,10 @@ class StepPlan:
     def _passes(
         self, row_groups: list[tuple[RowGroup, Choice]], gradients: list[list[Tensor]]
     ) -> tuple[list[Pass], Pass]:
-        """One for each row group, and that of the counts. The last step's are used if they hold."""
+        """A pass for each row group, and the pass of the step counts.
+
+        The last step's passes are used if they still hold.
+        """
         columns = []
         for (rows, choice), own in zip(row_groups, gradients, strict=True):
             state = [own, *(_chosen(column, choice) for column in rows.columns)]

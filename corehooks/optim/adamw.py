@@ -11,10 +11,10 @@ from typing import Any, overload
 import torch
 from torch import Tensor
 
-from corehooks._torch._fused import FusedUpdate
-from corehooks._torch._optimizers import Pairs
-from corehooks._torch._signals import deferred_signals
-from corehooks._torch._tensors import address, any_dtensor
+from corehooks._step.fused import FusedUpdate
+from corehooks._torch.optimizers import Pairs
+from corehooks._torch.signals import deferred_signals
+from corehooks._torch.tensors import address, any_dtensor
 from corehooks.core import _checks
 from corehooks.optim._adamw_state import (
     MOMENTS,
@@ -133,7 +133,7 @@ class FusedAdamW(ClippingOptimizer):
         return loss
 
     def state_dict(self) -> dict[str, Any]:
-        """That of torch's AdamW, with "master_weight" in the state of a parameter that has one."""
+        """The state of torch's AdamW, with "master_weight" for each parameter that has a master."""
         parameters = self.model_parameters()
         # A distributed checkpoint fills only what is there. But accelerate asks before it shards.
         unsharded = os.environ.get("ACCELERATE_USE_FSDP", "").lower() == "true"
@@ -229,7 +229,7 @@ class FusedAdamW(ClippingOptimizer):
         self._known = None  # The seeds depend on it.
 
     def _state_version(self, parameters: list[Tensor]) -> int | None:
-        """None for torch's own format, so that a distributed checkpoint of that loads."""
+        """The state's version, or None for torch's own format, so that its checkpoints load."""
         entries = ((parameter, self.state.get(parameter, {})) for parameter in parameters)
         if any(is_complete(entry) and rounds_stochastically(p, entry) for p, entry in entries):
             return STOCHASTIC_FORMAT

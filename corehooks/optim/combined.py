@@ -10,17 +10,17 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from corehooks._torch._layout import restore_layouts
-from corehooks._torch._optimizers import (
+from corehooks._step.skipping import reads_found_inf, request_skip
+from corehooks._torch.layout import restore_layouts
+from corehooks._torch.optimizers import (
     Pairs,
-    has_modes,
+    has_train_and_eval,
     is_ours,
     kind_of,
     master_pairs,
     parameters_of,
 )
-from corehooks._torch._signals import deferred_signals
-from corehooks._torch._skipping import reads_found_inf, request_skip
+from corehooks._torch.signals import deferred_signals
 from corehooks.optim._clipping import RECENT_NORMS, ClippingOptimizer, with_gradients
 from corehooks.optim._norm import scale_gradients
 from corehooks.optim._optimizer import (
@@ -143,7 +143,9 @@ class CombinedOptimizer(ViewsState, ClippingOptimizer):
         for index, part in enumerate(parts):
             if isinstance(part, OurOptimizer):
                 part.become_part(index)
-        if any(map(has_modes, parts)):  # Trainers look for these, for a schedule-free optimizer.
+        if any(
+            map(has_train_and_eval, parts)
+        ):  # Trainers look for these, for a schedule-free optimizer.
             vars(self).update({name: partial(_set_mode, parts, name) for name in ("train", "eval")})
         # The base class sets up its hooks here too, and does so without taking parameters.
         Optimizer.__setstate__(
@@ -253,12 +255,12 @@ class CombinedOptimizer(ViewsState, ClippingOptimizer):
 
 
 def _applies_factor_itself(part: Optimizer) -> bool:
-    """Whether it multiplies the gradients by our factor in its own pass."""
+    """Whether the part multiplies the gradients by our factor in its own pass."""
     return isinstance(part, ClippingOptimizer)
 
 
 def _set_mode(parts: tuple[Optimizer, ...], mode: str) -> None:
-    for part in filter(has_modes, parts):
+    for part in filter(has_train_and_eval, parts):
         getattr(part, mode)()
 
 
@@ -306,6 +308,9 @@ def _clips_or_skips_by_itself(part: Optimizer) -> bool:
 
 
 def _common_defaults(parts: tuple[Optimizer, ...]) -> dict[str, Any]:
-    """Those that every part has. Schedulers look here for what they may set in every group."""
+    """The defaults that every part has.
+
+    Schedulers look here for what they may set in every group.
+    """
     shared = parts[0].defaults.items()
     return {name: value for name, value in shared if all(name in part.defaults for part in parts)}

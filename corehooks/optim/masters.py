@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
-from corehooks._torch._fused import FusedUpdate
-from corehooks._torch._layout import LOW_PRECISION, restore_layouts
-from corehooks._torch._optimizers import Pairs, restore_dtypes
-from corehooks._torch._signals import deferred_signals
-from corehooks._torch._skipping import request_skip, requested_skip
-from corehooks._torch._swaps import holds_an_average
-from corehooks._torch._tensors import address, any_dtensor, local, local_shards, placement
+from corehooks._step.fused import FusedUpdate
+from corehooks._step.skipping import request_skip, requested_skip
+from corehooks._step.swaps import holds_an_average
+from corehooks._torch.layout import LOW_PRECISION, restore_layouts
+from corehooks._torch.optimizers import Pairs, restore_dtypes
+from corehooks._torch.signals import deferred_signals
+from corehooks._torch.tensors import address, any_dtensor, local, local_shards, placement
 from corehooks.ops._pass import Pass
 from corehooks.ops._reference import COPY, REFRESH
 from corehooks.optim import _gradients
@@ -42,7 +42,7 @@ from corehooks.optim._optimizer import (
 
 
 class _Group(dict[str, Any]):
-    """A parameter group that upcasts the gradients for the masters when someone asks for those.
+    """A parameter group that upcasts the gradients for the masters when its parameters are read.
 
     GradScaler and clipping look in `param_groups` before `step`, and give no other warning. The
     inner optimizer keeps its own dict, which it may share with parts of its own. Settings are

@@ -12,7 +12,7 @@ from torch import Tensor
 
 
 def length_of(loader: Any) -> int | None:
-    """Its number of batches, if it has one. A DataLoader has `__len__` either way."""
+    """The loader's number of batches, if it is known. A DataLoader has `__len__` either way."""
     try:
         return len(loader)
     except (TypeError, NotImplementedError):

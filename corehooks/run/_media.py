@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from corehooks._torch._tensors import is_dtensor
+from corehooks._torch.tensors import is_dtensor
 
 _EXPECTED = (
     "Media are images (a float tensor of N x C x H x W, from 0 to 1, with 1 or 3 channels), "

@@ -15,9 +15,9 @@ from typing import Any, ClassVar, Protocol
 import torch
 from torch import Tensor
 
-from corehooks._torch import _ranks
-from corehooks._torch._modules import unwrap
-from corehooks._torch._optimizers import leaf_optimizers
+from corehooks._torch import collectives
+from corehooks._torch.module_utils import unwrap
+from corehooks._torch.optimizers import leaf_optimizers
 from corehooks.run._skips import SkippedSteps
 from corehooks.run._store import Metrics, combine
 
@@ -36,11 +36,11 @@ _STANDARD = re.compile(
 
 
 def is_standard(name: str) -> bool:
-    """Whether it is a loss, a rate or a time that any trainer knows by itself."""
+    """Whether the metric is a loss, a learning rate or a time that any trainer knows by itself."""
     return bool(_STANDARD.fullmatch(name))
 
 
-class Settings(_ranks.Ranks, Protocol):
+class Settings(collectives.Ranks, Protocol):
     """What this module needs of a Run."""
 
     logging_iter: int
@@ -226,7 +226,7 @@ class StandardMetrics:
         if self._grad_scaler is not None and only is None:
             totals["optim/grad_scale"] = "last", self._grad_scaler.get_scale(), 1
             self._grad_scaler = None
-        metrics = combine(_ranks.gather(self.run, totals))
+        metrics = combine(collectives.gather(self.run, totals))
         names = set(metrics)
         if metrics:
             copies = {new: metrics[old] for old, new in _SECOND_NAMES.items() if old in metrics}
@@ -257,7 +257,7 @@ def _record_ratio(store: Metrics, name: str, keys: tuple[str, str], output_batch
 
 
 def _gradient_norm_of(optimizer: Any) -> Tensor | None:
-    """The norm that the optimizer has measured, or those in a container have."""
+    """The gradient norm that the optimizer, or the optimizers in a container, have measured."""
     if isinstance(norm := getattr(optimizer, "grad_norm", None), Tensor):
         return norm
     found = (getattr(leaf, "grad_norm", None) for leaf in leaf_optimizers(optimizer))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, runtime_checkable
 
@@ -25,7 +25,7 @@ class Average(Protocol):
     def is_applied(self) -> bool: ...
     def swapped(self, model: nn.Module) -> AbstractContextManager[None]: ...
     def apply(self) -> None: ...
-    def pass_over(self) -> None: ...
+    def keep_raw_weights(self) -> None: ...
 
 
 @runtime_checkable
@@ -52,3 +52,10 @@ class ClipsGradients(Protocol):
     """A callback that clips the gradients, which a trainer must then not do first."""
 
     def clips_to(self) -> float: ...
+
+
+@runtime_checkable
+class WrapsHooks(Protocol):
+    """A callback that puts code of its own, such as a timer, around every callback's hooks."""
+
+    def wrap_hook(self, owner: str, method: Callable[..., object]) -> Callable[..., None]: ...

@@ -9,18 +9,19 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from corehooks._torch import _ranks
-from corehooks._torch._swaps import holds_an_average
-from corehooks._torch._tensors import any_dtensor, has_nan, local, not_finite
+from corehooks._step.swaps import holds_an_average
+from corehooks._torch import collectives
+from corehooks._torch.tensors import any_dtensor, has_nan, local, not_finite
 from corehooks.core import _checks
+from corehooks.run._loop_info import LoopInfo
 from corehooks.run._protocols import Average, OwnsWeights
 
 
-class Settings(_ranks.Ranks, Protocol):
+class Settings(collectives.Ranks, Protocol):
     """What this module needs of a Run."""
 
-    validates: bool | None
-
+    @property
+    def loop(self) -> LoopInfo: ...
     @property
     def callbacks(self) -> list[Any]: ...
 
@@ -37,7 +38,10 @@ class Result:
         self._scores_the_model_as_it_is = False
 
     def is_scored(self, average: Average) -> bool:
-        """Whether validation uses it. Of averages of the same weights, it uses the last."""
+        """Whether validation uses the average.
+
+        Of several averages of the same weights, it uses the last.
+        """
         if self._scores_the_model_as_it_is or not average.can_be_scored():
             return False
         averages, own = self._averages(), average.parameter_ids()
@@ -45,21 +49,24 @@ class Result:
         return not any(each.can_be_scored() and own <= each.parameter_ids() for each in later)
 
     def is_saved(self, average: Average) -> bool:
-        """Whether a plain load of a checkpoint finds it. A collective for a sharded model."""
+        """Whether a plain load of a checkpoint finds the average.
+
+        A collective for a sharded model.
+        """
         return (
             self._follows_validation(average)
-            and (self._run.validates is not False or not average.is_mostly_its_start())
+            and (self._run.loop.validates is not False or not average.is_mostly_its_start())
             and not self._nan_parameters(average)  # The checkpoint must show a run that diverged.
         )
 
     def is_final(self, average: Average) -> bool:
-        """Whether the model ends with it."""
+        """Whether the model ends with the average."""
         if any(each.apply_at_end for each in (average, *self._averages())):
             return bool(average.apply_at_end and average.parameter_ids())
         return self._follows_validation(average) and not average.is_mostly_its_start()
 
     def finish(self, average: Average) -> None:
-        """Writes it into the model at the end of a run, if that is to end with it."""
+        """Writes the average into the model at the end of a run, if the model is to end with it."""
         if average.is_applied():
             return
         if self.is_final(average):
@@ -67,7 +74,7 @@ class Result:
             average.apply()
         elif self._follows_validation(average) and not self._has_a_chosen_one():
             self.refuse_nan(average)
-            average.pass_over()
+            average.keep_raw_weights()
             warnings.warn(
                 "The average is still more than half its starting copy, so the model keeps its "
                 "trained weights. Use a lower decay or a WarmupDecay, or pass apply_at_end=True to "
@@ -76,7 +83,7 @@ class Result:
             )
 
     def finish_loading(self, average: Average) -> None:
-        """As `finish`, for a checkpoint that was loaded for its score and not to train on."""
+        """Leaves the model the scored weights of a checkpoint that was not loaded to train on."""
         follows = not self._has_a_chosen_one() and self._follows_validation(average)
         if not average.is_applied() and (follows or self.is_final(average)):
             average.apply()
@@ -94,7 +101,10 @@ class Result:
     def swapped(
         self, model: nn.Module, averages: Iterable[Average], which: Callable[[Average], bool]
     ) -> Iterator[None]:
-        """Inside the block the model has those averages. One that the user has swapped in stays."""
+        """A block in which the model has the chosen averages.
+
+        An average that the user has swapped in stays.
+        """
         with ExitStack() as swaps:
             if not holds_an_average(model.parameters()):
                 for average in list(filter(which, averages)):
@@ -134,5 +144,5 @@ class Result:
         shards: dict[str, Tensor] = {name: local(each) for name, each in parameters.items()}
         names = [name for name in not_finite(shards) if has_nan(shards[name])]
         if any_dtensor(parameters.values()):  # All ranks must decide alike.
-            return next(filter(None, _ranks.gather(self._run, names)), [])
+            return next(filter(None, collectives.gather(self._run, names)), [])
         return names

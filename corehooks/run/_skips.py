@@ -8,11 +8,11 @@ from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
-from corehooks._torch import _ranks
-from corehooks._torch._skipping import AsyncFlag, StepWatch, any_of
+from corehooks._step.skipping import AsyncFlag, SkipDetector, any_of
+from corehooks._torch import collectives
 
 
-class Settings(_ranks.Ranks, Protocol):
+class Settings(collectives.Ranks, Protocol):
     """What this module needs of a Run."""
 
     logging_iter: int
@@ -34,7 +34,7 @@ class SkippedSteps:
     def on_train_start(self, model: Any, iteration: int) -> None:
         self.latest: Tensor | None = None
         """1 if the step that ended last was skipped. None if nothing could have skipped it."""
-        self._watches: dict[int, StepWatch] = {}  # By optimizer, as a GAN has several.
+        self._watches: dict[int, SkipDetector] = {}  # By optimizer, as a GAN has several.
         self._flag: Tensor | None = None
         self._has_stepped = False
         self._steps = 0  # In this logging interval.
@@ -50,13 +50,13 @@ class SkippedSteps:
     def on_before_optimizer_step(
         self, model: Any, optimizer: Any, scheduler: Any, grad_scaler: Any, iteration: int
     ) -> None:
-        self._watches[id(optimizer)] = StepWatch(optimizer, grad_scaler)
+        self._watches[id(optimizer)] = SkipDetector(optimizer, grad_scaler)
 
     def on_before_zero_grad(
         self, model: Any, optimizer: Any, scheduler: Any, iteration: int
     ) -> None:
         if not self._watches:  # Without a scaler, a loop need not fire on_before_optimizer_step.
-            self._watches[id(optimizer)] = StepWatch(optimizer)
+            self._watches[id(optimizer)] = SkipDetector(optimizer)
         self._read_watches()
         self._has_stepped = True
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corehooks._torch._tensors import is_dtensor
+from corehooks._torch.tensors import is_dtensor
 from corehooks.core import _checks
 
 _REDUCTIONS = ("mean", "sum", "max", "last")
@@ -112,7 +112,7 @@ class Metrics:
             self._series[name] = reduce, _Total(total), _Total(weight)
 
     def take(self, names: Container[str] | None = None) -> Totals:
-        """Reads and resets those metrics, or all."""
+        """Reads and resets the named metrics, or all metrics."""
         totals = {n: each for n, each in self.totals().items() if names is None or n in names}
         self._series = {n: each for n, each in self._series.items() if n not in totals}
         return totals

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, overload
 from torch.amp.grad_scaler import GradScaler
 from torch.optim.lr_scheduler import LRScheduler
 
-from corehooks._torch import _ranks
-from corehooks._torch._stored_averages import is_for_snapshots, is_of_ema_callback
+from corehooks._step.stored_averages import is_for_snapshots, is_of_ema_callback
+from corehooks._torch import collectives
 from corehooks.core import _checks
 from corehooks.core._contract import HOOKS, Hook
 from corehooks.core._dispatch import StandIns
@@ -22,7 +22,7 @@ from corehooks.core.check import Listener
 from corehooks.core.protocols import B, M, Opt
 from corehooks.run._firing import FiringCheck, PollCheck
 from corehooks.run._metrics import StandardMetrics
-from corehooks.run._protocols import Average, OwnsWeights
+from corehooks.run._protocols import Average, OwnsWeights, WrapsHooks
 from corehooks.run._stand_ins import ConstantSchedule, disabled_scaler
 from corehooks.run.hooks import AnyCallback, Callback
 from corehooks.run.run import Run
@@ -155,7 +155,7 @@ class CallbackGroup(Group, Callback[M, B, Opt], Generic[M, B, Opt]):
         self._forget_compiled()
 
     def averages(self) -> list[Average]:
-        """Those of its callbacks, for `run.result`."""
+        """The averages of the group's callbacks, for `run.result`."""
         return [each.average() for each in self if isinstance(each, OwnsWeights)]
 
     def states_for_scoring(self, saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -185,7 +185,7 @@ class CallbackGroup(Group, Callback[M, B, Opt], Generic[M, B, Opt]):
             self._forget_compiled()
 
     def callbacks_needing(self, hook: str) -> list[str]:
-        """The names of those that have this hook, and do not list it in `optional_hooks`."""
+        """The names of the callbacks that have this hook, unless it is in `optional_hooks`."""
         owners = (listener.owner for listener in self.listeners(hook))
         return [name for name in owners if hook not in getattr(self[name], "optional_hooks", ())]
 
@@ -205,7 +205,7 @@ class CallbackGroup(Group, Callback[M, B, Opt], Generic[M, B, Opt]):
 
     @functools.cached_property
     def _skip_decision(self) -> SkipDecision:
-        """One for good, as the group may be compiled again in the middle of a step."""
+        """The group's one SkipDecision, which outlasts a compilation in the middle of a step."""
         return SkipDecision(self.run)
 
     def _set_up(self, members: dict[str, Any], require: type | None) -> None:
@@ -231,9 +231,10 @@ class CallbackGroup(Group, Callback[M, B, Opt], Generic[M, B, Opt]):
             yield self.metrics
 
     def _wrapped(self, listeners: list[Listener]) -> list[Listener]:
-        """A callback with `__corehooks_wrap__(owner, method)` wraps every callback's methods."""
-        for wrapper in (each for each in self if hasattr(type(each), "__corehooks_wrap__")):
-            wrap = wrapper.__corehooks_wrap__
+        """The listeners, with their methods wrapped by each callback that is a `WrapsHooks`."""
+        # By its class, since a mock answers to any name.
+        for wrapper in (each for each in self if issubclass(type(each), WrapsHooks)):
+            wrap = wrapper.wrap_hook
             listeners = [dataclasses.replace(e, method=wrap(e.owner, e.method)) for e in listeners]
         return listeners
 
@@ -249,6 +250,8 @@ class _RankCheck:
     def on_train_start(self, model: object, iteration: int = 0) -> None:
         run, logs = self._group.run, self._group.logs_metrics
         kind = f"one that logs every {run.logging_iter} steps" if logs else "none"
-        _ranks.agree(run, "their metric listeners", kind, _ranks.SAME_CALLBACKS)
+        collectives.agree(run, "their metric listeners", kind, collectives.SAME_CALLBACKS)
         checks = self._group.has_listeners("on_check_step")
-        _ranks.agree(run, "whether a callback has on_check_step", checks, _ranks.SAME_CALLBACKS)
+        collectives.agree(
+            run, "whether a callback has on_check_step", checks, collectives.SAME_CALLBACKS
+        )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -13,10 +13,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from corehooks._torch import _ranks
+from corehooks._torch import collectives
 from corehooks.core import _checks
 from corehooks.run import _media
 from corehooks.run._batches import first_dimension
+from corehooks.run._loop_info import LoopInfo
 from corehooks.run._result import Result
 
 T = TypeVar("T")
@@ -44,7 +45,7 @@ class Requests:
         return self.stop or self.checkpoint
 
     def __or__(self, later: Requests) -> Requests:
-        """Those of two polls in one step."""
+        """Joins the requests of two polls in one step."""
         saves = [each for each in (self, later) if each.checkpoint]
         return Requests(
             self.stop or later.stop,
@@ -67,7 +68,10 @@ class _Score:
     recorded_at: int | None = None
 
     def take(self, iteration: int) -> bool:
-        """Whether it was just recorded. One that comes in every step waits for its mean."""
+        """Whether the metric was just recorded.
+
+        A metric that comes in every step waits for its mean.
+        """
         if not self.is_new:
             return False
         before, self.recorded_at, self.is_new = self.recorded_at, iteration, False
@@ -90,21 +94,6 @@ class Run:
     pinned: set[int]
     """The iterations whose checkpoints you keep. Discard one to let it go."""
 
-    # What a loop that knows tells callbacks before on_train_start.
-    validates: bool | None = None
-    saves: bool | None = None
-    cannot_keep: str | None = None
-    """Why the loop could not keep a pinned checkpoint, and the fix."""
-    leaves_weights_alone = False
-    """Whether the loop itself writes no weight after the optimizer's step, so an EMA may fuse."""
-    trainers_average: str | None = None
-    """The name of the trainer's own average, if it validates with one."""
-    out_of_time: str | None = None
-    """The reason of the agreed stop, if the job is about to be killed and should only save."""
-    in_trainers_wandb: Set[str] = frozenset()
-    """Of the metrics or media that are being logged, those that the trainer gives W&B itself."""
-    any_rank_records: bool = False
-    """Whether any had recorded a metric by the last poll."""
     _has_recorded = _is_polled = False
     _first_request_at: int | None = None
 
@@ -149,12 +138,12 @@ class Run:
     @property
     def rank(self) -> int:
         """This process's rank in `process_group`, or 0."""
-        return dist.get_rank(self.process_group) if _ranks.initialized() else 0
+        return dist.get_rank(self.process_group) if collectives.initialized() else 0
 
     @property
     def world_size(self) -> int:
         """The number of ranks in `process_group`, or 1."""
-        return dist.get_world_size(self.process_group) if _ranks.initialized() else 1
+        return dist.get_world_size(self.process_group) if collectives.initialized() else 1
 
     def record(
         self,
@@ -243,11 +232,11 @@ class Run:
         flags += [bool(self._blockers), self._has_recorded, any(new_scores)]
         if self.world_size > 1:
             agreed = torch.tensor(flags, dtype=torch.int32, device="cpu")
-            with _ranks.explaining_failure():
-                side_group = _ranks.side_group(self.process_group)
+            with collectives.explaining_failure():
+                side_group = collectives.side_group(self.process_group)
                 dist.all_reduce(agreed, dist.ReduceOp.MAX, group=side_group)
             flags = agreed.bool().tolist()
-        has_a_score, self.any_rank_records = flags.pop(), flags.pop()
+        has_a_score, self.loop.any_rank_records = flags.pop(), flags.pop()
         requests = self._as_requests(flags)
         if not has_a_score:
             return requests
@@ -279,13 +268,14 @@ class Run:
 
     def __getstate__(self) -> dict[str, Any]:
         own = {"pinned", "_requested", "_stops", "_blockers", "_group_references"}
-        own |= {"in_trainers_wandb", "result", "_scores", "_is_polled", "_first_request_at"}
+        own |= {"loop", "result", "_scores", "_is_polled", "_first_request_at"}
         attributes = {name: value for name, value in vars(self).items() if name not in own}
         if self.batch_size is first_dimension:
             del attributes["batch_size"]
         return {
             "version": _PICKLE_VERSION,
             "attributes": attributes,
+            "loop": {**vars(self.loop), "in_trainers_wandb": frozenset()},
             "requested": sorted(self._requested),
             "stops": list(self._stops),
             "blockers": list(self._blockers),
@@ -299,6 +289,9 @@ class Run:
             state = upgrade_run(state)
         _checks.state_version("a pickled Run", state, _PICKLE_VERSION)
         vars(self).update({"batch_size": first_dimension, **state["attributes"]})
+        # 0.1.0 kept these among the attributes.
+        older = {name: vars(self).pop(name) for name in vars(LoopInfo()) if name in vars(self)}
+        vars(self.loop).update(state.get("loop", older))
         self._requested, self._stops = set(state["requested"]), state["stops"]
         self._blockers = state["blockers"]
         # Until a76e565, the set also had the callbacks' pins.
@@ -315,6 +308,11 @@ class Run:
         return {}
 
     # For groups and loops.
+
+    @functools.cached_property
+    def loop(self) -> LoopInfo:
+        """What the loop can do."""
+        return LoopInfo()
 
     @functools.cached_property
     def result(self) -> Result:
@@ -336,7 +334,7 @@ class Run:
         self._scores[name] = _Score()
 
     def register(self, group: object) -> None:
-        """Adds a CallbackGroup to those that share this Run, without keeping it alive."""
+        """Adds a CallbackGroup to the groups that share this Run, without keeping it alive."""
         self._group_references = [*map(weakref.ref, self.groups()), weakref.ref(group)]
 
     def groups(self) -> list[Any]:
@@ -351,13 +349,13 @@ class Run:
     def _agree_on_stop(self) -> str:
         """Of all ranks' reasons, picks the first that is a lack of time, or else the first."""
         own, self._stops = self._stops, []
-        stops = [stop for of_rank in _ranks.gather(self, own) for stop in of_rank]
+        stops = [stop for of_rank in collectives.gather(self, own) for stop in of_rank]
         reason, out_of_time = max(stops, key=lambda stop: stop[1], default=(_NO_REASON, False))
-        self.out_of_time = self.out_of_time or (reason if out_of_time else None)
-        return self.out_of_time or reason
+        self.loop.out_of_time = self.loop.out_of_time or (reason if out_of_time else None)
+        return self.loop.out_of_time or reason
 
     def drop_requests(self) -> None:
         """Forgets requests that came after a loop's last poll, so the next loop sees none."""
         self._requested.clear()
         self._stops.clear()
-        self.out_of_time, self.in_trainers_wandb = None, frozenset()
+        self.loop.out_of_time, self.loop.in_trainers_wandb = None, frozenset()

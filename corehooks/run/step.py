@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from corehooks._torch import _ranks, _skipping
-from corehooks._torch._tensors import is_dtensor
+from corehooks._step import skipping
+from corehooks._torch import collectives
+from corehooks._torch.tensors import is_dtensor
 
 
 class StepCheck:
@@ -33,7 +34,7 @@ class StepCheck:
     ) -> None:
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise TypeError(f"loss must be a tensor of one element, not {loss!r}.")
-        _skipping.check_can_skip(optimizer)
+        skipping.check_can_skip(optimizer)
         self.loss: Tensor = _plain(loss)
         self._optimizer, self._grad_scaler, self._device = optimizer, grad_scaler, self.loss.device
         self._flags: list[Tensor] = []
@@ -55,21 +56,21 @@ class StepCheck:
         elif when:
             self._flags.append(torch.ones((), device="cpu"))
 
-    def decide(self, run: _ranks.Ranks) -> None:
+    def decide(self, run: collectives.Ranks) -> None:
         """Combines the word of all callbacks on all ranks, and hands it to the optimizer."""
         self._is_decided = True
         if run.world_size == 1:
-            flag = _skipping.any_of(self._flags)
+            flag = skipping.any_of(self._flags)
         else:
             # Beside the loss on every rank, whatever was passed to `skip` there.
-            flag = _skipping.any_of([torch.zeros((), device=self._device), *self._flags])
+            flag = skipping.any_of([torch.zeros((), device=self._device), *self._flags])
             assert flag is not None
             flag, on_cpu = flag.to(self._device), self._device.type == "cpu"
-            with _ranks.explaining_failure():
-                group = _ranks.side_group(run.process_group) if on_cpu else run.process_group
+            with collectives.explaining_failure():
+                group = collectives.side_group(run.process_group) if on_cpu else run.process_group
                 dist.all_reduce(flag, dist.ReduceOp.MAX, group=group)
         if flag is not None:
-            _skipping.request_skip(self._optimizer, flag, self._grad_scaler)
+            skipping.request_skip(self._optimizer, flag, self._grad_scaler)
 
 
 class SkipDecision:
@@ -80,7 +81,7 @@ class SkipDecision:
         "on_before_zero_grad": math.inf,
     }
 
-    def __init__(self, run: _ranks.Ranks) -> None:
+    def __init__(self, run: collectives.Ranks) -> None:
         self._run, self._awaits_step = run, False
 
     def on_check_step(self, model: object, step: object, iteration: int) -> None:

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from corehooks._torch import _modules
+from corehooks._torch import module_utils
 
 
 class Accumulation:
     """A sum in 16 bits would lose the later terms: 512 equal ones give half of it in bf16."""
 
     def __init__(self, wrapped: nn.Module, micro_batches: int) -> None:
-        self._model, self._ddp = _modules.unwrap(wrapped), _modules.ddp_wrapper(wrapped)
+        self._model, self._ddp = module_utils.unwrap(wrapped), module_utils.ddp_wrapper(wrapped)
         self._widens = micro_batches > 2  # A sum of two is rounded once either way.
         self._widened: list[tuple[Tensor, torch.dtype, torch.dtype | None]] = []
-        self._fsdp = _modules.fsdp_modules(self._model)
+        self._fsdp = module_utils.fsdp_modules(self._model)
         # Those reduce each micro-batch, so that their sums are of shards, which we can widen.
         self._always_syncs = set(filter(_sums_in_16_bits, self._fsdp)) if self._widens else set()
 
@@ -34,7 +34,10 @@ class Accumulation:
         return None if is_last else self._ddp.no_sync()
 
     def widen(self) -> None:
-        """After any backward pass but the last. Later ones then add to an fp32 gradient."""
+        """Casts 16-bit gradients to fp32, after any backward pass but the last.
+
+        Later passes then add to an fp32 gradient.
+        """
         for parameter in self._model.parameters() if self._widens else ():
             gradient = parameter.grad
             if gradient is not None and gradient.itemsize == 2:

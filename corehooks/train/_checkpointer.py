@@ -13,21 +13,21 @@ from typing import Any
 from typing_extensions import Self
 
 from corehooks._checkpoint import folders
-from corehooks._checkpoint._collector import collector_paused
+from corehooks._checkpoint.collector import collector_paused
 from corehooks._checkpoint.folders import CheckpointError
-from corehooks._checkpoint.lock import Claim, on_all_ranks
+from corehooks._checkpoint.lock import DirectoryClaim, on_all_ranks
 from corehooks._checkpoint.reader import newest_without_nan, open_checkpoint
-from corehooks._checkpoint.writer import Save
-from corehooks._storage._files import Location, location
-from corehooks._torch import _modules, _random, _ranks
+from corehooks._checkpoint.writer import CheckpointWriter
+from corehooks._storage.files import Location, location
+from corehooks._torch import collectives, module_utils, rng
 from corehooks.core import _checks
 from corehooks.core._dispatch import add_note, note_failure
 from corehooks.run.run import Requests
 from corehooks.train import _state
-from corehooks.train._data import OrderLost
-from corehooks.train._frozen import Base
-from corehooks.train._loop import Loop
+from corehooks.train._data import DataOrderError
+from corehooks.train._frozen import FrozenWeights
 from corehooks.train._settings import ScriptSettings
+from corehooks.train._step_runner import StepRunner
 
 _SECONDS_FOR_OTHER_RANKS_TO_FAIL = 5
 _NEEDS_A_STATE = (
@@ -63,15 +63,15 @@ class SavePolicy:
 class Checkpointer:
     """Leaving its block waits for a save that is still being written."""
 
-    def __init__(self, loop: Loop, policy: SavePolicy, claim: Claim | None) -> None:
+    def __init__(self, loop: StepRunner, policy: SavePolicy, claim: DirectoryClaim | None) -> None:
         self._loop, self._policy = loop, policy
         self._group, self._run = loop.group, loop.group.run
         self._claim = claim
         if claim is not None:
             self._settings = ScriptSettings(loop)
-        self._base: Base | None = None
+        self._frozen_weights: FrozenWeights | None = None
         self._warned = self._has_failed = False
-        self._pending: Save | None = None
+        self._pending: CheckpointWriter | None = None
         self._saved_iteration: int | None = None
         self._random_state: dict[str, Any] | None = None
 
@@ -94,24 +94,24 @@ class Checkpointer:
             return
         loop, run, claim = self._loop, self._run, self._claim
         stateful = sorted(self._group.stateful())
-        _ranks.agree(run, "their stateful callbacks", stateful, _ranks.SAME_CALLBACKS)
+        collectives.agree(run, "their stateful callbacks", stateful, collectives.SAME_CALLBACKS)
         on_all_ranks(run, lambda: _state.check_model_can_be_saved(loop.model))
         if not self._policy.save_frozen:
-            self._base = Base(_modules.plain_state(loop.model))
+            self._frozen_weights = FrozenWeights(module_utils.plain_state(loop.model))
         name = on_all_ranks(run, lambda: None if run.rank else _newest_name(claim))[0]
         if name is None:
             return
         self._group.on_load_checkpoint_start(loop.model)
         checkpoint = open_checkpoint(folder := claim.directory / name, run)
         state, ranks = (
-            _state.restore(loop, self._settings, checkpoint, self._base),
+            _state.restore(loop, self._settings, checkpoint, self._frozen_weights),
             checkpoint.manifest.world_size,
         )
         self._random_state = state["random"] if ranks == run.world_size else None
         try:
             if loop.iteration < max_iter:
                 loop.stream.resume(state["data"], run, ranks, state["random"], loop.signalled)
-        except OrderLost as lost:
+        except DataOrderError as lost:
             if not restart_epoch:
                 raise CheckpointError(
                     f"{folder} cannot go on in its epoch: {lost}. Resume with the same loader and "
@@ -123,11 +123,14 @@ class Checkpointer:
         self._group.on_load_checkpoint_end(loop.model, loop.iteration, folder.address)
 
     def finish_resuming(self) -> None:
-        """Comes last, since the hooks that open a run may draw random numbers or set a rate."""
+        """Restores the random state and the learning rate.
+
+        That comes last, since the hooks that open a run may change both.
+        """
         if self._claim is not None:
             self._settings.follow_changed_function()
         if self._random_state is not None:
-            _random.set_state(self._random_state, self._loop.device)
+            rng.set_state(self._random_state, self._loop.device)
 
     def save_if_asked(self, requests: Requests) -> None:
         if requests.checkpoint:
@@ -138,7 +141,7 @@ class Checkpointer:
             self.save_if_asked(requests)
             return
         # All ranks report a save at the same step, since the hook may make a collective.
-        if self._pending and all(_ranks.gather(self._run, self._pending.done.is_set())):
+        if self._pending and all(collectives.gather(self._run, self._pending.done.is_set())):
             self._finish()
         asked = requests.checkpoint and not requests.only_pinned
         if last or asked or self._is_due(self._policy.save_iter):
@@ -159,7 +162,7 @@ class Checkpointer:
             if not loop.go_to_last_whole_step() or loop.iteration in (0, self._saved_iteration):
                 return
             place = f"{claim.job_file} {loop.iteration} {type(error).__name__}"
-            if not _ranks.all_arrive(self._run, place, _SECONDS_FOR_OTHER_RANKS_TO_FAIL):
+            if not collectives.all_arrive(self._run, place, _SECONDS_FOR_OTHER_RANKS_TO_FAIL):
                 return
             loop.owes_validation = owes_validation()
             is_last = loop.iteration == self._run.max_iter
@@ -184,7 +187,7 @@ class Checkpointer:
         if self._saved_iteration == loop.iteration:
             return
         self._finish()
-        save = Save(self._run, self._claim, loop.iteration, ephemeral, self._run.kept)
+        save = CheckpointWriter(self._run, self._claim, loop.iteration, ephemeral, self._run.kept)
         extras: dict[str, Any] = {}
         with guard():
             self._group.on_save_checkpoint_start(loop.model, loop.iteration)
@@ -192,7 +195,7 @@ class Checkpointer:
             self._group.on_save_checkpoint(loop.model, extras)
         callbacks = self._group.gather_state(guard)
         staged = _state.stage(
-            loop, self._settings, callbacks, extras, self._base, copy=policy.async_save
+            loop, self._settings, callbacks, extras, self._frozen_weights, copy=policy.async_save
         )
         if policy.async_save:
             # No daemon: one that is inside torch when Python exits aborts the process.
@@ -240,7 +243,7 @@ def _noted_on(error: BaseException) -> Iterator[None]:
         note_failure(error, later)
 
 
-def _newest_name(claim: Claim) -> str | None:
+def _newest_name(claim: DirectoryClaim) -> str | None:
     with folders.reading(claim.directory):
         # That listing has the job's own file, so it is not empty for want of a bucket or a right.
         newest = newest_without_nan(folders.newest_first(claim.directory, claim.listing()))

@@ -15,9 +15,9 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from corehooks._torch import _random, _ranks
+from corehooks._torch import collectives, rng
 from corehooks.run._batches import first_dimension, length_of
-from corehooks.train._order import MODULUS, Draws, can_follow, skips_whole_batches
+from corehooks.train._order import MODULUS, SampleOrder, can_follow, skips_whole_batches
 from corehooks.train._workers import DEAD_WORKERS, forget_workers, iterate
 
 END = object()
@@ -25,7 +25,7 @@ _OTHER_ORDER = "train_loader now draws its samples in another order"
 _STATELESS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
-class OrderLost(Exception):
+class DataOrderError(Exception):
     """Says why a pass cannot go on where it was."""
 
 
@@ -55,7 +55,7 @@ def as_loader(source: Any) -> Any:
     return _Drawn(source) if is_a_function(source) else source
 
 
-class Stream:
+class BatchStream:
     """Passes over a loader.
 
     A loader with its own `state_dict` is resumed through that. Any other is wound forward: the
@@ -72,7 +72,7 @@ class Stream:
         self._length = length_of(loader)
         self._stateful = self._resumes_itself()
         self._draws = (
-            Draws(self._loader) if can_follow(self._loader) and not self._stateful else None
+            SampleOrder(self._loader) if can_follow(self._loader) and not self._stateful else None
         )
         self._has_begun = False
         self._signalled: Sequence[str] = ()  # While it resumes.
@@ -121,16 +121,19 @@ class Stream:
         if self._draws is not None:
             self._draws.close()
 
-    def state_dict(self, run: _ranks.Ranks) -> dict[str, Any]:
-        """A collective."""
+    def state_dict(self, run: collectives.Ranks) -> dict[str, Any]:
+        """The position in the data. It is a collective."""
         state, is_over = self._rewound or (self._own_state(), self._is_over())
         own = state["samples"], state["fingerprint"] or 0, is_over
-        samples, fingerprints, are_over = zip(*_ranks.gather(run, own), strict=True)
+        samples, fingerprints, are_over = zip(*collectives.gather(run, own), strict=True)
         state["all_ranks"] = sum(samples), sum(fingerprints) % MODULUS, all(are_over)
         return state
 
     def mark(self) -> tuple[dict[str, Any], bool] | None:
-        """Its position, for `rewind`. None for a loader with a state, which may be slow to get."""
+        """The current position, for `rewind`.
+
+        None for a loader with a state, which may be slow to get.
+        """
         return None if self._stateful else (self._own_state(), self._is_over())
 
     def rewind(self, mark: tuple[dict[str, Any], bool] | None) -> None:
@@ -140,12 +143,12 @@ class Stream:
     def resume(
         self,
         state: dict[str, Any],
-        run: _ranks.Ranks,
+        run: collectives.Ranks,
         saved_ranks: int,
         random_state: dict[str, Any],
         signalled: Sequence[str],
     ) -> None:
-        """Goes on after the samples that were seen, or raises OrderLost on all ranks.
+        """Goes on after the samples that were seen, or raises DataOrderError on all ranks.
 
         It gives up once `signalled` has an entry on any rank. The run must then take no step.
         """
@@ -154,7 +157,7 @@ class Stream:
             return
         has_other_ranks = saved_ranks != run.world_size
         has_changed = has_other_ranks or self._has_changed(state)
-        has_changed = any(_ranks.gather(run, has_changed))
+        has_changed = any(collectives.gather(run, has_changed))
         samples, everyones, is_over = state.get("all_ranks", (0, 0, False))
         if has_changed and is_over:
             self.start_epoch(state["epoch"] + 1)
@@ -163,16 +166,16 @@ class Stream:
         try:
             with self._keeping_random_state(state):
                 if has_other_ranks:
-                    share = self._deal_again(state, samples, run)
+                    share = self._redistribute_samples(state, samples, run)
                 else:
-                    self._go_on({**state, "random": random_state}, by_samples=has_changed)
-        except OrderLost as lost:
+                    self._seek({**state, "random": random_state}, by_samples=has_changed)
+        except DataOrderError as lost:
             problem = str(lost)
         except DEAD_WORKERS:  # They got the signal too.
             if not signalled:
                 raise
         self._signalled = ()
-        outcomes = _ranks.gather(run, (problem, share, bool(signalled)))
+        outcomes = collectives.gather(run, (problem, share, bool(signalled)))
         problems, shares, are_signalled = zip(*outcomes, strict=True)
         if any(are_signalled):
             return
@@ -181,7 +184,7 @@ class Stream:
             problem = _OTHER_ORDER
         if problem is not None:
             self.start_epoch(state["epoch"])
-            raise OrderLost(problem)
+            raise DataOrderError(problem)
 
     def restart_workers(self) -> None:
         """Goes on from the same place, after the loader's worker processes have died."""
@@ -190,8 +193,8 @@ class Stream:
         forget_workers(self._loader)
         if state["pass_start"] is not None:
             # Only a save follows, and that must not fail for another order.
-            with self._keeping_random_state(state), suppress(OrderLost):
-                self._go_on(state, by_samples=False)
+            with self._keeping_random_state(state), suppress(DataOrderError):
+                self._seek(state, by_samples=False)
 
     def _own_state(self) -> dict[str, Any]:
         return {
@@ -231,71 +234,80 @@ class Stream:
 
     @contextmanager
     def _keeping_random_state(self, state: dict[str, Any]) -> Iterator[None]:
-        random_state = _random.get_state(self._device)
+        random_state = rng.get_state(self._device)
         self.announce_epoch()
         try:
             yield
         finally:
-            _random.set_state(random_state, self._device)
+            rng.set_state(random_state, self._device)
             self._set_generators(state["generators"])  # Others may draw from them too.
 
-    def _go_on(self, state: dict[str, Any], *, by_samples: bool) -> None:
-        """On the ranks that saved the state. With the same batches, it draws all as they did."""
+    def _seek(self, state: dict[str, Any], *, by_samples: bool) -> None:
+        """Goes on from a position on the ranks that saved it.
+
+        With the same batches, it draws all as they did.
+        """
         samples = state.get("samples", 0)
         is_checked = self._draws is not None and state.get("fingerprint") is not None
         if (workers := state.get("shape", self._shape())[2]) != self._shape()[2]:
-            raise OrderLost(f"its {workers} workers took turns at an IterableDataset")
+            raise DataOrderError(f"its {workers} workers took turns at an IterableDataset")
         has_state = self._stateful and state.get("loader") is not None
         if has_state and not (by_samples and skips_whole_batches(self._loader)):
             self._loader.load_state_dict(state["loader"])
-            self._begin_again(state["pass_start"])  # Its sampler may have no state of its own.
+            self._restart_pass(state["pass_start"])  # Its sampler may have no state of its own.
             self._position, self._samples = state["position"], samples
         elif self._draws is None:
             self._drop_batches(state, by_samples=by_samples)
         elif by_samples:
-            self._begin_again(state["pass_start"], skip=samples)
+            self._restart_pass(state["pass_start"], skip=samples)
             if self._samples != samples:
-                raise OrderLost(f"no batch of train_loader begins after {samples} samples")
+                raise DataOrderError(f"no batch of train_loader begins after {samples} samples")
         else:
             self._drop_batches(state, by_samples=False)
         if is_checked and self._fingerprint % MODULUS != state["fingerprint"]:
-            raise OrderLost(_OTHER_ORDER)
+            raise DataOrderError(_OTHER_ORDER)
 
-    def _deal_again(self, state: dict[str, Any], samples: int, run: _ranks.Ranks) -> int:
+    def _redistribute_samples(
+        self, state: dict[str, Any], samples: int, run: collectives.Ranks
+    ) -> int:
         """Shares the samples seen out among other ranks. Returns this one's part of their sum.
 
         All pass over as many, to stay in step, so fewer than one sample a rank may come again.
         """
         if self._draws is None or state.get("fingerprint") is None:
-            raise OrderLost("it is from another number of ranks, and its samples are not known")
+            raise DataOrderError(
+                "it is from another number of ranks, and its samples are not known"
+            )
         each, rest = divmod(samples, run.world_size)
-        self._begin_again(state["pass_start"], skip=each)
+        self._restart_pass(state["pass_start"], skip=each)
         return self._fingerprint + self._draws.following * (run.rank < rest)
 
     def _drop_batches(self, state: dict[str, Any], *, by_samples: bool) -> None:
         samples, skip = state.get("samples", 0), state.get("skipped", 0)
         if skip and self._draws is None:
-            raise OrderLost("train_loader is of another kind")
-        self._begin_again(state["pass_start"], skip)
+            raise DataOrderError("train_loader is of another kind")
+        self._restart_pass(state["pass_start"], skip)
         after_first = None
         while self._samples < samples if by_samples else self._position < state["position"]:
             if self._signalled:
                 return
             if (batch := self._ahead.pop() if self._ahead else self._fetch()) is END:
-                raise OrderLost(f"train_loader now ends after {self._position} batches")
+                raise DataOrderError(f"train_loader now ends after {self._position} batches")
             self._count(batch)
             if self._position == 1:
-                after_first = _random.get_state(self._device)
+                after_first = rng.get_state(self._device)
                 by_samples |= state.get("batch_size") not in (None, self._batch_size)
         if self._draws is None and after_first is not None and "random" in state:
             # Its draws were the saved run's only if nothing else drew between two batches.
-            now = _random.get_state(self._device)
-            if _random.differing(after_first, now) & _random.differing(now, state["random"]):
-                raise OrderLost("train_loader draws from a global generator, as training does too")
+            now = rng.get_state(self._device)
+            if rng.differing(after_first, now) & rng.differing(now, state["random"]):
+                raise DataOrderError(
+                    "train_loader draws from a global generator, as training does too"
+                )
         if by_samples and self._samples != samples:
-            raise OrderLost(f"no batch of train_loader begins after {samples} samples")
+            raise DataOrderError(f"no batch of train_loader begins after {samples} samples")
         if by_samples and self._shape()[2] != 1:
-            raise OrderLost("its workers took turns at an IterableDataset, in other batches")
+            raise DataOrderError("its workers took turns at an IterableDataset, in other batches")
 
     def _resumes_itself(self) -> bool:
         loader = self._loader
@@ -306,12 +318,12 @@ class Stream:
         draws_anew = own_batches or getattr(loader, "persistent_workers", False)
         return not (draws_anew and any(type(part) in _STATELESS for part in self._parts()))
 
-    def _begin_again(self, start: dict[str, Any], skip: int = 0) -> None:
+    def _restart_pass(self, start: dict[str, Any], skip: int = 0) -> None:
         is_wound = not self._stateful
         is_later = not start.get("is_first", self.epoch == 0)
         if is_wound and is_later and getattr(self._loader, "persistent_workers", False):
             self._begin()  # Such a loader draws its workers' seed in its first pass alone.
-        _random.set_state(start["random"], self._device)
+        rng.set_state(start["random"], self._device)
         self._set_generators(start["generators"])
         self._pass_start, self._skipped, self._iterator = start, skip, self._begin(skip)
         if skip and self._draws is not None:
@@ -325,7 +337,7 @@ class Stream:
     def _fetch(self) -> Any:
         if self._iterator is None:
             self._pass_start = {
-                "random": _random.get_state(self._device),
+                "random": rng.get_state(self._device),
                 "generators": self._generator_states(),
                 "is_first": not self._has_begun,
             }

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from corehooks._checkpoint.checksums import crc32
-from corehooks._torch import _ranks
-from corehooks._torch._tensors import has_memory, is_dtensor, local, raw_bytes, whole
+from corehooks._torch import collectives
+from corehooks._torch.tensors import has_memory, is_dtensor, local, raw_bytes, whole
 
 _WORDS_AT_A_TIME = 1 << 22
 
 
-class Base:
+class FrozenWeights:
     """The parameters as the script has made them, which a resume will therefore have too.
 
     Making it is a collective, since a checksum must not depend on the sharding.
@@ -32,7 +32,7 @@ class Base:
                 self._whole[name] = own if is_same else _checksum(whole(value), _crc)
 
     def to_leave_out(
-        self, state: Mapping[str, Any], with_state: Collection[str], run: _ranks.Ranks
+        self, state: Mapping[str, Any], with_state: Collection[str], run: collectives.Ranks
     ) -> dict[str, int]:
         """The checksums of the frozen parameters that are still as they were. A collective.
 
@@ -48,7 +48,7 @@ class Base:
         now = {name: _checksum(local(state[name]), _hash_on_its_device) for name in frozen}
         # A model that has moved to another kind of device is saved whole.
         changed = [name for name in frozen if now[name] != self._own[name]]
-        anywhere = {name for each in _ranks.gather(run, changed) for name in each}
+        anywhere = {name for each in collectives.gather(run, changed) for name in each}
         return {name: checksum for name, checksum in frozen.items() if name not in anywhere}
 
     def keep_saving(self, names: Iterable[str]) -> None:
@@ -61,7 +61,7 @@ class Base:
 
 
 def _checksum(tensor: Tensor, of_plain: Callable[[Tensor, int], int]) -> int | None:
-    """Of its dtype, shape and values. None if those cannot be read."""
+    """The checksum of a tensor's dtype, shape and values. It is None if they cannot be read."""
     if has_memory(tensor) and not (tensor.is_sparse or tensor.is_quantized):
         return of_plain(tensor, crc32(f"{tensor.dtype}{list(tensor.shape)}".encode()))
     if not hasattr(tensor, "__tensor_flatten__"):

@@ -9,24 +9,24 @@ from torch import nn
 
 from corehooks._checkpoint.checksums import crc32
 from corehooks._checkpoint.folders import CheckpointError
-from corehooks._storage._files import Location
-from corehooks._torch import _modules, _ranks
-from corehooks._torch._optimizers import (
+from corehooks._step.stored_averages import is_of_ema_callback
+from corehooks._storage.files import Location
+from corehooks._torch import collectives, module_utils
+from corehooks._torch.optimizers import (
     WITH_MASTERS,
     inner_optimizers,
     is_ours,
     kind_of,
     optimized_names,
 )
-from corehooks._torch._stored_averages import is_of_ema_callback
 from corehooks.core import _checks
-from corehooks.train._passes import Passes
+from corehooks.train._model_runner import ModelRunner
 
 _KEYS_THAT_IDENTIFY_AN_OPTIMIZER = {"betas", "momentum", "alpha", "rho", "lr_decay"}
 
 
 def check(
-    folder: Location, skeleton: Mapping[str, Any], model: Mapping[str, Any], passes: Passes
+    folder: Location, skeleton: Mapping[str, Any], model: Mapping[str, Any], runner: ModelRunner
 ) -> None:
     """Raises with all that keeps this model and optimizer from taking the saved state."""
     saved = skeleton["model"]
@@ -43,7 +43,7 @@ def check(
         ],
     }
     lines = [f"{title}: {_checks.some_of(items)}" for title, items in problems.items() if items]
-    if not lines and (problem := _problem_of_optimizer(skeleton, model, passes)):
+    if not lines and (problem := _problem_of_optimizer(skeleton, model, runner)):
         lines = [problem]
     if lines:
         heading = f"The checkpoint {folder} does not fit this run. For a new run, use a new folder."
@@ -51,9 +51,9 @@ def check(
 
 
 def _problem_of_optimizer(
-    skeleton: Mapping[str, Any], model: Mapping[str, Any], passes: Passes
+    skeleton: Mapping[str, Any], model: Mapping[str, Any], runner: ModelRunner
 ) -> str | None:
-    if (optimizer := passes.optimizer) is None:
+    if (optimizer := runner.optimizer) is None:
         is_between = skeleton["optimizer"]["param_groups"][0].get("train_mode")
         if is_between and not averages_in(skeleton["callbacks"]):
             return (
@@ -65,7 +65,7 @@ def _problem_of_optimizer(
         own = " and ".join(kinds_of_parts(optimizer))
         return f"Its optimizer was {other}, and this run's is {own}."
     # Format 2 gave no name to a parameter that the model's state dict has a copy of.
-    tensors = _modules.live_tensors(passes.model) | dict(model)
+    tensors = module_utils.live_tensors(runner.model) | dict(model)
     count = len(optimizer.param_groups)
     # A resume adds the groups that the saved run had added.
     first, added = skeleton["optimized"][:count], skeleton["optimized"][count:]
@@ -76,7 +76,7 @@ def _problem_of_optimizer(
 
 
 def _other_kind(skeleton: Mapping[str, Any], optimizer: Any) -> str | None:
-    """The saved optimizer's name, if ours cannot go on from its state."""
+    """The saved optimizer's name, if the live optimizer cannot go on from its state."""
     saved, ours = skeleton.get("optimizer_kind"), kind_of(optimizer)
     if saved is None:  # Format 1 does not say, but its settings tell the usual ones apart.
         groups = skeleton["optimizer"]["param_groups"][0], optimizer.param_groups[0]
@@ -96,7 +96,7 @@ def kinds_of_parts(optimizer: Any) -> list[str]:
 
 
 def averages_in(group: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
-    """Those of each EMACallback, by their paths in the checkpoint."""
+    """The averages of each EMACallback, by their paths in the checkpoint."""
     return {
         f"callbacks/callbacks/{owner}/ema/averages/{index}": average
         for owner, state in group["callbacks"].items()
@@ -106,7 +106,7 @@ def averages_in(group: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
 
 
 def check_no_shards_were_dropped(
-    folder: Location, owners: dict[str, str], run: _ranks.Ranks
+    folder: Location, owners: dict[str, str], run: collectives.Ranks
 ) -> None:
     """Raises if ranks stored the state of different parameters under one key. A collective.
 
@@ -116,11 +116,11 @@ def check_no_shards_were_dropped(
         owners: For the key of each sharded tensor of the optimizer, the name of its parameter.
     """
     # One rank speaks for each stage, as there may be thousands.
-    stages = _ranks.gather(run, own := crc32(repr(owners).encode()))
+    stages = collectives.gather(run, own := crc32(repr(owners).encode()))
     if len(set(stages)) == 1:
         return
     first: dict[str, str] = {}
-    for of_stage in _ranks.gather(run, owners if stages.index(own) == run.rank else {}):
+    for of_stage in collectives.gather(run, owners if stages.index(own) == run.rank else {}):
         for key, name in of_stage.items():
             if first.setdefault(key, name) != name:
                 raise CheckpointError(

@@ -18,7 +18,7 @@ MODULUS = 1 << 61
 
 
 def can_follow(loader: Any) -> bool:
-    """Whether it is torch's own way of loading by indices."""
+    """Whether the loader is torch's own, and loads by indices."""
     return (
         isinstance(loader, DataLoader)
         and type(loader).__iter__ is DataLoader.__iter__
@@ -52,7 +52,7 @@ def _as_number(index: Any) -> int:
     return int(index) if isinstance(index, Integral) else 0
 
 
-class Draws:
+class SampleOrder:
     """Stands between a DataLoader and its sampler while a pass begins.
 
     Attributes:

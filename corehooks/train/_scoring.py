@@ -8,9 +8,9 @@ from typing import Any
 from corehooks._checkpoint import folders
 from corehooks._checkpoint.lock import on_all_ranks
 from corehooks._checkpoint.reader import again_if_deleted, newest_in, open_checkpoint
-from corehooks._storage._files import Location
+from corehooks._storage.files import Location
 from corehooks.train import _state
-from corehooks.train._passes import Passes, Step, call
+from corehooks.train._model_runner import ModelRunner, Step, call
 
 
 class Scores:
@@ -25,9 +25,9 @@ class Scores:
         self.metrics.update(metrics)
 
 
-def load(passes: Passes, path: Location) -> None:
+def load(runner: ModelRunner, path: Location) -> None:
     """Loads a checkpoint, or a folder's newest. It takes no lock, as a job may train there."""
-    group, run = passes.group, passes.group.run
+    group, run = runner.group, runner.group.run
 
     def find() -> str:
         with folders.reading(path):
@@ -39,20 +39,20 @@ def load(passes: Passes, path: Location) -> None:
     def read() -> tuple[Location, dict[str, Any]]:
         name = on_all_ranks(run, lambda: "" if run.rank else find())[0]
         folder = path / name if name else path
-        return folder, _state.restore_for_scoring(passes, open_checkpoint(folder, run))
+        return folder, _state.restore_for_scoring(runner, open_checkpoint(folder, run))
 
-    group.on_load_checkpoint_start(passes.model)
+    group.on_load_checkpoint_start(runner.model)
     folder, extras = again_if_deleted(read)
-    group.on_load_checkpoint(passes.model, extras)
-    group.on_load_checkpoint_end(passes.model, passes.iteration, folder.address)
+    group.on_load_checkpoint(runner.model, extras)
+    group.on_load_checkpoint_end(runner.model, runner.iteration, folder.address)
 
 
-def score(passes: Passes, step: Step, loader: Any) -> dict[str, float]:
-    passes.group.add(scores := Scores())
+def score(runner: ModelRunner, step: Step, loader: Any) -> dict[str, float]:
+    runner.group.add(scores := Scores())
     try:
-        with passes.validating(loader) as batches:
+        with runner.validating(loader) as batches:
             for batch in batches:
-                passes.score(*call(step, passes.wrapped, batch))
+                runner.score(*call(step, runner.wrapped, batch))
     finally:
-        passes.group.remove(scores)
+        runner.group.remove(scores)
     return scores.metrics

@@ -21,9 +21,9 @@ from torch.nn import Parameter
 from torch.optim import lr_scheduler
 
 from corehooks._checkpoint.folders import CheckpointError
-from corehooks._torch import _modules
+from corehooks._torch import module_utils
 from corehooks.run._stand_ins import ConstantSchedule
-from corehooks.train._loop import Loop
+from corehooks.train._step_runner import StepRunner
 
 Values = dict[str, Any]
 
@@ -44,7 +44,7 @@ _earlier_fits = weakref.WeakKeyDictionary()
 class ScriptSettings:
     """The settings of the optimizer, the scheduler and the scaler, as `fit` was given them."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: StepRunner) -> None:
         self._loop = loop
         self._optimizer_is_used = _recall(loop.optimizer) is not None
         self._scheduler_is_used = _recall(loop.scheduler) is not None
@@ -86,12 +86,15 @@ class ScriptSettings:
 
     def set_requires_grad(self, flags: Mapping[str, bool]) -> None:
         """Takes what `changed_requires_grad` gave."""
-        tensors = _modules.live_tensors(self._loop.model) if flags else {}
+        tensors = module_utils.live_tensors(self._loop.model) if flags else {}
         for name in flags.keys() & tensors.keys():
             tensors[name].requires_grad, self._requires_grad[name] = flags[name], None
 
     def remember(self) -> None:
-        """Call it at the end of a fit, or the next would take these objects' progress for edits."""
+        """Records how this fit leaves the optimizer and the scheduler.
+
+        Call it at the end of a fit, or the next would take these objects' progress for edits.
+        """
         with suppress(TypeError):  # One that cannot be hashed.
             _earlier_fits[self._loop.optimizer] = self._groups, self._live_groups()
             _earlier_fits[self._loop.scheduler] = [self._scheduler], [self._live_scheduler()]
@@ -149,7 +152,7 @@ class ScriptSettings:
                 scheduler._last_lr[index] = rate
 
     def _live_requires_grad(self) -> dict[str, bool]:
-        tensors = _modules.live_tensors(self._loop.model).items()
+        tensors = module_utils.live_tensors(self._loop.model).items()
         return {name: each.requires_grad for name, each in tensors if isinstance(each, Parameter)}
 
     def _live_groups(self) -> list[Values]:
@@ -310,8 +313,8 @@ class ScriptSettings:
             saved["_growth_tracker"] = min(saved["_growth_tracker"], saved["growth_interval"] - 1)
 
 
-def _other_settings(loop: Loop) -> Values:
-    """Those that a resume need not merge, and that only tell one run from another."""
+def _other_settings(loop: StepRunner) -> Values:
+    """The settings that a resume need not merge, and that only tell one run from another."""
     run, clipping = loop.group.run, ("max_grad_norm", "skip_spikes")
     return {
         "world_size": run.world_size,
@@ -337,7 +340,7 @@ def _recall(owner: Any) -> tuple[list[Values], list[Values]] | None:
 
 
 def _without_progress(owner: Any, live: list[Values]) -> list[Values]:
-    """Puts back the settings of an earlier fit, but for those that were edited after it."""
+    """Puts back the settings of an earlier fit, but for settings that were edited after it."""
     settings, left = _recall(owner) or ([], [])
     result = list(live)
     for index, (was, then, now) in enumerate(zip(settings, left, live, strict=False)):

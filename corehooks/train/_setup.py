@@ -10,8 +10,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from corehooks._torch import _modules
-from corehooks._torch._optimizers import leaf_optimizers, parameters_of
+from corehooks._torch import module_utils
+from corehooks._torch.optimizers import leaf_optimizers, parameters_of
 from corehooks.run._stand_ins import ConstantSchedule
 from corehooks.train._data import is_a_function
 
@@ -51,7 +51,7 @@ def put_in_train_mode(wrapped: nn.Module, optimizer: Optimizer) -> None:
     Only the Hugging Face models that the optimizer trains do not: those arrive in eval mode, and
     peft wraps them in a module that is in train mode.
     """
-    if not _modules.unwrap(wrapped).training:
+    if not module_utils.unwrap(wrapped).training:
         wrapped.train()
         return
     held = (each for leaf in leaf_optimizers(optimizer) for each in parameters_of(leaf))
@@ -60,9 +60,9 @@ def put_in_train_mode(wrapped: nn.Module, optimizer: Optimizer) -> None:
         if (module := waiting.pop()).training:
             waiting += module.children()
         elif _is_hugging_faces(module) and not trained.isdisjoint(map(id, module.parameters())):
-            resting = [part for part in module.modules() if _stays_in_eval_mode(part, trained)]
+            staying = [part for part in module.modules() if _stays_in_eval_mode(part, trained)]
             module.train()
-            for part in resting:
+            for part in staying:
                 part.eval()
 
 
@@ -71,7 +71,7 @@ def _is_hugging_faces(module: nn.Module) -> bool:
 
 
 def _stays_in_eval_mode(part: nn.Module, trained: set[int]) -> bool:
-    """Whether it is a norm, or a frozen Hugging Face model, that is in eval mode.
+    """Whether the part is a norm, or a frozen Hugging Face model, that is in eval mode.
 
     Such a norm keeps its statistics, which users ask for while they train it. A mere layer that is
     frozen still needs its dropout.

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from corehooks._torch._signals import set_python_handler
+from corehooks._torch.signals import set_python_handler
 
 # For each open block, the handlers that it has replaced.
 _replaced: list[dict[int, Any]] = []

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from corehooks._checkpoint import subclasses
-from corehooks._checkpoint._collector import collector_paused
+from corehooks._checkpoint.collector import collector_paused
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.lock import on_all_ranks
 from corehooks._checkpoint.reader import Checkpoint
 from corehooks._checkpoint.staging import StagedState
-from corehooks._torch import _modules, _random, _ranks, _stored_averages
-from corehooks._torch._layout import restore_layouts
-from corehooks._torch._optimizers import (
+from corehooks._step import stored_averages
+from corehooks._torch import collectives, module_utils, rng
+from corehooks._torch.layout import restore_layouts
+from corehooks._torch.optimizers import (
     inner_optimizers,
     is_ours,
     keep_settings_on_their_devices,
@@ -27,27 +28,27 @@ from corehooks._torch._optimizers import (
     parameters_of,
     restore_dtypes,
 )
-from corehooks._torch._tensors import local, shard_for, sharded_like
+from corehooks._torch.tensors import local, shard_for, sharded_like
 from corehooks.core import _checks
 from corehooks.train import _matching
-from corehooks.train._frozen import Base
-from corehooks.train._loop import Loop
-from corehooks.train._passes import Passes
+from corehooks.train._frozen import FrozenWeights
+from corehooks.train._model_runner import ModelRunner
 from corehooks.train._settings import ScriptSettings
+from corehooks.train._step_runner import StepRunner
 
 
 def stage(
-    loop: Loop,
+    loop: StepRunner,
     settings: ScriptSettings,
     callbacks: dict[str, Any],
     extras: dict[str, Any],
-    base: Base | None,
+    frozen_weights: FrozenWeights | None,
     *,
     copy: bool,
 ) -> StagedState:
-    """All that a checkpoint holds of this rank. With `base`, frozen parameters are left out."""
-    model = _modules.plain_state(loop.model)
-    live = _modules.live_tensors(loop.model)
+    """All that a checkpoint holds of this rank, but for any `frozen_weights`."""
+    model = module_utils.plain_state(loop.model)
+    live = module_utils.live_tensors(loop.model)
     tensors = live | model
     state: dict[str, Any] = {
         "model": model,
@@ -65,11 +66,11 @@ def stage(
         "extras": extras,
         "data": loop.stream.state_dict(loop.group.run),
         "owes_validation": loop.owes_validation,
-        "random": _random.get_state(loop.device),
+        "random": rng.get_state(loop.device),
     }
-    if base is not None:
+    if frozen_weights is not None:
         with_state = {name for name, _ in _state_by_name(state)}
-        state["frozen"] = base.to_leave_out(model, with_state, loop.group.run)
+        state["frozen"] = frozen_weights.to_leave_out(model, with_state, loop.group.run)
         state["model"] = {name: v for name, v in model.items() if name not in state["frozen"]}
     # Buffers may hold anything, as masks and marks for "not set" do.
     parameters = [name for name, tensor in live.items() if isinstance(tensor, nn.Parameter)]
@@ -98,7 +99,7 @@ def _outside_of_the_model(optimizer: Any, model: Mapping[str, Any]) -> dict[str,
 def check_model_can_be_saved(model: nn.Module) -> None:
     """Raises now for a tensor subclass that a save would have to leave out of the model."""
     one_of_each = {
-        type(local(value)): (name, value) for name, value in _modules.plain_state(model).items()
+        type(local(value)): (name, value) for name, value in module_utils.plain_state(model).items()
     }
     for name, value in one_of_each.values():
         if isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and not value.is_meta:
@@ -108,11 +109,14 @@ def check_model_can_be_saved(model: nn.Module) -> None:
 
 
 def restore(
-    loop: Loop, settings: ScriptSettings, checkpoint: Checkpoint, base: Base | None
+    loop: StepRunner,
+    settings: ScriptSettings,
+    checkpoint: Checkpoint,
+    frozen_weights: FrozenWeights | None,
 ) -> dict[str, Any]:
     """Returns what is still to be used: "extras", "data" and "random"."""
     run, manifest = loop.group.run, checkpoint.manifest
-    state = _read(loop, checkpoint, base)
+    state = _read(loop, checkpoint, frozen_weights)
     if left_out := state.get("left_out"):
         warnings.warn(
             f"{checkpoint.folder} lacks {_checks.some_of(left_out)}, which could not be saved.",
@@ -123,8 +127,8 @@ def restore(
         _refuse_other_settings(checkpoint, settings.edits_since(state.get("settings")), run)
     _follow_changes_of_the_run(loop, settings, state)
     settings.apply_to(state, manifest.iteration)
-    if base is not None:
-        base.keep_saving(state["model"])
+    if frozen_weights is not None:
+        frozen_weights.keep_saving(state["model"])
 
     # Each part is let go once it is loaded, so that few are in memory twice.
     same_dtypes = _load_model(loop.model, state.pop("model"))
@@ -140,9 +144,11 @@ def restore(
     return state
 
 
-def _refuse_other_settings(checkpoint: Checkpoint, edits: list[str], run: _ranks.Ranks) -> None:
+def _refuse_other_settings(
+    checkpoint: Checkpoint, edits: list[str], run: collectives.Ranks
+) -> None:
     """A sweep that keeps one folder would get the first run's model for every setting."""
-    if edits := next(filter(None, _ranks.gather(run, edits)), []):
+    if edits := next(filter(None, collectives.gather(run, edits)), []):
         raise CheckpointError(
             f"{checkpoint.folder} ends a finished run with other settings ({'; '.join(edits)}), so "
             "nothing would be trained with yours. Give a new run its own checkpoint_dir, or raise "
@@ -150,9 +156,11 @@ def _refuse_other_settings(checkpoint: Checkpoint, edits: list[str], run: _ranks
         )
 
 
-def _follow_changes_of_the_run(loop: Loop, settings: ScriptSettings, state: dict[str, Any]) -> None:
+def _follow_changes_of_the_run(
+    loop: StepRunner, settings: ScriptSettings, state: dict[str, Any]
+) -> None:
     """Freezes, unfreezes and adds parameter groups, as the saved run had done since its start."""
-    optimizer, tensors = loop.optimizer, _modules.live_tensors(loop.model)
+    optimizer, tensors = loop.optimizer, module_utils.live_tensors(loop.model)
     added = state["optimized"][len(optimizer.param_groups) :]
     with_state = {name for name, _ in _state_by_name(state)}
     # Older checkpoints do not say, but what has a moment or an average was trained.
@@ -165,8 +173,8 @@ def _follow_changes_of_the_run(loop: Loop, settings: ScriptSettings, state: dict
 
 
 @torch.no_grad()
-def _load_outside(loop: Loop, saved: Mapping[str, Tensor], checkpoint: Checkpoint) -> None:
-    tensors = _modules.live_tensors(loop.model) | _modules.plain_state(loop.model)
+def _load_outside(loop: StepRunner, saved: Mapping[str, Tensor], checkpoint: Checkpoint) -> None:
+    tensors = module_utils.live_tensors(loop.model) | module_utils.plain_state(loop.model)
     live = _outside_of_the_model(loop.optimizer, tensors)
     for place in live.keys() & saved.keys():
         local(live[place]).copy_(shard_for(saved[place], live[place]))
@@ -178,30 +186,32 @@ def _load_outside(loop: Loop, saved: Mapping[str, Tensor], checkpoint: Checkpoin
         )
 
 
-def restore_for_scoring(passes: Passes, checkpoint: Checkpoint) -> dict[str, Any]:
+def restore_for_scoring(runner: ModelRunner, checkpoint: Checkpoint) -> dict[str, Any]:
     """Loads the model and the callbacks' state. Returns what `on_save_checkpoint` added."""
-    state = _read(passes, checkpoint, None)
+    state = _read(runner, checkpoint, None)
     # An EMACallback scores as it is set to. Without one, the saved run's choice holds.
-    scored = {} if passes.group.averages() else _stored_averages.result_in(state)
-    _load_model(passes.model, state.pop("model") | scored)
-    passes.group.load_for_scoring(state["callbacks"]["callbacks"])
-    passes.iteration = checkpoint.manifest.iteration
+    scored = {} if runner.group.averages() else stored_averages.result_in(state)
+    _load_model(runner.model, state.pop("model") | scored)
+    runner.group.load_for_scoring(state["callbacks"]["callbacks"])
+    runner.iteration = checkpoint.manifest.iteration
     extras: dict[str, Any] = state["extras"]
     return extras
 
 
-def _read(passes: Passes, checkpoint: Checkpoint, base: Base | None) -> dict[str, Any]:
+def _read(
+    runner: ModelRunner, checkpoint: Checkpoint, frozen_weights: FrozenWeights | None
+) -> dict[str, Any]:
     """Checks and reads, on all ranks or none. Without an optimizer, only what scoring needs."""
-    model, run = _modules.plain_state(passes.model), passes.group.run
+    model, run = module_utils.plain_state(runner.model), runner.group.run
     with collector_paused():
         stored = checkpoint.state_for(run)
-    skeleton, tensors = dict(stored.skeleton), _modules.live_tensors(passes.model) | model
+    skeleton, tensors = dict(stored.skeleton), module_utils.live_tensors(runner.model) | model
     frozen, state = skeleton.get("frozen", {}), {}
-    other_base = (base or Base(model, frozen)).differing(frozen)
+    other_base = (frozen_weights or FrozenWeights(model, frozen)).differing(frozen)
 
     @collector_paused()
     def read() -> None:
-        _matching.check(checkpoint.folder, skeleton, model, passes)
+        _matching.check(checkpoint.folder, skeleton, model, runner)
         if other_base:
             raise CheckpointError(
                 f"The checkpoint {checkpoint.folder} leaves the frozen parameters out, and was "
@@ -210,14 +220,14 @@ def _read(passes: Passes, checkpoint: Checkpoint, base: Base | None) -> dict[str
             )
         for name, meta in (*skeleton["model"].items(), *_state_by_name(skeleton)):
             stored.shard_like(meta, name, tensors)
-        if passes.optimizer is None:
+        if runner.optimizer is None:
             skeleton["optimizer"] = None
         # These two are copied into tensors that exist, so they need no room on the device.
         state.update(stored.read({k: skeleton.pop(k) for k in ("model", "optimizer")}, tensors))
-        state.update(stored.read(skeleton, tensors, passes.device))
+        state.update(stored.read(skeleton, tensors, runner.device))
 
-    if passes.optimizer is not None:
-        passes.group.check_names(skeleton.get("callbacks", {}).get("callbacks", {}))
+    if runner.optimizer is not None:
+        runner.group.check_names(skeleton.get("callbacks", {}).get("callbacks", {}))
         keys = ((stored.key_of_shards(meta), name) for name, meta in _moments_by_name(skeleton))
         owners = {key: name for key, name in keys if key is not None}
         _matching.check_no_shards_were_dropped(checkpoint.folder, owners, run)
@@ -249,9 +259,9 @@ def _sharded_as(value: Any, like: Any) -> Any:
 
 def _load_model(model: nn.Module, saved: Mapping[str, Any]) -> bool:
     """Returns whether the model has the dtypes that were saved."""
-    target, same_dtypes = _modules.own_state(model), True
+    target, same_dtypes = module_utils.own_state(model), True
     for key, live in target.items():
-        value = saved.get(_modules.plain_name(model, key), live)
+        value = saved.get(module_utils.plain_name(model, key), live)
         same_dtypes &= getattr(value, "dtype", None) == getattr(live, "dtype", None)
         is_lazy = nn.parameter.is_lazy(live)  # Loading gives it its shape.
         target[key] = value if is_lazy or value is live else _sharded_as(value, live)
@@ -259,7 +269,7 @@ def _load_model(model: nn.Module, saved: Mapping[str, Any]) -> bool:
     return same_dtypes
 
 
-def _load_optimizer(loop: Loop, state: dict[str, Any], same_dtypes: bool) -> None:
+def _load_optimizer(loop: StepRunner, state: dict[str, Any], same_dtypes: bool) -> None:
     keys = [key for group in state["param_groups"] for key in group["params"]]
     tensors = [tensor for group in loop.optimizer.param_groups for tensor in group["params"]]
     for key, tensor in zip(keys, tensors, strict=True):

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from corehooks.run.run import Requests
 from corehooks.train import _setup
 from corehooks.train._checkpointer import Checkpointer
-from corehooks.train._loop import Loop
+from corehooks.train._step_runner import StepRunner
 
 Batch_co = TypeVar("Batch_co", covariant=True)
 V = TypeVar("V")
@@ -44,7 +44,12 @@ class TrainingLoop(Generic[Batch_co]):
     """
 
     def __init__(
-        self, loop: Loop, checkpointer: Checkpointer, schedule: ValidationSchedule, *, is_fit: bool
+        self,
+        loop: StepRunner,
+        checkpointer: Checkpointer,
+        schedule: ValidationSchedule,
+        *,
+        is_fit: bool,
     ) -> None:
         self._loop, self._checkpointer, self._schedule = loop, checkpointer, schedule
         self._run, self._is_fit = loop.group.run, is_fit
@@ -52,7 +57,7 @@ class TrainingLoop(Generic[Batch_co]):
         self._has_begun = self._is_done = self._step_is_unsaved = False
         self._requests, self._needs_poll = self._run.poll(), not is_fit
         is_owed = loop.owes_validation or not self._max_iter
-        self._is_due = is_owed and schedule.interval is not None and not self._run.out_of_time
+        self._is_due = is_owed and schedule.interval is not None and not self._run.loop.out_of_time
         self._is_owed = self._is_due  # By an earlier job, which had no time for it.
 
     @property
@@ -75,7 +80,7 @@ class TrainingLoop(Generic[Batch_co]):
         """Gives micro-batches on the model's device, until `max_iter` or a stop."""
         loop, passed_over = self._loop, 0
         loop.leave_micro_batch()  # An earlier iterator may still be open.
-        while self._goes_on():
+        while self._has_next_batch():
             try:
                 yield loop.begin_micro_batch()
             finally:  # Also on a `break`, so that no later code runs under autocast.
@@ -108,7 +113,9 @@ class TrainingLoop(Generic[Batch_co]):
             self._poll()
             self._needs_poll = not self._is_fit  # The user's own code may still ask for more.
             is_due = self._is_due or self._is_due_by_schedule()
-            self._loop.owes_validation = is_due and bool(self._run.out_of_time and self._run.saves)
+            self._loop.owes_validation = is_due and bool(
+                self._run.loop.out_of_time and self._run.loop.saves
+            )
             self._is_due = is_due and not self._loop.owes_validation
 
     @contextmanager
@@ -119,7 +126,7 @@ class TrainingLoop(Generic[Batch_co]):
         loader it serves for samples, or for a score of your own that you give to `run.record`.
         """
         _setup.check_validation_loader(loader)
-        self._run.validates = True
+        self._run.loop.validates = True
         with self._loop.pausing_the_forward_pass():
             with self._loop.validating(loader) as batches:
                 yield batches
@@ -151,12 +158,12 @@ class TrainingLoop(Generic[Batch_co]):
         return reason if loop.iteration < self._max_iter else None
 
     def owes_validation(self) -> bool:
-        """Whether one was due at the last whole step, and has not been made."""
+        """Whether a validation was due at the last whole step, and has not been made."""
         is_last = self.iteration >= self._max_iter
         is_due = self._schedule.is_due(self.iteration, is_last=is_last)
         return is_due and self._loop.validated_at != self.iteration
 
-    def _goes_on(self) -> bool:
+    def _has_next_batch(self) -> bool:
         self._end_turn()
         if not (self._has_begun or self._is_done):
             self._has_begun = True
@@ -189,7 +196,7 @@ class TrainingLoop(Generic[Batch_co]):
 
     def _is_due_by_schedule(self) -> bool:
         # A run that is out of time and will be resumed is not at its last step.
-        stops = self._requests.stop and not self._run.out_of_time
+        stops = self._requests.stop and not self._run.loop.out_of_time
         is_last = stops or self.iteration >= self._max_iter
         return self._schedule.is_due(self.iteration, is_last=is_last)
 
@@ -199,4 +206,6 @@ class TrainingLoop(Generic[Batch_co]):
             with self._loop.back_at_the_steps_start():
                 self._checkpointer.save_if_asked(requests)
         if requests.stop:  # The step is finished first, as for any request during it.
-            self._run.request_stop(requests.stop_reason, out_of_time=bool(self._run.out_of_time))
+            self._run.request_stop(
+                requests.stop_reason, out_of_time=bool(self._run.loop.out_of_time)
+            )

@@ -19,8 +19,8 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from corehooks._checkpoint.lock import claimed
-from corehooks._storage._files import Location, location
-from corehooks._torch import _modules, _random, _ranks
+from corehooks._storage.files import Location, location
+from corehooks._torch import collectives, module_utils, rng
 from corehooks.core import _checks
 from corehooks.core.protocols import B, M, Opt
 from corehooks.run._batches import first_dimension
@@ -28,10 +28,10 @@ from corehooks.run.group import CallbackGroup, Callbacks
 from corehooks.run.run import Run
 from corehooks.train import _scoring, _setup
 from corehooks.train._checkpointer import Checkpointer, SavePolicy
-from corehooks.train._data import Stream
-from corehooks.train._loop import Loop
-from corehooks.train._passes import Passes, Step, call
+from corehooks.train._data import BatchStream
+from corehooks.train._model_runner import ModelRunner, Step, call
 from corehooks.train._signals import as_signals, on_signals
+from corehooks.train._step_runner import StepRunner
 from corehooks.train.loop import TrainingLoop, ValidationSchedule
 
 T = TypeVar("T")
@@ -122,7 +122,7 @@ class Trainer(Generic[M, B, Opt]):
 
     def fit(
         self,
-        model: _modules.Model,
+        model: module_utils.Model,
         optimizer: Optimizer | Callable[..., Optimizer],
         train_loader: Source[Any],
         *,
@@ -142,7 +142,7 @@ class Trainer(Generic[M, B, Opt]):
                 `(output_batch, loss)`. Validation uses it too, unless `val_step` is given.
             scheduler: Built, or a function of the optimizer. It steps with the optimizer.
         """
-        model = _modules.check_model(model)
+        model = module_utils.check_model(model)
         _setup.check(step, val_loader, self.run.max_val_iter)
         validates = self._check_validation(val_loader)
 
@@ -160,7 +160,7 @@ class Trainer(Generic[M, B, Opt]):
 
     def loop(
         self,
-        model: _modules.Model,
+        model: module_utils.Model,
         optimizer: Optimizer | Callable[..., Optimizer],
         train_loader: Source[T],
         *,
@@ -171,7 +171,7 @@ class Trainer(Generic[M, B, Opt]):
 
         The arguments are those of `fit`.
         """
-        model = _modules.check_model(model)
+        model = module_utils.check_model(model)
         return self._loop(model, optimizer, train_loader, scheduler, grad_scaler, None)
 
     @contextmanager
@@ -185,10 +185,10 @@ class Trainer(Generic[M, B, Opt]):
         validates: bool | None,
     ) -> Iterator[TrainingLoop[T]]:
         """`validates` is None for a loop of the user's own, where only its code can tell."""
-        self.run.validates = validates
-        self.run.saves = self._policy.directory is not None
-        device = _random.device_of(model)
-        stream = Stream(train_loader, device)
+        self.run.loop.validates = validates
+        self.run.loop.saves = self._policy.directory is not None
+        device = rng.device_of(model)
+        stream = BatchStream(train_loader, device)
         scaler = grad_scaler or GradScaler(device.type, enabled=self._autocast == torch.float16)
         self.interrupted, self.stop_reason, self.run.iteration = False, None, 0
         self.run.pinned.clear()
@@ -196,8 +196,8 @@ class Trainer(Generic[M, B, Opt]):
         with ExitStack() as cleanup:
             cleanup.push(self._note_error)
             cleanup.callback(self.run.drop_requests)
-            self.run.leaves_weights_alone = True
-            cleanup.callback(setattr, self.run, "leaves_weights_alone", False)
+            self.run.loop.leaves_weights_alone = True
+            cleanup.callback(setattr, self.run.loop, "leaves_weights_alone", False)
             claim = None
             if (directory := self._policy.folder()) is not None:
                 cleanup.enter_context(
@@ -208,17 +208,17 @@ class Trainer(Generic[M, B, Opt]):
             group.trust_the_loop()
             group.watch_skips()
             group.on_optimizer_init_start()
-            optimizer = _setup.build_optimizer(optimizer, _modules.unwrap(model))
+            optimizer = _setup.build_optimizer(optimizer, module_utils.unwrap(model))
             scheduler = _setup.build_scheduler(scheduler, optimizer)
             group.on_optimizer_init_end()
-            loop = Loop(group, model, self._autocast, signalled)
+            loop = StepRunner(group, model, self._autocast, signalled)
             loop.prepare(optimizer, scheduler, scaler, stream)
             with closing(loop), Checkpointer(loop, self._policy, claim) as checkpointer:
                 checkpointer.resume(self._max_iter, restart_epoch=self._restart_epoch)
                 _setup.put_in_train_mode(loop.wrapped, loop.optimizer)
                 loop.optimizer.zero_grad()
                 loop.group.on_train_start(loop.model, loop.iteration)
-                self.run.validates = bool(validates)  # An own loop says so by validating.
+                self.run.loop.validates = bool(validates)  # An own loop says so by validating.
                 own: TrainingLoop[T] = TrainingLoop(
                     loop, checkpointer, self._schedule(validates), is_fit=validates is not None
                 )
@@ -237,7 +237,7 @@ class Trainer(Generic[M, B, Opt]):
 
     def validate(
         self,
-        model: _modules.Model,
+        model: module_utils.Model,
         val_loader: Source[Any],
         *,
         step: Step,
@@ -250,25 +250,25 @@ class Trainer(Generic[M, B, Opt]):
                 That is scored as `fit` would, and the model is left with the scored weights. A
                 trainer that has a `checkpoint_dir` and has not trained needs this.
         """
-        model = _modules.check_model(model)
+        model = module_utils.check_model(model)
         _setup.check(step, val_loader, self.run.max_val_iter)
         path, result = self._checkpoint_to_score(checkpoint), self.run.result
         with ExitStack() as cleanup:
             cleanup.callback(self.run.drop_requests)
-            passes = Passes(cleanup.enter_context(self.callbacks), model, self._autocast, [])
-            passes.iteration = self.run.iteration
+            runner = ModelRunner(cleanup.enter_context(self.callbacks), model, self._autocast, [])
+            runner.iteration = self.run.iteration
             if path is None:
                 with result.scoring_the_model_as_it_is():
-                    return _scoring.score(passes, step, val_loader)
-            _scoring.load(passes, path)
-            metrics = _scoring.score(passes, step, val_loader)
+                    return _scoring.score(runner, step, val_loader)
+            _scoring.load(runner, path)
+            metrics = _scoring.score(runner, step, val_loader)
             for average in self.callbacks.averages():
                 result.finish_loading(average)
             return metrics
 
     def _checkpoint_to_score(self, checkpoint: str | os.PathLike[str] | None) -> Location | None:
         directory = self._policy.folder()
-        if checkpoint is None and directory is not None and self.run.saves is None:
+        if checkpoint is None and directory is not None and self.run.loop.saves is None:
             raise ValueError(
                 "This Trainer has a checkpoint_dir and has not trained, so say what to score: "
                 "checkpoint='last' or a path. For the model as it is, leave checkpoint_dir out."
@@ -291,8 +291,8 @@ class Trainer(Generic[M, B, Opt]):
                 name = "validation_iter" if self._validation_iter else "validate_last"
                 raise ValueError(f"{name} is set, but fit() got no val_loader.")
             return False
-        passes, rest = divmod(self._max_iter, self._validation_iter or self._max_iter or 1)
-        is_read_again = passes + bool(rest and self._validate_last) > 1
+        validations, rest = divmod(self._max_iter, self._validation_iter or self._max_iter or 1)
+        is_read_again = validations + bool(rest and self._validate_last) > 1
         if isinstance(val_loader, Iterator) and is_read_again and self.run.max_val_iter is None:
             raise TypeError(
                 "val_loader is an iterator, which only the first validation could read. Pass a "
@@ -308,8 +308,8 @@ class Trainer(Generic[M, B, Opt]):
         signalled.append(name)
         self.run.request_stop(name, out_of_time=True)
 
-    def _report_signal(self, loop: Loop) -> None:
-        names = [name for each in _ranks.gather(self.run, loop.signalled) for name in each]
+    def _report_signal(self, loop: StepRunner) -> None:
+        names = [name for each in collectives.gather(self.run, loop.signalled) for name in each]
         loop.signalled += names  # So that all ranks end alike.
         self.interrupted = bool(names) and loop.iteration < self._max_iter
         if self.interrupted and self.run.rank == 0:

@@ -21,7 +21,7 @@ _HOOK_IN_SOURCE = re.compile(rf"def on[A-Z_]\w*\([^)]*\b({_FIRST_PARAMETERS})\b"
 
 
 def is_marked(info: TypeInfo) -> bool:
-    """Whether it or a base says that it is a callback."""
+    """Whether the class or a base says that it is a callback."""
     return info.has_base(CALLBACK) or any(MARK in base.metadata for base in info.mro)
 
 
@@ -30,7 +30,7 @@ def has_hook(info: TypeInfo) -> bool:
 
 
 def looks_like_ours(info: TypeInfo) -> bool:
-    """Whether it has a hook, or a misspelled one, with our names for the parameters."""
+    """Whether the class has a hook, perhaps misspelled, with our names for the parameters."""
     packages = {base.module_name.partition(".")[0] for base in info.mro}
     if info.fallback_to_any or not packages.isdisjoint(_names.OTHER_TRAINERS):
         return False

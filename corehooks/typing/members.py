@@ -41,7 +41,10 @@ def declared(protocol: TypeInfo | None) -> dict[str, CallableType]:
 
 
 def signatures_of(member: Type) -> list[CallableType] | None:
-    """None if it cannot be called; empty if nothing is known, or the hook is switched off."""
+    """The signatures of a member.
+
+    None if it cannot be called; empty if nothing is known, or the hook is switched off.
+    """
     proper = get_proper_type(member)
     if isinstance(proper, Instance):
         call = find_member("__call__", proper, proper)

@@ -134,7 +134,7 @@ def is_property(node: nodes.FuncBase | nodes.Decorator) -> bool:
 
 
 def parameter_names(node: object) -> list[str]:
-    """Those of a method as it is written, without `self`."""
+    """The parameter names of a method as it is written, without `self`."""
     function = node.func if isinstance(node, nodes.Decorator) else node
     if not isinstance(function, nodes.FuncDef):
         return []

@@ -11,8 +11,7 @@ from unittest import mock
 
 import attrs
 import torch
-from imaginaire.lazy_config import PLACEHOLDER
-from imaginaire.lazy_config import LazyCall as L
+from imaginaire.lazy_config import PLACEHOLDER, LazyCall as L
 from torch import nn
 from torch.overrides import TorchFunctionMode
 

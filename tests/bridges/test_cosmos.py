@@ -9,12 +9,10 @@ import types
 import pytest
 import torch
 from imaginaire.config import CheckpointConfig, Config, JobConfig, TrainerConfig
-from imaginaire.lazy_config import PLACEHOLDER, LazyDict
-from imaginaire.lazy_config import LazyCall as L
+from imaginaire.lazy_config import PLACEHOLDER, LazyCall as L, LazyDict
 from imaginaire.model import ImaginaireModel
 from imaginaire.trainer import ImaginaireTrainer
-from imaginaire.utils import callback as cosmos
-from imaginaire.utils import misc
+from imaginaire.utils import callback as cosmos, misc
 from imaginaire.utils.checkpointer import Checkpointer
 from imaginaire.utils.ema import FastEmaModelUpdater, PowerEMATracker
 

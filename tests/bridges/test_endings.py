@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer
 
 from corehooks import CheckpointError, FunctionCallback, FusedAdamW, read_weights
-from corehooks._torch._optimizers import master_pairs
+from corehooks._torch.optimizers import master_pairs
 from corehooks.bridges.hf import HFBridge
 from corehooks.bridges.lightning import LightningBridge
 from corehooks.callbacks import BestCheckpointCallback, EMACallback

@@ -18,8 +18,8 @@ from corehooks import (
     Trainer,
     read_weights,
 )
-from corehooks._torch._optimizers import leaf_optimizers
-from corehooks._torch._skipping import AsyncFlag
+from corehooks._step.skipping import AsyncFlag
+from corehooks._torch.optimizers import leaf_optimizers
 from corehooks.callbacks import EMACallback
 from corehooks.testing import Recorder
 from tests.helpers import (

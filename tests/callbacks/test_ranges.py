@@ -8,8 +8,7 @@ import torch
 from torch.profiler import profile, schedule
 
 from corehooks import CallbackGroup, FunctionCallback, Trainer
-from corehooks.callbacks import NVTXCallback, ProfilerStepCallback
-from corehooks.callbacks import nvtx as nvtx_module
+from corehooks.callbacks import NVTXCallback, ProfilerStepCallback, nvtx as nvtx_module
 from tests.helpers import batches, mse, sgd, small_model
 
 PHASES = ["dataloading", "forward", "backward"]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from corehooks import EMA, FusedAdamW, ops
-from corehooks._torch._skipping import AsyncFlag
+from corehooks._step.skipping import AsyncFlag
 from corehooks.cli import main
 from corehooks.cli._bench import cases, measure, models, recipes
 from tests.cli.models import NET, TRAINED

@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch.optim import SGD, Adagrad, AdamW, RMSprop
-from torch.optim import lr_scheduler as schedulers
+from torch.optim import SGD, Adagrad, AdamW, RMSprop, lr_scheduler as schedulers
 from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, LinearLR, OneCycleLR
 
 from corehooks import (

@@ -22,7 +22,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from corehooks import CheckpointError, FunctionCallback, Trainer
 from corehooks._checkpoint import folders
 from corehooks._checkpoint.reader import open_checkpoint
-from corehooks._storage._local import LocalPath
+from corehooks._storage.local import LocalPath
 from corehooks.callbacks import EMACallback
 from corehooks.testing import Recorder
 from tests.helpers import assert_same, batches, cloned, mse, sgd, small_model

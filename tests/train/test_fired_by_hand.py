@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from corehooks import CallbackGroup, FunctionCallback
-from corehooks._torch import _ranks
+from corehooks._torch import collectives
 from corehooks.callbacks import EMACallback
 from tests.helpers import batches, mse, sgd, small_model
 
@@ -72,7 +72,7 @@ def test_an_average_that_starts_afresh_in_a_resumed_run_is_reported():
 
 def test_gloo_that_cannot_connect_is_told_of_its_interface():
     def fail(message):
-        with _ranks.explaining_failure(), _ranks.explaining_failure():
+        with collectives.explaining_failure(), collectives.explaining_failure():
             raise torch.distributed.DistNetworkError(message)
 
     with pytest.raises(torch.distributed.DistNetworkError, match="GLOO_SOCKET_IFNAME") as caught:

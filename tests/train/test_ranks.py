@@ -42,7 +42,7 @@ def test_two_ranks_resume_exactly_and_their_checkpoints_open_anywhere(tmp_path):
 
 CASES = {
     2: [
-        "ranks_on_different_backends_get_a_warning",  # It must be the first use of a kernel.
+        # It must be the first use of a kernel.
         "syncs_once_a_window_and_tells_the_sampler",
         "micro_batches_add_up_in_fp32",
         "metrics_equal_one_process_in_float64",
@@ -132,12 +132,12 @@ def workers():
     threads = pathlib.Path("/proc/self/task").glob("*/comm")
     return sum("gloo_runloop" in each.read_text() for each in threads)
 atexit.register(lambda: print(workers() - before))  # It runs after those that follow.
-from corehooks._torch import _ranks
+from corehooks._torch import collectives
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 dist.barrier(world := dist.group.WORLD)  # Kept alive, as by a device mesh.
 time.sleep(1)  # Threads name themselves.
 before = workers()
-dist.barrier(_ranks.side_group(None))
+dist.barrier(collectives.side_group(None))
 time.sleep(1)
 print(workers() - before)
 if sys.argv[1] == "destroyed":

@@ -106,7 +106,7 @@ def fit(url, steps, *callbacks):
 @pytest.mark.parametrize("seed", range(30))
 def test_the_newer_job_runs_to_its_end_and_leaves_a_checkpoint(monkeypatch, seed, has_conditions):
     monkeypatch.setattr(Store, "weather", weather := Weather(seed, has_conditions))
-    monkeypatch.setattr("corehooks._checkpoint._threads._THREADS", 1)
+    monkeypatch.setattr("corehooks._checkpoint.threads._THREADS", 1)
     place, ends = f"bucket/{seed}-{has_conditions}", []
 
     def newer():

@@ -6,8 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from torch import nn
 
 from corehooks import EMA, FusedAdamW

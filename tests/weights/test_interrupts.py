@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from corehooks import EMA, CombinedOptimizer, FusedAdamW
-from corehooks._torch._signals import deferred_signals
+from corehooks._torch.signals import deferred_signals
 from tests.helpers import assert_same, cloned, perturb
 
 

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim.swa_utils import update_bn
 
 from corehooks import EMA, FusedAdamW, MasterWeightOptimizer, UniformDecay
-from corehooks._torch._optimizers import master_pairs
+from corehooks._torch.optimizers import master_pairs
 from tests import byol
 from tests.helpers import allocations, assert_same, cloned, perturb, small_model
 

@@ -85,7 +85,9 @@ def test_another_ema_waits_for_a_side_stream_before_it_writes(emas, monkeypatch,
     near.update(), far.update()
     fenced, before = [], cloned(model.state_dict())
     monkeypatch.setattr(
-        _offload.Offload, "fence", lambda self: fenced.append(cloned(model.state_dict()))
+        _offload.Offload,
+        "wait_for_side_stream",
+        lambda self: fenced.append(cloned(model.state_dict())),
     )
     write(model, near)
     assert_same(fenced[0], before)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from corehooks import FunctionCallback, PowerDecay, Trainer, reconstruct_ema
-from corehooks._storage._local import LocalPath
+from corehooks._storage.local import LocalPath
 from corehooks.callbacks import EMACallback, EMASnapshotCallback
 from corehooks.cli import main
 from corehooks.ema import _profiles, _snapshots

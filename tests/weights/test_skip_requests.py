@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from corehooks import FusedAdamW, MasterWeightOptimizer
-from corehooks._torch._skipping import StepWatch as watch_step
-from corehooks._torch._skipping import request_skip
+from corehooks._step.skipping import SkipDetector as watch_step, request_skip
 
 
 class CountsInItsGroups(torch.optim.Optimizer):

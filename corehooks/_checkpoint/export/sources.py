@@ -19,11 +19,11 @@ from corehooks._checkpoint import embedded, folders, foreign
 from corehooks._checkpoint.export import names
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.reader import RankState, newest_in, newest_without_nan, open_checkpoint
-from corehooks._storage._files import Location
-from corehooks._storage._urls import Url
-from corehooks._torch import _modules
-from corehooks._torch._stored_averages import is_of_ema_callback
-from corehooks._torch._tensors import has_nan
+from corehooks._step.stored_averages import is_of_ema_callback
+from corehooks._storage.files import Location
+from corehooks._storage.urls import Url
+from corehooks._torch import module_utils
+from corehooks._torch.tensors import has_nan
 from corehooks.core import _checks
 
 _NUMBERED = re.compile(r"(?:step-?|checkpoint-|iter_)(\d+)(?:\.pt)?")
@@ -56,11 +56,11 @@ class Source:
 
 
 def _without_wrappers(state: dict[str, Any]) -> dict[str, Any]:
-    return {_modules.without_wrappers(name): value for name, value in state.items()}
+    return {module_utils.without_wrappers(name): value for name, value in state.items()}
 
 
 def sources_at(path: Location) -> list[Source]:
-    """One checkpoint, or the newest in a folder of them."""
+    """The sources to export from a checkpoint, or from the newest checkpoint in a folder."""
     if path.is_file():
         return [_from_one_file(path)]
     if folders.is_checkpoint(path):
@@ -140,7 +140,7 @@ def _of_rank(stored: RankState) -> Source:
 
 
 def _beside(weights: dict[str, Any], folder: Location | None) -> Source:
-    """With a bridge's own folder, if there is one."""
+    """The source of these weights, with the state in a bridge's own folder if there is one."""
     if folder is None or not folders.is_checkpoint(folder):
         return Source(weights, [])
     stored = open_checkpoint(folder).state_of(0)
@@ -190,7 +190,7 @@ def _from_one_file(path: Location) -> Source:
 
 
 def _states_of_ours(saved: dict[str, Any]) -> dict[str, Any]:
-    """Those of an EMA, an EMACallback or a group that a script has saved, as the callbacks'."""
+    """The states of an EMA, an EMACallback or a group that a script saved, as a group's."""
     found = {}
     for key, state in saved.items():
         if is_of_ema_callback(state):

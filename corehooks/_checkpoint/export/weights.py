@@ -14,15 +14,15 @@ import torch
 from torch import Tensor
 
 from corehooks._checkpoint import folders
-from corehooks._checkpoint._collector import collector_paused
+from corehooks._checkpoint.collector import collector_paused
 from corehooks._checkpoint.export.sources import Source, sources_at
 from corehooks._checkpoint.folders import CheckpointError
 from corehooks._checkpoint.reader import again_if_deleted
-from corehooks._storage._files import Location, location
-from corehooks._storage._local import LocalPath
-from corehooks._storage._urls import StoreError
-from corehooks._torch import _stored_averages
-from corehooks._torch._dtypes import dtype_named
+from corehooks._step import stored_averages
+from corehooks._storage.files import Location, location
+from corehooks._storage.local import LocalPath
+from corehooks._storage.urls import StoreError
+from corehooks._torch.dtypes import dtype_named
 from corehooks.core import _checks
 
 DTYPES = ("float32", "bfloat16", "float16", "float64")
@@ -113,7 +113,7 @@ def _has_an_average_as_result(source: Source) -> bool:
 def _result(source: Source) -> dict[str, Any]:
     """The recorded averages in the model's dtypes. With "raw", the weights are those already."""
     groups = (group for group in source.groups if "raw" not in group)
-    averages = {n: t for group in groups for n, t in _stored_averages.result_in(group).items()}
+    averages = {n: t for group in groups for n, t in stored_averages.result_in(group).items()}
     if not averages:
         return source.weights
     return _in_the_dtypes_of(source.fetch(_overlaid(source, averages)), source.weights)
@@ -157,17 +157,17 @@ def _same(first: Tensor, second: Tensor) -> bool:
 
 
 def _callback_states(source: Source) -> list[dict[str, Any]]:
-    """Those of EMACallbacks, and then those kept for snapshots."""
+    """The states of the EMACallbacks, and then the states of the snapshot callbacks."""
     states = (each for group in source.groups for each in group["callbacks"]["callbacks"].values())
-    ours = [each for each in states if _stored_averages.is_of_ema_callback(each)]
-    return sorted(ours, key=_stored_averages.is_for_snapshots)
+    ours = [each for each in states if stored_averages.is_of_ema_callback(each)]
+    return sorted(ours, key=stored_averages.is_for_snapshots)
 
 
 def _average(source: Source, index: int) -> dict[str, Any]:
     ours: list[tuple[Any, int]] = []
     for state in _callback_states(source):
         if ema := state.get("ema"):
-            _checks.state_version("an EMA's state", ema, _stored_averages.VERSION)
+            _checks.state_version("an EMA's state", ema, stored_averages.VERSION)
         indices = map(int, ema["averages"]) if ema else range(state.get("unstarted", 1))
         ours += [(ema, each) for each in indices]
     count = len(ours) + len(source.other_averages)
@@ -186,7 +186,7 @@ def _average(source: Source, index: int) -> dict[str, Any]:
             f"average {index} was never updated, and holds the weights as they were at its start. "
             "Export the raw weights, or a later checkpoint."
         )
-    return _overlaid(source, _raw_beside(source) | _stored_averages.tensors_of(*ours[index]))
+    return _overlaid(source, _raw_beside(source) | stored_averages.tensors_of(*ours[index]))
 
 
 def _overlaid(source: Source, others: Mapping[str, Tensor]) -> dict[str, Any]:

@@ -17,9 +17,9 @@ from typing import Any
 from typing_extensions import Self
 
 from corehooks._checkpoint import embedded
-from corehooks._storage._files import Location
-from corehooks._torch import _modules
-from corehooks._torch._optimizers import refuse_spikes_behind
+from corehooks._storage.files import Location
+from corehooks._torch import module_utils
+from corehooks._torch.optimizers import refuse_spikes_behind
 from corehooks.bridges import _storage
 from corehooks.bridges._base import Bridge, wrap
 from corehooks.bridges.cosmos._layout import Layout
@@ -126,7 +126,7 @@ class CosmosBridge(Bridge[M, B, Opt]):
         if (settings := getattr(self.config, "trainer", None)) is not None:
             names = ("max_iter", "max_val_iter", "grad_accum_iter")
             found = {name: getattr(settings, name) for name in names if hasattr(settings, name)}
-            found["validates"] = getattr(settings, "run_validation", None)
+            self._group.run.loop.validates = getattr(settings, "run_validation", None)
             self._configure(getattr(settings, "logging_iter", None), self.config, **found)
         self._successes.clear()
         return self._begin()
@@ -140,10 +140,10 @@ class CosmosBridge(Bridge[M, B, Opt]):
 
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
         self._open()
-        self._model = _modules.unwrap(model)
+        self._model = module_utils.unwrap(model)
         validates = getattr(getattr(self.config, "trainer", None), "run_validation", True)
         setting = _own_ema_setting(self._model) if validates else None
-        self._group.run.trainers_average = setting and f"Cosmos's own EMA (model.{setting})"
+        self._group.run.loop.trainers_average = setting and f"Cosmos's own EMA (model.{setting})"
         if not self._layout.embeds_state:
             self._state_folder = self._layout.writable_state_folder(self._group.run)
         self._start_training(iteration)
@@ -215,7 +215,7 @@ class CosmosBridge(Bridge[M, B, Opt]):
             self._group.on_training_step_end(self._model, *arguments)
 
     def on_validation_start(self, model: Any, dataloader_val: Any, iteration: int = 0) -> None:
-        self._model = _modules.unwrap(model)
+        self._model = module_utils.unwrap(model)
         self._group.on_validation_start(self._model, dataloader_val, iteration)
 
     def on_validation_step_start(self, model: Any, data: Any, iteration: int = 0) -> None:
@@ -267,7 +267,7 @@ class CosmosBridge(Bridge[M, B, Opt]):
     def on_load_checkpoint_end(
         self, model: Any, iteration: int = 0, checkpoint_path: str | None = None
     ) -> None:
-        state, self._state, self._model = self._state, None, _modules.unwrap(model)
+        state, self._state, self._model = self._state, None, module_utils.unwrap(model)
         if not iteration and checkpoint_path:  # Only the weights were loaded.
             self._load_averages(None)
         if iteration:
@@ -305,7 +305,7 @@ class CosmosBridge(Bridge[M, B, Opt]):
         settings = self.config.trainer  # Its loop reads max_iter before each step.
         self._open().callback(_force, settings, "max_iter", settings.max_iter)
         _force(settings, "max_iter", iteration)
-        if self._group.run.out_of_time and getattr(settings, "run_validation", False):
+        if self._group.run.loop.out_of_time and getattr(settings, "run_validation", False):
             self._open().callback(_force, settings, "run_validation", True)
             _force(settings, "run_validation", False)
 

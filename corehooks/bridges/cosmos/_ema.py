@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from corehooks import ops
-from corehooks._torch import _modules
-from corehooks._torch._tensors import local
+from corehooks._torch import module_utils
+from corehooks._torch.tensors import local
 from corehooks.core import _checks
 
 
@@ -91,8 +91,8 @@ def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
 def _paired(source: nn.Module, target: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
     named = []
     for model in (source, target):
-        _modules.reshard(model)
-        named.append({_modules.plain_name(model, n): p for n, p in model.named_parameters()})
+        module_utils.reshard(model)
+        named.append({module_utils.plain_name(model, n): p for n, p in model.named_parameters()})
     sources, targets = named
     if unmatched := sorted(sources.keys() ^ targets.keys()):
         raise ValueError(f"Only one of the two networks has {_checks.some_of(unmatched)}.")

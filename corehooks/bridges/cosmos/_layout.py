@@ -8,10 +8,10 @@ from typing import Any
 
 from corehooks._checkpoint.embedded import KEY
 from corehooks._checkpoint.folders import CheckpointError
-from corehooks._storage._files import Location, check_writable, local_path, location
-from corehooks._storage._local import LocalPath
-from corehooks._storage._urls import without_secrets
-from corehooks._torch import _ranks
+from corehooks._storage.files import Location, check_writable, local_path, location
+from corehooks._storage.local import LocalPath
+from corehooks._storage.urls import without_secrets
+from corehooks._torch import collectives
 from corehooks.run.run import Run
 
 _PREDICT2_PARTS = ("model", "optim", "scheduler", "trainer")
@@ -47,7 +47,10 @@ class Layout:
         return str(Path(self._job.path_local, "checkpoints", name))
 
     def writable_state_folder(self, run: Run) -> Location:
-        """The one beside Cosmos's checkpoints, in its store if it has one. A collective."""
+        """The folder for our state beside Cosmos's checkpoints, in its store if it has one.
+
+        A collective.
+        """
         if url := self._url():
             problem = None
             try:
@@ -55,7 +58,7 @@ class Layout:
                 check_writable("The store", folder)
             except (ImportError, OSError, ValueError) as error:
                 problem = str(error)
-            if problem := next(filter(None, _ranks.gather(run, problem)), None):
+            if problem := next(filter(None, collectives.gather(run, problem)), None):
                 raise CheckpointError(f"The callbacks' state cannot go to {url}. {problem}")
             return folder
         if run.rank == 0:
@@ -63,7 +66,10 @@ class Layout:
         return self._local_folder()
 
     def state_folders_of(self, checkpoint: str | None) -> list[Location]:
-        """Where the state of a checkpoint may be, which may be another job's. Likeliest first."""
+        """The folders in which a checkpoint's state may be, which may be another job's.
+
+        Likeliest first.
+        """
         if checkpoint and Path(checkpoint).exists():
             parent = LocalPath(checkpoint).parent
             return [(parent.parent if self._has_parts else parent) / KEY]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from corehooks._torch._optimizers import (
+from corehooks._torch.optimizers import (
     inner_optimizers,
     is_ours,
     leaf_optimizers,
@@ -39,7 +39,10 @@ def leave_the_clip_to_ours(
 
 
 def check(optimizer: Any, options: Mapping[str, Any] | None, args: Any) -> None:
-    """`options` are those from which the Trainer has built the optimizer, if it has."""
+    """Raises for a training argument that the optimizer would ignore or contradict.
+
+    `options` are those from which the Trainer has built the optimizer, if it has.
+    """
     kind = type(optimizer).__name__
     if options and options.get("weight_decay", args.weight_decay) != args.weight_decay:
         raise ValueError(

@@ -12,9 +12,9 @@ from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 from typing_extensions import Self
 
-from corehooks._storage._local import LocalPath
-from corehooks._torch import _modules, _ranks
-from corehooks._torch._optimizers import has_modes, is_ours, leaf_optimizers
+from corehooks._storage.local import LocalPath
+from corehooks._torch import collectives, module_utils
+from corehooks._torch.optimizers import has_train_and_eval, is_ours, leaf_optimizers
 from corehooks.bridges import _base, _storage
 from corehooks.bridges._base import Bridge, Loaders, wrap
 from corehooks.bridges.hf import _arguments
@@ -40,7 +40,7 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
     _in_step = _validating = False
 
     def attach(self, trainer: Trainer) -> Self:
-        """For a trainer that was built without this bridge."""
+        """Adds this bridge to a trainer that was built without it."""
         if trainer is self._trainer:
             return self
         if self._trainer is not None:
@@ -73,7 +73,10 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
             self.attach(frame.f_locals["self"])
 
     def _belongs_to(self, trainer: object) -> bool:
-        """One trainer may be built within a method of another."""
+        """Whether this bridge is among the trainer's callbacks.
+
+        One trainer may be built within a method of another.
+        """
         handler = (
             getattr(trainer, "callback_handler", None) if isinstance(trainer, Trainer) else None
         )
@@ -82,12 +85,12 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._session is None:
             raise RuntimeError("Use HFBridge([...]).attach(trainer) in place of add_callback.")
-        self._model, iteration = _modules.unwrap(self._trainer.model), state.global_step
+        self._model, iteration = module_utils.unwrap(self._trainer.model), state.global_step
         settings = {
             "max_iter": state.max_steps,
             "grad_accum_iter": args.gradient_accumulation_steps,
-            "validates": args.eval_strategy != "no" or args.eval_on_start,
         }
+        self._group.run.loop.validates = args.eval_strategy != "no" or args.eval_on_start
         self._configure(state.logging_steps, args.to_dict(), **settings)
         # Only now: a search makes a new accelerator for each trial, and DeepSpeed's engine is late.
         if self._wants(*_base.LOSS_HOOKS):
@@ -126,7 +129,10 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
         )
 
     def _deepspeed_step(self, step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-        """It comes within `backward`, before the Trainer speaks of a step."""
+        """Fires the optimizer's hooks around DeepSpeed's step.
+
+        It comes within `backward`, before the Trainer speaks of a step.
+        """
         self._close_section("backward", self._iteration)
         self._announce_step()
         step(*args, **kwargs)
@@ -144,7 +150,7 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._group.on_save_checkpoint_end(self._model, state.global_step)
         if state.global_step in self._group.run.kept:
-            _ranks.gather(self._group.run, None)  # Each rank has a file of its own to finish.
+            collectives.gather(self._group.run, None)  # Each rank has a file of its own to finish.
         self._saves.finished(state.global_step, self._saving_to)
         self._report_saves()
 
@@ -152,7 +158,7 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
         self._end_epoch(state.global_step)
         if control.should_training_stop:  # Some loggers close before our on_train_end.
             self._log_for_the_trainer(state.global_step)
-        if self._group.run.out_of_time:  # This step is saved already.
+        if self._group.run.loop.out_of_time:  # This step is saved already.
             control.should_evaluate = control.should_save = False
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -267,7 +273,7 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
         data = trainer.eval_dataset if given is None else given
         with ExitStack() as stack:
             if not training:
-                self._model = _modules.unwrap(trainer.model)
+                self._model = module_utils.unwrap(trainer.model)
                 stack.enter_context(self._running())
             if self._wants(*_base.VALIDATION_STEP_HOOKS):
                 wrap(stack, trainer, "prediction_step", self._predict)
@@ -278,7 +284,7 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
                 loader = Loaders([trainer.get_eval_dataloader(part) for part in parts])
             else:
                 loader = trainer.get_eval_dataloader(given)
-            self._rest_optimizer()
+            self._set_optimizer_to_eval_mode()
             prefix = args[2] if len(args) > 2 else kwargs.get("metric_key_prefix", "eval")
             loggers: Any = group.trainers_loggers
             with loggers.evaluating(prefix, group.metrics.store.names()) as metrics:
@@ -290,16 +296,16 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
         return metrics
 
     def _predict_all(self, predict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """With the weights that `evaluate` scores, but with no hook: this is no validation."""
+        """Predicts with the weights that `evaluate` scores, but fires no validation hook."""
         if self._validating:
             return predict(*args, **kwargs)
-        self._rest_optimizer()
+        self._set_optimizer_to_eval_mode()
         with self._swapped(self._trainer.model, self._group.run.result.is_scored):
             return predict(*args, **kwargs)
 
-    def _rest_optimizer(self) -> None:
+    def _set_optimizer_to_eval_mode(self) -> None:
         """The Trainer would, but only once the average is in the model."""
-        if has_modes(self._trainer.optimizer):
+        if has_train_and_eval(self._trainer.optimizer):
             self._trainer.optimizer.eval()
 
     def _predict(
@@ -324,7 +330,7 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
             state = self._gather_state([self._optimizer])
             # Its files may have other names, and lack tied ones, which an export must know.
             if "names" not in state:
-                state["names"] = _modules.first_names(_modules.plain_state(self._model))
+                state["names"] = module_utils.first_names(module_utils.plain_state(self._model))
             if not self._trainer.args.save_only_model:
                 run, which = self._group.run, self._add_raw_weights(state)
                 _storage.write_folder(state, folder / _FOLDER, self._model, run, iteration)
@@ -333,7 +339,7 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
 
     @property
     def _optimizer(self) -> Any:
-        """Without accelerate's wrapper."""
+        """The trainer's optimizer, without accelerate's wrapper."""
         return getattr(self._trainer.optimizer, "optimizer", self._trainer.optimizer)
 
     @property
@@ -342,7 +348,7 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
 
     def _stop(self, iteration: int, requests: Requests) -> None:
         self._trainer.control.should_training_stop = True
-        if self._group.run.out_of_time:
+        if self._group.run.loop.out_of_time:
             self._trainer.control.should_evaluate = False
 
     def _serve_save(self, iteration: int, requests: Requests) -> None:

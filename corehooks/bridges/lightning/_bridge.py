@@ -16,11 +16,11 @@ from lightning.pytorch.plugins import AsyncCheckpointIO
 from torch import Tensor
 
 from corehooks._checkpoint import embedded
-from corehooks._storage._files import location
-from corehooks._torch import _modules
-from corehooks._torch._optimizers import refuse_spikes_behind
-from corehooks._torch._swaps import holds_an_average
-from corehooks._torch._tensors import address, local, sharded_like
+from corehooks._step.swaps import holds_an_average
+from corehooks._storage.files import location
+from corehooks._torch import module_utils
+from corehooks._torch.optimizers import refuse_spikes_behind
+from corehooks._torch.tensors import address, local, sharded_like
 from corehooks.bridges import _storage
 from corehooks.bridges._base import LOADING_HOOKS, LOSS_HOOKS, STEP_HOOKS, Bridge, Loaders, wrap
 from corehooks.bridges.lightning import _clock, _handover
@@ -44,7 +44,7 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._guard = ExitStack()
-        self._model, self._loaded = _modules.unwrap(pl_module), None
+        self._model, self._loaded = module_utils.unwrap(pl_module), None
         wrap(
             self._guard,
             trainer.strategy,
@@ -54,12 +54,12 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
         if stage not in ("fit", "validate"):
             return
         has_own = any(isinstance(each, WeightAveraging) for each in trainer.callbacks)
-        self._group.run.trainers_average = "Lightning's WeightAveraging" if has_own else None
+        self._group.run.loop.trainers_average = "Lightning's WeightAveraging" if has_own else None
         self._configure(trainer.log_every_n_steps, dict(pl_module.hparams))
         self._writes_later = isinstance(trainer.strategy.checkpoint_io, AsyncCheckpointIO)
         self._warn_of(*LOADING_HOOKS)
-        self._group.run.saves = True
-        self._group.run.cannot_keep = _WRITES_LATER if self._writes_later else None
+        self._group.run.loop.saves = True
+        self._group.run.loop.cannot_keep = _WRITES_LATER if self._writes_later else None
         if self._writes_later:
             self._warn_of("on_save_checkpoint_success")
         self._wants_loss = self._wants(*LOSS_HOOKS, *STEP_HOOKS)
@@ -78,7 +78,7 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
         steps = trainer.estimated_stepping_batches
         self._group.run.max_iter = int(steps) if 0 <= steps < math.inf else None
         self._group.run.grad_accum_iter = trainer.accumulate_grad_batches
-        self._group.run.validates = _will_validate(trainer)
+        self._group.run.loop.validates = _will_validate(trainer)
         for optimizer in trainer.optimizers:
             self._checks_steps(optimizer)
             if trainer.gradient_clip_val:
@@ -189,7 +189,7 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
             self._group.run.result.finish(average)
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        """For a fit that never reached its end."""
+        """Swaps in the average of a fit that never reached its end."""
         if self._guard is not None:
             self._guard.enter_context(self._swapped(self._model, self._group.run.result.is_final))
 
@@ -207,9 +207,9 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
         self._end()
         if stage in ("fit", "validate") and _handover.has_own_processes(trainer):
             state = _storage.embeddable({"callbacks": self._group.state_dict()}, self._group.run)
-            _handover.send_home(trainer, self._place(trainer), state["callbacks"])
+            _handover.send_state_to_parent(trainer, self._place(trainer), state["callbacks"])
 
-    def __corehooks_receive__(self, state: dict[str, Any], model: Any) -> None:
+    def receive_from_child(self, state: dict[str, Any], model: Any) -> None:
         self._group.load_state_dict(state)
         for average in self._group.averages():
             average.bind(model)
@@ -221,7 +221,7 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
             super()._end(error)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self._model = _modules.unwrap(pl_module)
+        self._model = module_utils.unwrap(pl_module)
         state = self._gather_state(trainer.optimizers)
         # DeepSpeed saves the weights by itself, in a folder that no plain load reads.
         is_replaced = state["result"] and not hasattr(trainer.strategy, "deepspeed_engine")
@@ -295,7 +295,7 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
 
     def _stop(self, iteration: int, requests: Requests) -> None:
         self._trainer.should_stop = True
-        if self._group.run.out_of_time and self._session is not None:
+        if self._group.run.loop.out_of_time and self._session is not None:
             _clock.end_at_once(self._trainer, self._session)
 
     def _serve_save(self, iteration: int, requests: Requests) -> None:
@@ -318,7 +318,9 @@ def _replace_weights(
 ) -> None:
     """Has a checkpoint's state dict keep the values that the swapped tensors have now."""
     changing = {address(local(tensor)) for tensor in swapped.values()} - {0}
-    others = {address(local(tensor)) for tensor in _modules.live_tensors(model).values()} - changing
+    others = {
+        address(local(tensor)) for tensor in module_utils.live_tensors(model).values()
+    } - changing
     copies: dict[int, Tensor] = {}  # Tied weights stay tied.
     for key in saved.keys() & now.keys():
         value = now[key]

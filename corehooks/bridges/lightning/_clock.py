@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
-from corehooks._storage._files import location
+from corehooks._storage.files import location
 
 
 def save_as_last(trainer: Any, folder: str, token: str, iteration: int, *, spare: int) -> None:

@@ -9,7 +9,7 @@ import inspect
 import os
 import tempfile
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import lightning.pytorch as pl
 import torch
@@ -19,7 +19,7 @@ def has_own_processes(trainer: Any) -> bool:
     return hasattr(trainer.strategy.launcher, "get_extra_results")
 
 
-def send_home(trainer: Any, place: str, state: dict[str, Any]) -> None:
+def send_state_to_parent(trainer: Any, place: str, state: dict[str, Any]) -> None:
     launcher = trainer.strategy.launcher
     collect: Callable[..., dict[str, Any]] = launcher.get_extra_results
 
@@ -28,12 +28,19 @@ def send_home(trainer: Any, place: str, state: dict[str, Any]) -> None:
         descriptor, path = tempfile.mkstemp(".pt", "corehooks-")
         with open(descriptor, "wb") as file:
             torch.save(state, file)
-        return {**collect(*arguments), f"corehooks {place}": _Parcel(place, path)}
+        return {**collect(*arguments), f"corehooks {place}": _StateForParent(place, path)}
 
     launcher.get_extra_results = with_ours
 
 
-class _Parcel:
+@runtime_checkable
+class Receiver(Protocol):
+    """A bridge in the parent process, which takes the state of its copy in rank 0."""
+
+    def receive_from_child(self, state: dict[str, Any], model: Any) -> None: ...
+
+
+class _StateForParent:
     def __init__(self, place: str, path: str) -> None:
         self._contents = place, path
 
@@ -51,5 +58,5 @@ def _deliver(place: str, path: str) -> None:
         frame = frame.f_back
     if frame is not None:
         trainer = frame.f_locals["trainer"]
-        bridges = [each for each in trainer.callbacks if hasattr(each, "__corehooks_receive__")]
-        bridges[int(place)].__corehooks_receive__(state, trainer.lightning_module)
+        bridges = [each for each in trainer.callbacks if isinstance(each, Receiver)]
+        bridges[int(place)].receive_from_child(state, trainer.lightning_module)

@@ -9,7 +9,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping
 from lightning.pytorch.loggers import TensorBoardLogger, WandbLogger
 
-from corehooks._torch import _ranks
+from corehooks._torch import collectives
 from corehooks.bridges._loggers import TrainersLoggers, beside
 from corehooks.run._metrics import is_standard
 from corehooks.run.run import Run
@@ -26,7 +26,7 @@ class LightningLoggers(TrainersLoggers):
         )
 
     def modules_metrics(self) -> dict[str, Any]:
-        """Those that do not come from a bridge."""
+        """The metrics that the module has logged, without those that come from a bridge."""
         metrics = self._trainer.callback_metrics.items()
         return {name: value for name, value in metrics if not hasattr(value, "from_corehooks")}
 
@@ -35,7 +35,7 @@ class LightningLoggers(TrainersLoggers):
         watchers = *self._trainer.callbacks, *self._trainer.lr_scheduler_configs
         monitors = [each.monitor for each in watchers if getattr(each, "monitor", None)]
         is_watched = any(name in monitors and not is_standard(name) for name in names)
-        return bool(monitors) and any(_ranks.gather(self._run, is_watched))
+        return bool(monitors) and any(collectives.gather(self._run, is_watched))
 
     def _log(self, metrics: dict[str, float]) -> None:
         taken = {"epoch", "step", *self.modules_metrics()}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from corehooks._torch._tensors import local
+from corehooks._torch.tensors import local
 from corehooks.cli._bench import compiled, recipes
 from corehooks.cli._bench.measure import memory_of, race
 from corehooks.cli._bench.models import Layout, build, filled, flat, tensors_of, trained

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from corehooks._checkpoint import foreign
-from corehooks._storage._files import location
+from corehooks._storage.files import location
 from corehooks.cli._bench.models import Layout, parameter
 
 SUFFIXES = (".safetensors", ".json", ".pt", ".pth", ".bin", ".ckpt")

@@ -53,7 +53,10 @@ def race(
 
 
 def race_timers(timers: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, Timing]:
-    """Each round asks every timer for its seconds, in a new order, so that drift hits all alike."""
+    """Times the contenders against each other.
+
+    Each round asks every timer for its seconds, in a new order, so that drift hits all alike.
+    """
     samples: dict[str, list[float]] = {name: [] for name in timers}
     shuffler = random.Random(0)
     for _ in range(rounds):
@@ -74,7 +77,7 @@ def _seconds(function: Callable[[], object], calls: int, device: torch.device) -
 
 
 def memory_of(function: Callable[[], T], device: torch.device) -> tuple[T, int, int]:
-    """Its result, the bytes of tensors that it left allocated, and the most that it ever had."""
+    """The function's result, the bytes of tensors that it left allocated, and its peak."""
     gc.collect()  # Or an earlier case's tensors would be freed on this one's account.
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
@@ -123,7 +126,7 @@ def _find(file: str, pattern: str) -> str | None:
 
 
 def print_table(title: str, columns: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """In Markdown, with the columns lined up."""
+    """Prints a table in Markdown, with the columns lined up."""
     lines = [columns, ["---"] * len(columns), *rows]
     widths = [max(len(line[index]) for line in lines) for index in range(len(columns))]
     print(f"\n### {title}\n")

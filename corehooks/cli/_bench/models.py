@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from corehooks._torch import _modules
-from corehooks._torch._tensors import local
+from corehooks._torch import module_utils
+from corehooks._torch.tensors import local
 from corehooks.ema._entries import scan
 
 Layout = dict[str, Tensor | None]
@@ -36,7 +36,9 @@ def gpt2(layers: int = 12, width: int = 768) -> Layout:
 
 
 def layout_of(model: nn.Module) -> Layout:
-    layout: Layout = {prefix[:-1]: None for prefix, _ in _modules.named_modules(model) if prefix}
+    layout: Layout = {
+        prefix[:-1]: None for prefix, _ in module_utils.named_modules(model) if prefix
+    }
     for entry in scan(model):
         live = entry.tensor
         like = torch.empty_strided(live.shape, live.stride(), dtype=live.dtype, device="meta")
@@ -58,7 +60,7 @@ def shares(layout: Layout) -> Iterator[tuple[int, Layout]]:
 
 
 def cast(layout: Layout, dtype: torch.dtype) -> Layout:
-    """As `model.to(dtype)`."""
+    """The layout with the dtypes that `model.to(dtype)` would give."""
     new = {}
     for tensor in tensors_of(layout):
         like = tensor.to(dtype) if tensor.is_floating_point() else tensor

@@ -70,7 +70,10 @@ def mul_and_add(averages: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def lerp_each(averages: list[Tensor], sources: list[Tensor]) -> None:
-    """Its casts are freed one by one, so they stay in the cache."""
+    """Updates the averages one tensor at a time.
+
+    Its casts are freed one by one, so they stay in the cache.
+    """
     for average, source in zip(averages, sources, strict=True):
         average.lerp_(source.to(average.dtype), 1 - DECAY)
 

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.optim import SGD, Adagrad, AdamW, RMSprop
 
 from corehooks import CombinedOptimizer, FusedAdamW, MasterWeightOptimizer, Trainer
-from corehooks._torch._tensors import local
+from corehooks._torch.tensors import local
 from corehooks.callbacks import EMACallback
 from tests.helpers import assert_same
 

@@ -12,8 +12,8 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 from corehooks import FunctionCallback, FusedAdamW, Run, Trainer, callbacks
-from corehooks._torch import _ranks
-from corehooks._torch._tensors import local
+from corehooks._torch import collectives
+from corehooks._torch.tensors import local
 from corehooks.callbacks import clock
 from corehooks.testing import Recorder
 from tests.helpers import assert_same, batches, mse, small_model
@@ -103,7 +103,7 @@ def an_error_of_all_ranks_saves_and_one_of_a_single_rank_waits_for_nobody():
     # Whoever comes late must get the same answer, or it would save alone.
     if dist.get_rank():
         dist.barrier()
-    assert not _ranks.all_arrive(Run(), "here", seconds=0.1)
+    assert not collectives.all_arrive(Run(), "here", seconds=0.1)
     if not dist.get_rank():
         dist.barrier()
 

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from corehooks import FunctionCallback, FusedAdamW, MasterWeightOptimizer, PowerDecay, Trainer
-from corehooks._torch._tensors import is_dtensor
+from corehooks._torch.tensors import is_dtensor
 from corehooks.callbacks import EMACallback, GradClipCallback
 
 

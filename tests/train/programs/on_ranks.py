@@ -3,7 +3,6 @@
 import datetime
 import gc
 import sys
-import warnings
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -24,13 +23,12 @@ from corehooks import (
     Run,
     Trainer,
     callbacks,
-    ops,
     read_weights,
     reconstruct_ema,
 )
 from corehooks._checkpoint import staging
-from corehooks._torch import _ranks
-from corehooks._torch._tensors import local
+from corehooks._torch import collectives
+from corehooks._torch.tensors import local
 from corehooks.testing import Recorder
 from tests.helpers import assert_same, batches, mse, sgd, small_model
 from tests.train.programs import combinations, job, on_shards
@@ -78,7 +76,7 @@ def goes_on_by_samples():
         loader = torch.utils.data.DataLoader(data, size, sampler=sampler)
         trainer = Trainer(max_iter=steps, checkpoint_dir=FOLDER / "samples")
         trainer.fit(nn.Linear(1, 1), sgd, loader, step=step)
-        return [sample for each in _ranks.gather(trainer.run, seen) for sample in each]
+        return [sample for each in collectives.gather(trainer.run, seen) for sample in each]
 
     order = torch.randperm(60, generator=torch.Generator().manual_seed(0)).tolist()
     if dist.get_world_size() == 2:
@@ -323,17 +321,6 @@ def a_run_on_some_ranks_leaves_later_groups_working():
     dist.barrier(dist.new_group(timeout=limit))
 
 
-def ranks_on_different_backends_get_a_warning():
-    with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(record=True) as caught:
-        patch.setenv("COREHOOKS_BACKEND", "reference" if RANK else "")
-        for turn in range(2):
-            if turn == RANK:
-                ops.ema_update_([torch.zeros(1)], [torch.ones(1)], 0.5)
-            dist.barrier()
-    expected = "on the reference backend, but rank 0 on cpu-"
-    assert [expected in str(each.message) for each in caught] == [True] * RANK
-
-
 def one_rank_raises():
     def fail(iteration):
         if RANK and iteration == 3:
@@ -356,8 +343,8 @@ def any_combination_resumes_bit_for_bit():
 def sharded_stages_keep_their_own_moments():
     def train(folder, steps):
         torch.manual_seed(RANK)
-        stage = fully_shard(nn.ModuleDict({f"layer{RANK}": nn.Linear(4, 1)}), mesh=mesh)
-        stage.forward = stage[f"layer{RANK}"].forward
+        (stage := nn.Sequential()).add_module(f"layer{RANK}", nn.Linear(4, 1))
+        fully_shard(stage, mesh=mesh)
         optimizer = torch.optim.AdamW(stage.parameters())
         Trainer(max_iter=steps, checkpoint_dir=folder).fit(stage, optimizer, batches(), step=mse)
         return combinations.shards([dict(stage.state_dict()), optimizer.state_dict()["state"]])

@@ -29,8 +29,8 @@ from corehooks import (
     ops,
     reconstruct_ema,
 )
-from corehooks._torch._modules import reshard
-from corehooks._torch._tensors import local
+from corehooks._torch.module_utils import reshard
+from corehooks._torch.tensors import local
 from corehooks.bridges import _storage
 from corehooks.ops import _plain
 from corehooks.testing import Recorder

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from corehooks._torch import _modules, _random
-from corehooks._torch._evaluation import evaluating
-from corehooks._torch._optimizers import has_modes, leaf_optimizers
+from corehooks._torch import module_utils, rng
+from corehooks._torch.evaluation import evaluating
+from corehooks._torch.optimizers import has_train_and_eval, leaf_optimizers
 from corehooks.run._batches import to_device
 from corehooks.run.group import CallbackGroup
 from corehooks.train._data import as_loader
@@ -23,7 +23,7 @@ Step = Callable[[Any, Any], Tensor | tuple[Any, Tensor]]
 NO_BATCH = object()
 
 
-class Passes:
+class ModelRunner:
     """Runs a model as `Trainer` was given it.
 
     Args:
@@ -40,16 +40,16 @@ class Passes:
         autocast: torch.dtype | None,
         signalled: list[str],
     ) -> None:
-        self.group, self.wrapped, self.model = group, wrapped, _modules.unwrap(wrapped)
-        self.device, self.autocast, self.signalled = _random.device_of(wrapped), autocast, signalled
+        self.group, self.wrapped, self.model = group, wrapped, module_utils.unwrap(wrapped)
+        self.device, self.autocast, self.signalled = rng.device_of(wrapped), autocast, signalled
         self.iteration = 0
-        self._ddp = _modules.ddp_wrapper(wrapped)
+        self._ddp = module_utils.ddp_wrapper(wrapped)
         self._open_autocast: torch.autocast | None = None
         self._is_validating = False
         self._unscored: Any = NO_BATCH  # The validation batch that waits for its loss.
 
     def set_mode(self, *, training: bool) -> None:
-        for optimizer in filter(has_modes, leaf_optimizers(self.optimizer)):
+        for optimizer in filter(has_train_and_eval, leaf_optimizers(self.optimizer)):
             optimizer.train() if training else optimizer.eval()
 
     def enter_autocast(self) -> None:
@@ -71,7 +71,7 @@ class Passes:
             self.group.on_validation_start(self.model, loader, self.iteration)
             with closing(self._batches_to_score(as_loader(loader))) as batches:
                 yield batches
-            _modules.reshard(self.model)
+            module_utils.reshard(self.model)
             self.group.on_validation_end(self.model, self.iteration)
         self._is_validating, self.validated_at = False, self.iteration
 
@@ -108,7 +108,7 @@ class Passes:
 
     def _validation_batches(self, loader: Any) -> Iterator[Any]:
         """Half a validation gives a wrong score, so it goes on if a signal kills the workers."""
-        start, done, survived = _random.get_state(self.device), 0, 0
+        start, done, survived = rng.get_state(self.device), 0, 0
         batches: Iterable[Any] | None = loader
         while True:
             try:
@@ -125,13 +125,13 @@ class Passes:
 
     def _again(self, loader: Any, start: dict[str, Any], done: int) -> Iterator[Any]:
         """A new pass in the same order, without the batches that are done."""
-        now = _random.get_state(self.device)
-        _random.set_state(start, self.device)
+        now = rng.get_state(self.device)
+        rng.set_state(start, self.device)
         try:
             forget_workers(loader)
             deque(itertools.islice(batches := iterate(loader), done), maxlen=0)
         finally:
-            _random.set_state(now, self.device)
+            rng.set_state(now, self.device)
         return batches
 
     @contextmanager

@@ -44,7 +44,10 @@ def any_dtensor(tensors: Iterable[Tensor]) -> bool:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """All of a DTensor, which is a collective. Any other tensor is returned as it is."""
+    """Gathers the shards of a DTensor, which is a collective.
+
+    Any other tensor is returned as it is.
+    """
     if not is_dtensor(tensor):
         return tensor
     on_mesh = sharded_like(local(tensor).detach().to(tensor.device_mesh.device_type), tensor)
@@ -117,13 +120,16 @@ def is_tracing() -> bool:
 
 
 def address(tensor: Tensor) -> int:
-    """That of its first element, or 0 if it has no plain memory."""
+    """The address of the tensor's first element, or 0 if it has no plain memory."""
     plain = isinstance(tensor, Tensor) and tensor.layout == torch.strided and has_memory(tensor)
     return tensor.data_ptr() if plain else 0
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
-    """Its bytes in row-major order, without numpy. For a contiguous CPU tensor, its own memory."""
+    """The tensor's bytes in row-major order, without numpy.
+
+    For a contiguous CPU tensor, its own memory.
+    """
     values = tensor.cpu().resolve_conj().resolve_neg().contiguous()
     if not values.nbytes:
         return memoryview(bytearray())
@@ -135,19 +141,22 @@ def raw_bytes(tensor: Tensor) -> memoryview:
 
 
 def is_finite(tensor: Tensor) -> bool:
-    """In one pass, with no temporaries. What cannot be looked at counts as finite."""
+    """Whether the tensor is finite, found in one pass with no temporaries.
+
+    What cannot be looked at counts as finite.
+    """
     if not (tensor.is_floating_point() and has_memory(tensor) and tensor.itemsize > 1):
         return True
     return not tensor.numel() or all(map(math.isfinite, map(float, tensor.detach().aminmax())))
 
 
 def has_nan(tensor: Tensor) -> bool:
-    """Whether it holds a NaN. A finite tensor costs no temporaries."""
+    """Whether the tensor holds a NaN."""
     return not is_finite(tensor) and bool(tensor.isnan().any())
 
 
 def not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
-    """The names of those that hold NaN or infinity. It waits once for each device."""
+    """The names of the tensors that hold NaN or infinity. It waits once for each device."""
     sums: dict[torch.device, dict[str, Tensor]] = {}
     for name, tensor in tensors.items():
         if tensor.is_floating_point() and tensor.itemsize > 1 and has_memory(tensor):

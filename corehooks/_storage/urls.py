@@ -34,7 +34,9 @@ def without_secrets(address: str) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Url:
-    """Its `str` hides secrets. Each method asks the store, and none trusts a cached listing.
+    """A file or folder in an object store. Its `str` hides secrets.
+
+    Each method asks the store, and none trusts a cached listing.
 
     What is absent raises FileNotFoundError, and every other failure a StoreError.
     """
@@ -79,12 +81,12 @@ class Url:
 
     @property
     def parent(self) -> Url:
-        """That of a bucket or host is itself, as that of a root folder is."""
+        """The folder above. A bucket or host is its own parent, as a root folder is."""
         return replace(self, path=self.path.rpartition("/")[0] or self.path)
 
     @property
     def top(self) -> Url:
-        """Its bucket or host."""
+        """The URL of its bucket or host."""
         return replace(self, path=self.path.partition("/")[0])
 
     @property
@@ -145,7 +147,7 @@ class Url:
 
     @contextmanager
     def open(self, mode: str) -> Iterator[Any]:
-        """For reading at any position."""
+        """Opens the file for reading at any position."""
         with self._request() as (system, path):
             file = system.open(path, mode, block_size=_READ_AHEAD)
         with file:

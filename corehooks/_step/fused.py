@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 
-class Fusable(dict[int, Sequence[Tensor]]):
+class FusableAverages(dict[int, Sequence[Tensor]]):
     """An EMA's averages, by the id of their parameter.
 
     It never changes, so an optimizer may keep what it derives from one for as long as that lives.
@@ -19,7 +19,7 @@ class Fusable(dict[int, Sequence[Tensor]]):
 class FusedUpdate:
     """Averages for an optimizer to move in its next step. The step fills in the rest."""
 
-    fusable: Fusable
+    fusable: FusableAverages
     lerp_weights: Sequence[float]
     """One minus the decay, for each average."""
     done: frozenset[int] | None = None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from corehooks._torch._tensors import address, local, placement, shard_for, sharded_like
+from corehooks._torch.tensors import address, local, placement, shard_for, sharded_like
 
 LOW_PRECISION = (torch.bfloat16, torch.float16)
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from corehooks._torch import _random
+from corehooks._torch import rng
 
 
 @contextmanager
@@ -20,11 +20,11 @@ def evaluating(model: nn.Module, seed: int | None = None) -> Iterator[None]:
     With a `seed`, the global generators start from that inside the block.
     """
     modes = [(module, module.training) for module in model.modules()]
-    devices = {_random.device_of(model)}
+    devices = {rng.device_of(model)}
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         # The model may be spread over several GPUs, and seeding reaches all of them.
         devices |= {torch.device("cuda", index) for index in range(torch.cuda.device_count())}
-    random_states = {device: _random.get_state(device) for device in devices}
+    random_states = {device: rng.get_state(device) for device in devices}
     try:
         model.eval()
         if seed is not None:
@@ -36,7 +36,7 @@ def evaluating(model: nn.Module, seed: int | None = None) -> Iterator[None]:
             if module.training != training:
                 module.train(training)
         for device, state in random_states.items():
-            _random.set_state(state, device)
+            rng.set_state(state, device)
 
 
 def _seed(seed: int) -> None:

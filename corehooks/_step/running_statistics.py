@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from corehooks._torch._skipping import StepWatch
-from corehooks._torch._tensors import has_memory, local
+from corehooks._step.skipping import SkipDetector
+from corehooks._torch.tensors import has_memory, local
 
 _NAMES = ("running_mean", "running_var")
 
@@ -19,15 +19,18 @@ class RunningStatistics:
     def __init__(self, model: nn.Module) -> None:
         self._norms = [each for each in model.modules() if _NAMES[0] in each._buffers]
         self._finite: dict[object, Tensor] = {}
-        self._watches: list[StepWatch] = []
+        self._watches: list[SkipDetector] = []
         self._restore()
 
     def before_step(self, optimizer: Any, grad_scaler: Any) -> None:
         if self._norms:
-            self._watches.append(StepWatch(optimizer, grad_scaler))
+            self._watches.append(SkipDetector(optimizer, grad_scaler))
 
     def after_step(self) -> None:
-        """If that step could be skipped, puts back those that are not finite. It never waits."""
+        """Puts back the running statistics that are not finite, if the step could be skipped.
+
+        It never waits.
+        """
         watches, self._watches = self._watches, []
         if any(watch.skipped() is not None for watch in watches):
             self._restore()

@@ -32,7 +32,7 @@ def set_python_handler(number: int, handler: Any) -> None:
 
 
 class deferred_signals:
-    """In this block no Python signal handler runs. Those that were due run at its end.
+    """Holds back Python's signal handlers until the end of the block.
 
     Any handler may raise: Cosmos's timeout comes from SIGALRM. Python runs them in the main thread
     alone, so elsewhere this does nothing.

@@ -9,7 +9,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Their many small records would set off a full collection, which takes as long as they do."""
+    """A block without garbage collection.
+
+    A checkpoint's many small records would set off a full collection, and double the time.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

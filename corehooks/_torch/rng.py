@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from corehooks._torch._tensors import is_dtensor
+from corehooks._torch.tensors import is_dtensor
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -33,7 +33,7 @@ def sign_for(metric: str, mode: str | None) -> int:
     return 1
 
 
-class Watching(Attached):
+class MetricWatcher(Attached):
     """The base of callbacks that watch a metric. It reports a metric that is never logged."""
 
     # Here, as older pickles lack them.
@@ -46,7 +46,7 @@ class Watching(Attached):
         self._validated_at: float = math.inf
 
     def on_train_start(self, model: Any, iteration: int = 0) -> None:
-        if self._run.validates is False and re.match("e?val(id|idation)?[^a-z]", self._metric):
+        if self._run.loop.validates is False and re.match("e?val(id|idation)?[^a-z]", self._metric):
             raise ValueError(
                 f"{type(self).__name__} watches {self._metric!r}, but this run never validates. "
                 "Give the trainer validation data and an interval that it reaches, or watch "
@@ -68,7 +68,10 @@ class Watching(Attached):
             raise ValueError(self._describe("was never logged"))
 
     def _note_metrics(self, metrics: Mapping[str, float], iteration: int) -> None:
-        """Only warns, since a costly metric may come at a later validation."""
+        """Notes the metrics' names, and warns if the first validation lacks the watched metric.
+
+        That is no error, since a costly metric may come at a later validation.
+        """
         self._known.update(metrics)
         # A trainer may log earlier steps late.
         is_due = self._is_training and not self._has_warned and iteration >= self._validated_at
@@ -77,7 +80,7 @@ class Watching(Attached):
             warnings.warn(self._describe("the first validation did not log"), stacklevel=2)
 
     def _has_a_value(self) -> bool:
-        """Whether it has seen the metric, also before a resume."""
+        """Whether the callback has seen the metric, also before a resume."""
         raise NotImplementedError
 
     def _is_missing(self) -> bool:

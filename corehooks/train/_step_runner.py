@@ -12,27 +12,27 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from corehooks._torch import _random
-from corehooks._torch._running_statistics import RunningStatistics
-from corehooks._torch._skipping import expect_requests
+from corehooks._step.running_statistics import RunningStatistics
+from corehooks._step.skipping import expect_requests
+from corehooks._torch import rng
 from corehooks.run._batches import to_device
 from corehooks.run.step import StepCheck
 from corehooks.train._accumulation import Accumulation
-from corehooks.train._data import END, Stream
-from corehooks.train._passes import NO_BATCH, Passes, check_loss
+from corehooks.train._data import END, BatchStream
+from corehooks.train._model_runner import NO_BATCH, ModelRunner, check_loss
 from corehooks.train._workers import DEAD_WORKERS
 
 Phase = Literal["between steps", "before the optimizer", "in the optimizer", "after it"]
 
 
-class Loop(Passes):
+class StepRunner(ModelRunner):
     owes_validation = False
     """Whether one was due at this step, and there was no time for it."""
     _phase: Phase = "between steps"
     _step_start: tuple[Any, dict[str, Any]]  # The position in the data, and the random state.
 
     def prepare(
-        self, optimizer: Optimizer, scheduler: LRScheduler, scaler: GradScaler, stream: Stream
+        self, optimizer: Optimizer, scheduler: LRScheduler, scaler: GradScaler, stream: BatchStream
     ) -> None:
         self.optimizer, self.scheduler, self.scaler, self.stream = (
             optimizer,
@@ -53,13 +53,16 @@ class Loop(Passes):
         return self._phase != "between steps"
 
     def close(self) -> None:
-        """After an error in the middle of a step, the gradients must get their dtype back."""
+        """Ends what a step has left open.
+
+        After an error in the middle of a step, the gradients must get their dtype back.
+        """
         self.leave_micro_batch()
         self._accumulation.narrow()
         self.stream.close()
 
     def start_training(self) -> None:
-        """After all that may load weights."""
+        """Prepares for the first step, after all that may load weights."""
         self._statistics = RunningStatistics(self.model)
         self.set_mode(training=True)
         self.start_epoch()
@@ -78,7 +81,7 @@ class Loop(Passes):
             return False
         if self._phase == "after it":
             self.iteration += 1
-        elif self._phase == "before the optimizer" and self.group.run.saves:
+        elif self._phase == "before the optimizer" and self.group.run.loop.saves:
             self._rewind()
         self._phase = "between steps"
         self.set_mode(training=True)  # It may have been validating.
@@ -95,18 +98,21 @@ class Loop(Passes):
     @contextmanager
     def back_at_the_steps_start(self) -> Iterator[None]:
         """A save inside this block is of the last whole step, and the current one then goes on."""
-        random_state = _random.get_state(self.device)
-        if self.group.run.saves:
+        random_state = rng.get_state(self.device)
+        if self.group.run.loop.saves:
             self._rewind()
         try:
             yield
         finally:
             self.stream.rewind(None)
-            _random.set_state(random_state, self.device)
+            rng.set_state(random_state, self.device)
 
     @contextmanager
     def pausing_the_forward_pass(self) -> Iterator[None]:
-        """Autocast caches its casts of the weights, so it must end before those are swapped."""
+        """A block without the forward pass's autocast.
+
+        Autocast caches its casts of the weights, so it must end before those are swapped.
+        """
         self.leave_autocast()
         yield
         if self._batch is not NO_BATCH:
@@ -116,8 +122,8 @@ class Loop(Passes):
         """Fetches a batch, and fires the hooks up to its forward pass."""
         group, model, iteration = self.group, self.model, self.iteration
         if self._phase == "between steps":
-            if group.run.saves:
-                self._step_start = self.stream.mark(), _random.get_state(self.device)
+            if group.run.loop.saves:
+                self._step_start = self.stream.mark(), rng.get_state(self.device)
             self._phase = "before the optimizer"
         batch = self._next_batch()
         group.on_training_step_start(model, batch, iteration)
@@ -183,7 +189,7 @@ class Loop(Passes):
 
     def _rewind(self) -> None:
         self.stream.rewind(self._step_start[0])
-        _random.set_state(self._step_start[1], self.device)
+        rng.set_state(self._step_start[1], self.device)
 
     def _next_batch(self) -> Any:
         if self._surviving_signal(self.stream.has_run_out):

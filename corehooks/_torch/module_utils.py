@@ -162,5 +162,5 @@ def first_names(state: Mapping[str, Any]) -> dict[str, str]:
 
 
 def without_wrappers(key: str) -> str:
-    """As `plain_name`, for a file whose model is not at hand."""
+    """Removes the wrappers' names from a key of a file whose model is not at hand."""
     return ".".join(part for part in key.split(".") if part not in _WRAPPED_CHILDREN)

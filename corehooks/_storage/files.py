@@ -9,8 +9,8 @@ import secrets
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from corehooks._storage._local import LocalPath
-from corehooks._storage._urls import StoreError, Url, without_secrets
+from corehooks._storage.local import LocalPath
+from corehooks._storage.urls import StoreError, Url, without_secrets
 
 Location: TypeAlias = LocalPath | Url
 """Both have the same methods, which `LocalPath` describes."""
@@ -31,7 +31,7 @@ def location(name: str, given: str | os.PathLike[str] | Url, **storage_options: 
 
 
 def local_path(name: str, given: str | os.PathLike[str]) -> LocalPath:
-    """With `~` expanded, and safe from a change of the working folder."""
+    """The absolute path with `~` expanded, which is safe from a change of the working folder."""
     if _URL.match(os.fspath(given)):
         raise ValueError(
             f"{name} must be on a file system, not the URL {without_secrets(os.fspath(given))}. "
@@ -71,7 +71,10 @@ def check_writable(name: str, folder: Location) -> None:
 
 
 def cause_of(error: BaseException) -> str:
-    """For a message. torch and safetensors wrap the system's error in one of their own."""
+    """The system's own error, for a message.
+
+    torch and safetensors wrap the system's error in one of their own.
+    """
     if os.strerror(errno.ENOSPC) in f"{error} {error.__context__}":
         return "the disk is full"
     if isinstance(error, StoreError):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from corehooks._torch._optimizers import (
+from corehooks._torch.optimizers import (
     is_deepspeeds,
     is_ours,
     leaf_optimizers,
@@ -71,7 +71,9 @@ def request_skip(optimizer: Any, flag: Tensor, grad_scaler: Any = None) -> None:
 
 
 def expect_requests(optimizer: Any) -> None:
-    """Call it outside of a step. Even a skip of the first then leaves the gradients until `step`.
+    """Prepares an optimizer for requests to skip a step. Call it outside of a step.
+
+    Even a skip of the first then leaves the gradients until `step`.
 
     Until then a trainer may still clip them, or keep their norm.
     """
@@ -102,13 +104,16 @@ def requested_skip(optimizer: Any) -> Tensor | None:
 
 
 def reads_found_inf(optimizer: object) -> bool:
-    """Whether it leaves all state alone when `found_inf` is 1. torch's fused SGD does not."""
+    """Whether the optimizer leaves all state alone when `found_inf` is 1.
+
+    torch's fused SGD does not.
+    """
     return isinstance(optimizer, torch.optim.Adam) and all(
         group.get("fused") for group in optimizer.param_groups
     )
 
 
-class StepWatch:
+class SkipDetector:
     """Finds out whether one step was skipped, whoever skipped it, without waiting for the GPU.
 
     Make it before the step. Without a scaler, it may also be made after it.
@@ -215,7 +220,7 @@ class AsyncFlag:
         return bool(self._flag)
 
 
-class UnlessSkipped(Generic[T]):
+class ValueUnlessSkipped(Generic[T]):
     """A value that a step changes unless the device skips it, which the host reads a step later."""
 
     def __init__(self, value: T) -> None:

@@ -43,7 +43,7 @@ class LocalPath(_Path):
 
     @contextmanager
     def local_copy(self) -> Iterator[Path]:
-        """For a library that reads only local files."""
+        """Gives the file's local path, for a library that reads only local files."""
         yield self
 
     def write(self, parts: Sequence[bytes | memoryview] = ()) -> None:
@@ -51,7 +51,7 @@ class LocalPath(_Path):
         self._write(parts, "wb")
 
     def create(self, content: bytes) -> None:
-        """As `write`, but it fails if there is a file of that name."""
+        """Writes a new file, and fails if there is a file of that name."""
         self._write([content], "xb")
 
     def _write(self, parts: Sequence[bytes | memoryview], mode: str) -> None:

@@ -15,7 +15,10 @@ Pairs = Sequence[tuple[Tensor, Tensor]]
 
 
 def is_ours(optimizer: object) -> bool:
-    """Whether it is one of ours. `isinstance` would also say so of Lightning's wrapper."""
+    """Whether the optimizer is a corehooks optimizer.
+
+    `isinstance` would also say so of Lightning's wrapper.
+    """
     return "pending_updates" in getattr(optimizer, "__dict__", ())
 
 
@@ -34,7 +37,7 @@ def is_unscaled(scaler: Any, optimizer: Any) -> bool:
 
 
 def leaf_optimizers(optimizer: Any) -> Iterator[Any]:
-    """The optimizer itself, or those in a container or behind a host's wrapper."""
+    """The optimizer itself, or the optimizers in a container or behind a trainer's wrapper."""
     if is_ours(optimizer):
         inner = []
     elif isinstance(optimizer, list | tuple):
@@ -53,13 +56,16 @@ def leaf_optimizers(optimizer: Any) -> Iterator[Any]:
 
 
 def fusing_optimizer(optimizer: Any) -> Any:
-    """The one optimizer in it, if that is one of ours. Otherwise None."""
+    """The corehooks optimizer behind any wrapper, if that is the only optimizer there.
+
+    Otherwise None.
+    """
     leaves = list(leaf_optimizers(optimizer))
     return leaves[0] if len(leaves) == 1 and is_ours(leaves[0]) else None
 
 
 def inner_optimizers(optimizer: Any) -> Iterator[Any]:
-    """As `leaf_optimizers`, with the parts of a `CombinedOptimizer` in its place."""
+    """The leaf optimizers, with the parts of a `CombinedOptimizer` in its place."""
     for leaf in leaf_optimizers(optimizer):
         yield from vars(leaf).get("optimizers", [leaf]) if is_ours(leaf) else [leaf]
 
@@ -106,7 +112,10 @@ def master_pairs(optimizer: Any) -> Pairs:
 
 
 def own_master_pairs(optimizer: Any) -> Pairs:
-    """Those of our optimizers alone. Another's masters may be ahead of their parameters."""
+    """The pairs of parameter and master weight of corehooks optimizers alone.
+
+    Another's masters may be ahead of their parameters.
+    """
     return master_pairs(list(filter(is_ours, inner_optimizers(optimizer))))
 
 
@@ -142,14 +151,17 @@ def keep_settings_on_their_devices(saved: dict[str, Any], live: Mapping[str, Any
             saved[name] = value.to(live[name].device)
 
 
-def has_modes(optimizer: Any) -> bool:
-    """Schedule-free optimizers keep other weights in the model for evaluation than for training."""
+def has_train_and_eval(optimizer: Any) -> bool:
+    """Whether the optimizer has `train()` and `eval()`, as a schedule-free optimizer does.
+
+    Such an optimizer keeps other weights in the model for evaluation than for training.
+    """
     return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
 
 
-def rest(optimizer: Any) -> list[Any]:
-    """Has schedule-free optimizers put in their weights for evaluation. Returns those that did."""
-    with_modes = filter(has_modes, inner_optimizers(optimizer))
+def set_optimizer_to_eval_mode(optimizer: Any) -> list[Any]:
+    """Calls `eval()` on the schedule-free optimizers that are in train mode, and returns them."""
+    with_modes = filter(has_train_and_eval, inner_optimizers(optimizer))
     training = [each for each in with_modes if each.param_groups[0].get("train_mode", True)]
     for each in training:
         each.eval()
@@ -157,13 +169,13 @@ def rest(optimizer: Any) -> list[Any]:
 
 
 @contextmanager
-def resting(optimizer: Any) -> Iterator[None]:
-    """`rest`, until the block ends."""
-    rested = rest(optimizer)
+def optimizer_in_eval_mode(optimizer: Any) -> Iterator[None]:
+    """A block in which schedule-free optimizers are in eval mode."""
+    were_training = set_optimizer_to_eval_mode(optimizer)
     try:
         yield
     finally:
-        for each in rested:
+        for each in were_training:
             each.train()
 
 
@@ -178,12 +190,15 @@ def refuse_spikes_behind(clip: str, optimizer: Any, fix: str) -> None:
 
 
 def is_deepspeeds(optimizer: Any) -> bool:
-    """Its wrappers hold the gradients and the masters in flat partitions of their own."""
+    """Whether the optimizer is one of DeepSpeed's wrappers.
+
+    Its wrappers hold the gradients and the masters in flat partitions of their own.
+    """
     return type(optimizer).__module__.startswith("deepspeed.") and hasattr(optimizer, "optimizer")
 
 
 def refresh_foreign_masters(optimizer: Any) -> None:
-    """After the parameters were written."""
+    """Copies the parameters into the master weights of another library's optimizer."""
     if is_deepspeeds(optimizer) and hasattr(optimizer, "refresh_fp32_params"):
         optimizer.refresh_fp32_params()
 
