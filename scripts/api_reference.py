@@ -44,7 +44,7 @@ NOT_FOR_USERS |= {
     *("master_pairs", "algorithm", "model_parameters", "needs_norm", "state", "result"),
     *("log_in_its_step", "check_names", "trust_the_loop", "states_for_scoring", "finish"),
     *("load_for_scoring", "gather_state", "callbacks_needing", "warn_of_missing"),
-    *("warn_if_never_polled", "owes_validation"),
+    *("warn_if_never_polled", "validation_is_missing"),
 }
 
 

@@ -160,7 +160,7 @@ class Lifecycle:
         self.is_training = False
 
     def follow_the_model(self) -> None:
-        """During training, a save or a validation takes a changed model as an update does."""
+        """During training, follows any change of the model, and waits for updates on the CPU."""
         if self.ema is not None and self.is_training:
             self.ema.synchronize()
 
@@ -217,7 +217,7 @@ class Lifecycle:
 
     @contextmanager
     def swapped(self, model: nn.Module, index: int | None = None) -> Iterator[None]:
-        """Inside the block the model has an average: by default, the result, unless it has that."""
+        """Swaps in an average: by default that of `validate_with`, unless it is applied already."""
         if index is None and self.is_applied():
             yield  # What was changed since, such as BatchNorm's statistics, stays as it is.
             return
@@ -230,9 +230,8 @@ class Lifecycle:
 
     def apply(self) -> None:
         if isinstance(stage := self.stage, Averaging):
-            set_optimizer_to_eval_mode(
-                stage.ema.optimizer
-            )  # Or its eval() would later rewrite the average.
+            # Or a schedule-free optimizer's eval() would later rewrite the average.
+            set_optimizer_to_eval_mode(stage.ema.optimizer)
             raw = stage.raw or RawWeights.of(stage.ema)
             raw.apply(stage.ema, self.index)
             self.stage = Applied(stage.ema, raw)

@@ -59,7 +59,8 @@ class MetricWatcher(Attached):
         self._validated_at = min(self._validated_at, iteration)
 
     def on_train_end(self, model: Any, iteration: int = 0) -> None:
-        self._completed = iteration >= (self._run.max_iter or 0)
+        # A job that is out of time leaves its last validation to the next job.
+        self._completed = iteration >= (self._run.max_iter or 0) and not self._run.loop.out_of_time
 
     def on_app_end(self) -> None:
         # Not in on_train_end: the last metrics are logged after that.

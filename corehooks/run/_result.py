@@ -17,7 +17,7 @@ from corehooks.run._loop_info import LoopInfo
 from corehooks.run._protocols import Average, OwnsWeights
 
 
-class Settings(collectives.Ranks, Protocol):
+class RunView(collectives.Ranks, Protocol):
     """What this module needs of a Run."""
 
     @property
@@ -30,10 +30,11 @@ class Result:
     """The result is what validation scores, and a plain load of a checkpoint finds that too.
 
     `apply_at_end=False` keeps the raw weights everywhere but in a validation. An average that is
-    still mostly its starting copy goes only where a score was given to it.
+    still mostly its starting copy does not replace the final weights, and is a checkpoint's result
+    only if the run validates.
     """
 
-    def __init__(self, run: Settings) -> None:
+    def __init__(self, run: RunView) -> None:
         self._run = run
         self._scores_the_model_as_it_is = False
 
@@ -72,7 +73,7 @@ class Result:
         if self.is_final(average):
             self.refuse_nan(average)
             average.apply()
-        elif self._follows_validation(average) and not self._has_a_chosen_one():
+        elif self._follows_validation(average) and not self._any_applies_at_end():
             self.refuse_nan(average)
             average.keep_raw_weights()
             warnings.warn(
@@ -84,7 +85,7 @@ class Result:
 
     def finish_loading(self, average: Average) -> None:
         """Leaves the model the scored weights of a checkpoint that was not loaded to train on."""
-        follows = not self._has_a_chosen_one() and self._follows_validation(average)
+        follows = not self._any_applies_at_end() and self._follows_validation(average)
         if not average.is_applied() and (follows or self.is_final(average)):
             average.apply()
 
@@ -132,7 +133,7 @@ class Result:
         is_updated = bool(average.parameter_ids())
         return is_updated and average.apply_at_end is not False and self.is_scored(average)
 
-    def _has_a_chosen_one(self) -> bool:
+    def _any_applies_at_end(self) -> bool:
         return any(each.apply_at_end for each in self._averages())
 
     def _averages(self) -> list[Average]:

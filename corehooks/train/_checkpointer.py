@@ -63,12 +63,14 @@ class SavePolicy:
 class Checkpointer:
     """Leaving its block waits for a save that is still being written."""
 
-    def __init__(self, loop: StepRunner, policy: SavePolicy, claim: DirectoryClaim | None) -> None:
-        self._loop, self._policy = loop, policy
-        self._group, self._run = loop.group, loop.group.run
+    def __init__(
+        self, runner: StepRunner, policy: SavePolicy, claim: DirectoryClaim | None
+    ) -> None:
+        self._runner, self._policy = runner, policy
+        self._group, self._run = runner.group, runner.group.run
         self._claim = claim
         if claim is not None:
-            self._settings = ScriptSettings(loop)
+            self._settings = ScriptSettings(runner)
         self._frozen_weights: FrozenWeights | None = None
         self._warned = self._has_failed = False
         self._pending: CheckpointWriter | None = None
@@ -80,7 +82,7 @@ class Checkpointer:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
-            self._finish()
+            self._wait_for_pending_save()
         except Exception as later:
             if error is None:
                 raise
@@ -92,25 +94,25 @@ class Checkpointer:
     def resume(self, max_iter: int, *, restart_epoch: bool) -> None:
         if self._claim is None:
             return
-        loop, run, claim = self._loop, self._run, self._claim
+        runner, run, claim = self._runner, self._run, self._claim
         stateful = sorted(self._group.stateful())
         collectives.agree(run, "their stateful callbacks", stateful, collectives.SAME_CALLBACKS)
-        on_all_ranks(run, lambda: _state.check_model_can_be_saved(loop.model))
+        on_all_ranks(run, lambda: _state.check_model_can_be_saved(runner.model))
         if not self._policy.save_frozen:
-            self._frozen_weights = FrozenWeights(module_utils.plain_state(loop.model))
+            self._frozen_weights = FrozenWeights(module_utils.plain_state(runner.model))
         name = on_all_ranks(run, lambda: None if run.rank else _newest_name(claim))[0]
         if name is None:
             return
-        self._group.on_load_checkpoint_start(loop.model)
+        self._group.on_load_checkpoint_start(runner.model)
         checkpoint = open_checkpoint(folder := claim.directory / name, run)
         state, ranks = (
-            _state.restore(loop, self._settings, checkpoint, self._frozen_weights),
+            _state.restore(runner, self._settings, checkpoint, self._frozen_weights),
             checkpoint.manifest.world_size,
         )
         self._random_state = state["random"] if ranks == run.world_size else None
         try:
-            if loop.iteration < max_iter:
-                loop.stream.resume(state["data"], run, ranks, state["random"], loop.signalled)
+            if runner.iteration < max_iter:
+                runner.stream.resume(state["data"], run, ranks, state["random"], runner.signalled)
         except DataOrderError as lost:
             if not restart_epoch:
                 raise CheckpointError(
@@ -118,9 +120,9 @@ class Checkpointer:
                     "ranks, or pass Trainer(restart_epoch=True) to start that epoch again. "
                     f"{_NEEDS_A_STATE if ranks == run.world_size else _NEEDS_INDICES}"
                 ) from None
-        self._saved_iteration = loop.iteration
-        self._group.on_load_checkpoint(loop.model, state["extras"])
-        self._group.on_load_checkpoint_end(loop.model, loop.iteration, folder.address)
+        self._saved_iteration = runner.iteration
+        self._group.on_load_checkpoint(runner.model, state["extras"])
+        self._group.on_load_checkpoint_end(runner.model, runner.iteration, folder.address)
 
     def finish_resuming(self) -> None:
         """Restores the random state and the learning rate.
@@ -130,11 +132,16 @@ class Checkpointer:
         if self._claim is not None:
             self._settings.follow_changed_function()
         if self._random_state is not None:
-            rng.set_state(self._random_state, self._loop.device)
+            rng.set_state(self._random_state, self._runner.device)
 
     def save_if_asked(self, requests: Requests) -> None:
         if requests.checkpoint:
             self._save(ephemeral=requests.only_pinned)
+
+    def save_again(self) -> None:
+        """Replaces the checkpoint of this step, since the callbacks' state has changed."""
+        self._saved_iteration = None
+        self._save(ephemeral=False)
 
     def after_step(self, requests: Requests, *, last: bool) -> None:
         if self._claim is None:
@@ -142,7 +149,7 @@ class Checkpointer:
             return
         # All ranks report a save at the same step, since the hook may make a collective.
         if self._pending and all(collectives.gather(self._run, self._pending.done.is_set())):
-            self._finish()
+            self._wait_for_pending_save()
         asked = requests.checkpoint and not requests.only_pinned
         if last or asked or self._is_due(self._policy.save_iter):
             self._save(ephemeral=False)
@@ -151,51 +158,51 @@ class Checkpointer:
         ):
             self._save(ephemeral=True)
 
-    def save_after(self, error: Exception, owes_validation: Callable[[], bool]) -> None:
+    def save_after_error(self, error: Exception, owes_validation: Callable[[], bool]) -> None:
         """Saves the last whole step, if all ranks have met such an error. It raises nothing."""
-        loop, claim = self._loop, self._claim
+        runner, claim = self._runner, self._claim
         if claim is None or self._has_failed:
             return
         with _noted_on(error):
             self._group.on_error(error, self._run.iteration)  # That ends any swap of an average.
         with _noted_on(error):
-            if not loop.go_to_last_whole_step() or loop.iteration in (0, self._saved_iteration):
+            if not runner.go_to_last_whole_step() or runner.iteration in (0, self._saved_iteration):
                 return
-            place = f"{claim.job_file} {loop.iteration} {type(error).__name__}"
+            place = f"{claim.job_file} {runner.iteration} {type(error).__name__}"
             if not collectives.all_arrive(self._run, place, _SECONDS_FOR_OTHER_RANKS_TO_FAIL):
                 return
-            loop.owes_validation = owes_validation()
-            is_last = loop.iteration == self._run.max_iter
+            runner.owes_validation = owes_validation()
+            is_last = runner.iteration == self._run.max_iter
             ephemeral = not (is_last or self._is_due(self._policy.save_iter))
             self._save(ephemeral=ephemeral, guard=lambda: _noted_on(error))
-            self._finish()
-            add_note(error, f"Iteration {loop.iteration} is saved in {claim.directory}.")
+            self._wait_for_pending_save()
+            add_note(error, f"Iteration {runner.iteration} is saved in {claim.directory}.")
 
     def _is_due(self, interval: int | None) -> bool:
-        return interval is not None and self._loop.iteration % interval == 0
+        return interval is not None and self._runner.iteration % interval == 0
 
     def _save(
         self, *, ephemeral: bool, guard: Callable[[], AbstractContextManager[None]] = nullcontext
     ) -> None:
         """`guard` goes around the callbacks' code that comes before the writing."""
-        loop, policy = self._loop, self._policy
+        runner, policy = self._runner, self._policy
         if self._claim is None:
             warnings.warn(
                 "A checkpoint was requested, but there is no checkpoint_dir.", stacklevel=2
             )
             return
-        if self._saved_iteration == loop.iteration:
+        if self._saved_iteration == runner.iteration:
             return
-        self._finish()
-        save = CheckpointWriter(self._run, self._claim, loop.iteration, ephemeral, self._run.kept)
+        self._wait_for_pending_save()
+        save = CheckpointWriter(self._run, self._claim, runner.iteration, ephemeral, self._run.kept)
         extras: dict[str, Any] = {}
         with guard():
-            self._group.on_save_checkpoint_start(loop.model, loop.iteration)
+            self._group.on_save_checkpoint_start(runner.model, runner.iteration)
         with guard():
-            self._group.on_save_checkpoint(loop.model, extras)
+            self._group.on_save_checkpoint(runner.model, extras)
         callbacks = self._group.gather_state(guard)
         staged = _state.stage(
-            loop, self._settings, callbacks, extras, self._frozen_weights, copy=policy.async_save
+            runner, self._settings, callbacks, extras, self._frozen_weights, copy=policy.async_save
         )
         if policy.async_save:
             # No daemon: one that is inside torch when Python exits aborts the process.
@@ -208,12 +215,12 @@ class Checkpointer:
             with collector_paused():
                 save.write(staged, policy.keep_last)
             self._pending = save
-        self._saved_iteration = loop.iteration
-        self._group.on_save_checkpoint_end(loop.model, loop.iteration)
+        self._saved_iteration = runner.iteration
+        self._group.on_save_checkpoint_end(runner.model, runner.iteration)
         if not policy.async_save:
-            self._finish()
+            self._wait_for_pending_save()
 
-    def _finish(self) -> None:
+    def _wait_for_pending_save(self) -> None:
         if self._pending is None:
             return
         self._pending.done.wait()

@@ -48,7 +48,7 @@ class ModelRunner:
         self._is_validating = False
         self._unscored: Any = NO_BATCH  # The validation batch that waits for its loss.
 
-    def set_mode(self, *, training: bool) -> None:
+    def set_optimizer_mode(self, *, training: bool) -> None:
         for optimizer in filter(has_train_and_eval, leaf_optimizers(self.optimizer)):
             optimizer.train() if training else optimizer.eval()
 
@@ -69,10 +69,12 @@ class ModelRunner:
         self._is_validating = True  # After an error it stays so: the model may have the average.
         with self._evaluating():
             self.group.on_validation_start(self.model, loader, self.iteration)
+            torch.clear_autocast_cache()  # An outer autocast has casts of the raw weights.
             with closing(self._batches_to_score(as_loader(loader))) as batches:
                 yield batches
             module_utils.reshard(self.model)
             self.group.on_validation_end(self.model, self.iteration)
+        torch.clear_autocast_cache()
         self._is_validating, self.validated_at = False, self.iteration
 
     def score(self, loss: Tensor, output: Any) -> None:
@@ -143,12 +145,14 @@ class ModelRunner:
             self._ddp.require_forward_param_sync = False
         try:
             with evaluating(self.wrapped):
-                self.set_mode(training=False)  # Before any average is swapped in.
+                self.set_optimizer_mode(training=False)  # Before any average is swapped in.
                 yield
         finally:
             if self._ddp is not None:
                 self._ddp.require_forward_param_sync = syncs_buffers
-        self.set_mode(training=True)  # After an error, an average may still be in the model.
+        self.set_optimizer_mode(
+            training=True
+        )  # After an error, an average may still be in the model.
 
 
 def call(step: Step, model: nn.Module, batch: Any) -> tuple[Tensor, Any]:

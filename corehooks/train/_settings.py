@@ -44,15 +44,15 @@ _earlier_fits = weakref.WeakKeyDictionary()
 class ScriptSettings:
     """The settings of the optimizer, the scheduler and the scaler, as `fit` was given them."""
 
-    def __init__(self, loop: StepRunner) -> None:
-        self._loop = loop
-        self._optimizer_is_used = _recall(loop.optimizer) is not None
-        self._scheduler_is_used = _recall(loop.scheduler) is not None
-        self._groups = _without_progress(loop.optimizer, self._live_groups())
-        (self._scheduler,) = _without_progress(loop.scheduler, [self._live_scheduler()])
-        self._scaler = {k: v for k, v in loop.scaler.state_dict().items() if k in _SCALER_KEYS}
+    def __init__(self, runner: StepRunner) -> None:
+        self._runner = runner
+        self._optimizer_is_used = _recall(runner.optimizer) is not None
+        self._scheduler_is_used = _recall(runner.scheduler) is not None
+        self._groups = _without_progress(runner.optimizer, self._live_groups())
+        (self._scheduler,) = _without_progress(runner.scheduler, [self._live_scheduler()])
+        self._scaler = {k: v for k, v in runner.scaler.state_dict().items() if k in _SCALER_KEYS}
         self._function_rates: list[float] | None = None
-        self._others = _other_settings(loop)
+        self._others = _other_settings(runner)
         # None for a parameter whose flag a resume has set.
         self._requires_grad: dict[str, bool | None] = dict(self._live_requires_grad())
 
@@ -86,7 +86,7 @@ class ScriptSettings:
 
     def set_requires_grad(self, flags: Mapping[str, bool]) -> None:
         """Takes what `changed_requires_grad` gave."""
-        tensors = module_utils.live_tensors(self._loop.model) if flags else {}
+        tensors = module_utils.live_tensors(self._runner.model) if flags else {}
         for name in flags.keys() & tensors.keys():
             tensors[name].requires_grad, self._requires_grad[name] = flags[name], None
 
@@ -96,8 +96,8 @@ class ScriptSettings:
         Call it at the end of a fit, or the next would take these objects' progress for edits.
         """
         with suppress(TypeError):  # One that cannot be hashed.
-            _earlier_fits[self._loop.optimizer] = self._groups, self._live_groups()
-            _earlier_fits[self._loop.scheduler] = [self._scheduler], [self._live_scheduler()]
+            _earlier_fits[self._runner.optimizer] = self._groups, self._live_groups()
+            _earlier_fits[self._runner.scheduler] = [self._scheduler], [self._live_scheduler()]
 
     def apply_to(self, state: Values, iteration: int) -> None:
         """Writes the changes into a checkpoint's state, before that is loaded.
@@ -106,14 +106,14 @@ class ScriptSettings:
         """
         saved_groups, earlier = state["optimizer"]["param_groups"], state.get("settings")
         ((kind, saved_scheduler),) = state["scheduler"].items()
-        if kind != type(self._loop.scheduler).__name__:
+        if kind != type(self._runner.scheduler).__name__:
             self._restart_scheduler()
             self._warn_of_other_scheduler(kind)
             scheduled: set[str] | None = {"momentum", "betas"}
             changes = self._changes(self._groups, saved_groups, earlier)
         else:
             changes, scheduled = self._reschedule(saved_groups, saved_scheduler, earlier, iteration)
-        live_groups = self._loop.optimizer.param_groups
+        live_groups = self._runner.optimizer.param_groups
         for index, (saved, live) in enumerate(zip(saved_groups, live_groups, strict=True)):
             taken = set() if scheduled is None else scheduled | _SCHEDULE_KEYS
             if "momentum" in taken & saved.keys() and _needs_other_state(saved, "momentum"):
@@ -141,7 +141,7 @@ class ScriptSettings:
 
         Call it once all state is back. A function that depends on that state is left alone.
         """
-        scheduler, groups = self._loop.scheduler, self._loop.optimizer.param_groups
+        scheduler, groups = self._runner.scheduler, self._runner.optimizer.param_groups
         rates = self._function_rates
         if rates is None or rates != self._rates_by_function(vars(scheduler)):
             return
@@ -152,14 +152,14 @@ class ScriptSettings:
                 scheduler._last_lr[index] = rate
 
     def _live_requires_grad(self) -> dict[str, bool]:
-        tensors = module_utils.live_tensors(self._loop.model).items()
+        tensors = module_utils.live_tensors(self._runner.model).items()
         return {name: each.requires_grad for name, each in tensors if isinstance(each, Parameter)}
 
     def _live_groups(self) -> list[Values]:
-        return _plain_groups(self._loop.optimizer.param_groups)
+        return _plain_groups(self._runner.optimizer.param_groups)
 
     def _live_scheduler(self) -> Values:
-        state: Values = _plain(self._loop.scheduler.state_dict())
+        state: Values = _plain(self._runner.scheduler.state_dict())
         return state
 
     def _changes(
@@ -182,7 +182,7 @@ class ScriptSettings:
         return changes
 
     def _has_scheduler(self) -> bool:
-        return not isinstance(self._loop.scheduler, ConstantSchedule)
+        return not isinstance(self._runner.scheduler, ConstantSchedule)
 
     def _reschedule(
         self,
@@ -202,7 +202,7 @@ class ScriptSettings:
             differing = []
         if not self._has_scheduler() or not (differing or any(changes)):
             return changes, None
-        scheduler = self._loop.scheduler
+        scheduler = self._runner.scheduler
         steps = _position(saved_scheduler, iteration)
         steps -= _position(scheduler.state_dict(), iteration + 1 if self._scheduler_is_used else 0)
         if steps < 0:
@@ -232,7 +232,7 @@ class ScriptSettings:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", r".*lr_scheduler\.step\(\)")
                 for _ in range(steps):
-                    self._loop.scheduler.step()
+                    self._runner.scheduler.step()
         except (ValueError, IndexError) as error:
             raise CheckpointError(
                 f"This script's scheduler cannot take the {steps} steps that the saved one has "
@@ -243,7 +243,7 @@ class ScriptSettings:
 
     def _restart_scheduler(self) -> None:
         """A new scheduler on a used optimizer would start from the last rate of the old one."""
-        scheduler: Any = self._loop.scheduler
+        scheduler: Any = self._runner.scheduler
         if self._scheduler_is_used or not self._optimizer_is_used or not self._has_scheduler():
             return
         is_chain = isinstance(scheduler, lr_scheduler.ChainedScheduler)
@@ -252,7 +252,7 @@ class ScriptSettings:
         if all(
             getattr(part, "last_epoch", None) == 0 and hasattr(part, "base_lrs") for part in parts
         ):
-            for group in self._loop.optimizer.param_groups:
+            for group in self._runner.optimizer.param_groups:
                 _set_rate(group, float(group["initial_lr"]))
             for part in parts:
                 part.last_epoch = -1
@@ -260,16 +260,16 @@ class ScriptSettings:
 
     def _warn_of_other_scheduler(self, saved_kind: str) -> None:
         saved = "no scheduler" if saved_kind == ConstantSchedule.__name__ else f"a {saved_kind}"
-        rate = float(self._loop.optimizer.param_groups[0].get("lr", math.nan))
+        rate = float(self._runner.optimizer.param_groups[0].get("lr", math.nan))
         own = f"has none, and trains at lr={rate:g}"
         if self._has_scheduler():
-            name = type(self._loop.scheduler).__name__
+            name = type(self._runner.scheduler).__name__
             own = f"has a {name}, which starts afresh from its own first step, at lr={rate:g}"
         _warn(f"The saved run had {saved}. This one {own}. To go on as saved, resume with {saved}.")
 
     def _takes_effect(self, index: int, key: str, saved: Values, earlier: Values | None) -> bool:
         """Warns where this script's value cannot be used, or replaces progress."""
-        own = _plain(self._loop.optimizer.param_groups[index][key])
+        own = _plain(self._runner.optimizer.param_groups[index][key])
         if key not in saved:
             return True
         was = _plain(saved[key])
@@ -295,7 +295,7 @@ class ScriptSettings:
         return True
 
     def _rates_by_function(self, state: Mapping[str, Any]) -> list[float] | None:
-        scheduler = self._loop.scheduler
+        scheduler = self._runner.scheduler
         if type(scheduler) is not lr_scheduler.LambdaLR:
             return None
         if not all(isinstance(each, FunctionType | partial) for each in scheduler.lr_lambdas):
@@ -313,15 +313,15 @@ class ScriptSettings:
             saved["_growth_tracker"] = min(saved["_growth_tracker"], saved["growth_interval"] - 1)
 
 
-def _other_settings(loop: StepRunner) -> Values:
+def _other_settings(runner: StepRunner) -> Values:
     """The settings that a resume need not merge, and that only tell one run from another."""
-    run, clipping = loop.group.run, ("max_grad_norm", "skip_spikes")
+    run, clipping = runner.group.run, ("max_grad_norm", "skip_spikes")
     return {
         "world_size": run.world_size,
         "grad_accum_iter": run.grad_accum_iter,
-        "batch_size": loop.stream.batch_size,
-        "autocast": str(loop.autocast),
-        **{name: _plain(vars(loop.optimizer).get(name)) for name in clipping},
+        "batch_size": runner.stream.batch_size,
+        "autocast": str(runner.autocast),
+        **{name: _plain(vars(runner.optimizer).get(name)) for name in clipping},
     }
 
 

@@ -1,4 +1,4 @@
-"""Builds what `fit` was given as factories, and checks what it was given built."""
+"""Builds what a Trainer was given as factories, and checks what it was given built."""
 
 from __future__ import annotations
 

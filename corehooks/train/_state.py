@@ -38,7 +38,7 @@ from corehooks.train._step_runner import StepRunner
 
 
 def stage(
-    loop: StepRunner,
+    runner: StepRunner,
     settings: ScriptSettings,
     callbacks: dict[str, Any],
     extras: dict[str, Any],
@@ -46,31 +46,31 @@ def stage(
     *,
     copy: bool,
 ) -> StagedState:
-    """All that a checkpoint holds of this rank, but for any `frozen_weights`."""
-    model = module_utils.plain_state(loop.model)
-    live = module_utils.live_tensors(loop.model)
+    """This rank's state for a checkpoint, without the frozen weights if those are given."""
+    model = module_utils.plain_state(runner.model)
+    live = module_utils.live_tensors(runner.model)
     tensors = live | model
     state: dict[str, Any] = {
         "model": model,
-        "outside": _outside_of_the_model(loop.optimizer, tensors),
+        "outside": _outside_of_the_model(runner.optimizer, tensors),
         "requires_grad": settings.changed_requires_grad(),
-        "optimizer": loop.optimizer.state_dict(),
-        "optimized": optimized_names(loop.optimizer, tensors),
-        "optimizer_kind": kind_of(loop.optimizer),
-        "optimizer_parts": _matching.kinds_of_parts(loop.optimizer),
-        "scheduler": {type(loop.scheduler).__name__: loop.scheduler.state_dict()},
-        "scaler": loop.scaler.state_dict(),
+        "optimizer": runner.optimizer.state_dict(),
+        "optimized": optimized_names(runner.optimizer, tensors),
+        "optimizer_kind": kind_of(runner.optimizer),
+        "optimizer_parts": _matching.kinds_of_parts(runner.optimizer),
+        "scheduler": {type(runner.scheduler).__name__: runner.scheduler.state_dict()},
+        "scaler": runner.scaler.state_dict(),
         "settings": settings.state_dict(),
         "callbacks": callbacks,
-        "result": loop.group.run.result.describe(loop.group.items()),
+        "result": runner.group.run.result.describe(runner.group.items()),
         "extras": extras,
-        "data": loop.stream.state_dict(loop.group.run),
-        "owes_validation": loop.owes_validation,
-        "random": rng.get_state(loop.device),
+        "data": runner.stream.state_dict(runner.group.run),
+        "owes_validation": runner.owes_validation,
+        "random": rng.get_state(runner.device),
     }
     if frozen_weights is not None:
         with_state = {name for name, _ in _state_by_name(state)}
-        state["frozen"] = frozen_weights.to_leave_out(model, with_state, loop.group.run)
+        state["frozen"] = frozen_weights.to_leave_out(model, with_state, runner.group.run)
         state["model"] = {name: v for name, v in model.items() if name not in state["frozen"]}
     # Buffers may hold anything, as masks and marks for "not set" do.
     parameters = [name for name, tensor in live.items() if isinstance(tensor, nn.Parameter)]
@@ -109,38 +109,38 @@ def check_model_can_be_saved(model: nn.Module) -> None:
 
 
 def restore(
-    loop: StepRunner,
+    runner: StepRunner,
     settings: ScriptSettings,
     checkpoint: Checkpoint,
     frozen_weights: FrozenWeights | None,
 ) -> dict[str, Any]:
-    """Returns what is still to be used: "extras", "data" and "random"."""
-    run, manifest = loop.group.run, checkpoint.manifest
-    state = _read(loop, checkpoint, frozen_weights)
+    """Loads a checkpoint, and returns what is left to use: "extras", "data" and "random"."""
+    run, manifest = runner.group.run, checkpoint.manifest
+    state = _read(runner, checkpoint, frozen_weights)
     if left_out := state.get("left_out"):
         warnings.warn(
             f"{checkpoint.folder} lacks {_checks.some_of(left_out)}, which could not be saved.",
             stacklevel=2,
         )
-    loop.owes_validation = state.get("owes_validation", False)
+    runner.owes_validation = state.get("owes_validation", False)
     if run.max_iter and manifest.iteration >= run.max_iter:
         _refuse_other_settings(checkpoint, settings.edits_since(state.get("settings")), run)
-    _follow_changes_of_the_run(loop, settings, state)
+    _follow_changes_of_the_run(runner, settings, state)
     settings.apply_to(state, manifest.iteration)
     if frozen_weights is not None:
         frozen_weights.keep_saving(state["model"])
 
     # Each part is let go once it is loaded, so that few are in memory twice.
-    same_dtypes = _load_model(loop.model, state.pop("model"))
-    _load_outside(loop, state.pop("outside", {}), checkpoint)
-    _load_optimizer(loop, state.pop("optimizer"), same_dtypes)
+    same_dtypes = _load_model(runner.model, state.pop("model"))
+    _load_outside(runner, state.pop("outside", {}), checkpoint)
+    _load_optimizer(runner, state.pop("optimizer"), same_dtypes)
     if state["scheduler"] is not None:
-        loop.scheduler.load_state_dict(state["scheduler"])
+        runner.scheduler.load_state_dict(state["scheduler"])
     if state["scaler"]:
-        loop.scaler.load_state_dict(state["scaler"])
+        runner.scaler.load_state_dict(state["scaler"])
     run.pinned |= set(manifest.pinned)
-    loop.group.load_state_dict(state.pop("callbacks"))
-    loop.iteration = manifest.iteration
+    runner.group.load_state_dict(state.pop("callbacks"))
+    runner.iteration = manifest.iteration
     return state
 
 
@@ -157,10 +157,10 @@ def _refuse_other_settings(
 
 
 def _follow_changes_of_the_run(
-    loop: StepRunner, settings: ScriptSettings, state: dict[str, Any]
+    runner: StepRunner, settings: ScriptSettings, state: dict[str, Any]
 ) -> None:
     """Freezes, unfreezes and adds parameter groups, as the saved run had done since its start."""
-    optimizer, tensors = loop.optimizer, module_utils.live_tensors(loop.model)
+    optimizer, tensors = runner.optimizer, module_utils.live_tensors(runner.model)
     added = state["optimized"][len(optimizer.param_groups) :]
     with_state = {name for name, _ in _state_by_name(state)}
     # Older checkpoints do not say, but what has a moment or an average was trained.
@@ -173,9 +173,9 @@ def _follow_changes_of_the_run(
 
 
 @torch.no_grad()
-def _load_outside(loop: StepRunner, saved: Mapping[str, Tensor], checkpoint: Checkpoint) -> None:
-    tensors = module_utils.live_tensors(loop.model) | module_utils.plain_state(loop.model)
-    live = _outside_of_the_model(loop.optimizer, tensors)
+def _load_outside(runner: StepRunner, saved: Mapping[str, Tensor], checkpoint: Checkpoint) -> None:
+    tensors = module_utils.live_tensors(runner.model) | module_utils.plain_state(runner.model)
+    live = _outside_of_the_model(runner.optimizer, tensors)
     for place in live.keys() & saved.keys():
         local(live[place]).copy_(shard_for(saved[place], live[place]))
     if live.keys() - saved.keys():
@@ -269,19 +269,19 @@ def _load_model(model: nn.Module, saved: Mapping[str, Any]) -> bool:
     return same_dtypes
 
 
-def _load_optimizer(loop: StepRunner, state: dict[str, Any], same_dtypes: bool) -> None:
+def _load_optimizer(runner: StepRunner, state: dict[str, Any], same_dtypes: bool) -> None:
     keys = [key for group in state["param_groups"] for key in group["params"]]
-    tensors = [tensor for group in loop.optimizer.param_groups for tensor in group["params"]]
+    tensors = [tensor for group in runner.optimizer.param_groups for tensor in group["params"]]
     for key, tensor in zip(keys, tensors, strict=True):
         entry = state["state"].get(key, {})
         entry.update({n: _sharded_as(value, tensor) for n, value in entry.items() if n != "step"})
-    for group, live_group in zip(state["param_groups"], loop.optimizer.param_groups, strict=True):
+    for group, live_group in zip(state["param_groups"], runner.optimizer.param_groups, strict=True):
         keep_settings_on_their_devices(group, live_group)
-    loop.optimizer.load_state_dict(state, **{"assign": True} if is_ours(loop.optimizer) else {})
+    runner.optimizer.load_state_dict(state, **{"assign": True} if is_ours(runner.optimizer) else {})
     # torch casts all state to its parameter's dtype, which would round fp32 moments and integers.
-    others = [loop.optimizer]
-    if is_ours(loop.optimizer):
-        others = [each for each in inner_optimizers(loop.optimizer) if not is_ours(each)]
+    others = [runner.optimizer]
+    if is_ours(runner.optimizer):
+        others = [each for each in inner_optimizers(runner.optimizer) if not is_ours(each)]
     if same_dtypes:
         saved = {id(t): state["state"].get(key, {}) for key, t in zip(keys, tensors, strict=True)}
         for optimizer in others:

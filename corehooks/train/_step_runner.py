@@ -57,14 +57,14 @@ class StepRunner(ModelRunner):
 
         After an error in the middle of a step, the gradients must get their dtype back.
         """
-        self.leave_micro_batch()
+        self.close_forward_pass()
         self._accumulation.narrow()
         self.stream.close()
 
     def start_training(self) -> None:
         """Prepares for the first step, after all that may load weights."""
         self._statistics = RunningStatistics(self.model)
-        self.set_mode(training=True)
+        self.set_optimizer_mode(training=True)
         self.start_epoch()
 
     def start_epoch(self) -> None:
@@ -76,7 +76,7 @@ class StepRunner(ModelRunner):
 
     def go_to_last_whole_step(self) -> bool:
         """Prepares for a save after an error. Returns False if the optimizer stopped halfway."""
-        self.leave_micro_batch()
+        self.close_forward_pass()
         if self._phase == "in the optimizer":
             return False
         if self._phase == "after it":
@@ -84,7 +84,7 @@ class StepRunner(ModelRunner):
         elif self._phase == "before the optimizer" and self.group.run.loop.saves:
             self._rewind()
         self._phase = "between steps"
-        self.set_mode(training=True)  # It may have been validating.
+        self.set_optimizer_mode(training=True)  # It may have been validating.
         return True
 
     def drop_unfinished_step(self) -> None:
@@ -138,7 +138,7 @@ class StepRunner(ModelRunner):
             self.enter_autocast()
         return batch
 
-    def end_micro_batch(self, loss: Tensor, output: Any) -> bool:
+    def backward_and_step(self, loss: Tensor, output: Any) -> bool:
         """Runs the backward pass, and the optimizer if it is its turn. Returns whether it was."""
         group, model, iteration, batch = self.group, self.model, self.iteration, self._batch
         if batch is NO_BATCH:
@@ -174,11 +174,11 @@ class StepRunner(ModelRunner):
         group.on_training_step_end(model, batch, output, loss, self.iteration)
         return True
 
-    def leave_micro_batch(self) -> bool:
+    def close_forward_pass(self) -> bool:
         """Ends the blocks of a forward pass, and returns whether its batch got no backward pass."""
         if self._was_autocasting is not None:
             self.leave_autocast()
-            # The user's own autocast, around `step`, has switched ours back on as it ended.
+            # A user's autocast around `loop.step` restores enabled=True as it ends, so reset that.
             torch.set_autocast_enabled(self.device.type, self._was_autocasting)
             self._was_autocasting = None
         if self._batch is NO_BATCH:
@@ -233,6 +233,7 @@ class StepRunner(ModelRunner):
             self._phase = "before the optimizer"
             raise
         self._phase = "after it"
+        torch.clear_autocast_cache()  # An autocast around the whole loop would keep old casts.
         self.scaler.update()
         self._statistics.after_step()
         self.scheduler.step()

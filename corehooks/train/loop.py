@@ -29,6 +29,7 @@ class ValidationSchedule:
 
     interval: int | None  # None for a run that never validates.
     includes_last: bool
+    is_set: bool  # Whether the user has asked for it, and it is not only the default.
 
     def is_due(self, iteration: int, *, is_last: bool) -> bool:
         if self.interval is None:
@@ -40,59 +41,60 @@ class TrainingLoop(Generic[Batch_co]):
     """Hands out the batches, fires the hooks around your code, and saves between two steps.
 
     `Trainer.loop` makes it. A `continue` before `step` passes over a batch. A `break`, on all
-    ranks, ends the run at its last whole step and saves that.
+    ranks, leaves the loop, and the end of the block then saves the last whole step.
     """
 
     def __init__(
         self,
-        loop: StepRunner,
+        runner: StepRunner,
         checkpointer: Checkpointer,
         schedule: ValidationSchedule,
         *,
         is_fit: bool,
     ) -> None:
-        self._loop, self._checkpointer, self._schedule = loop, checkpointer, schedule
-        self._run, self._is_fit = loop.group.run, is_fit
+        self._runner, self._checkpointer, self._schedule = runner, checkpointer, schedule
+        self._run, self._is_fit = runner.group.run, is_fit
         self._max_iter = self._run.max_iter or 0
-        self._has_begun = self._is_done = self._step_is_unsaved = False
+        self._has_begun = self._is_done = self._has_new_step = False
         self._requests, self._needs_poll = self._run.poll(), not is_fit
-        is_owed = loop.owes_validation or not self._max_iter
+        is_owed = runner.owes_validation or not self._max_iter
         self._is_due = is_owed and schedule.interval is not None and not self._run.loop.out_of_time
-        self._is_owed = self._is_due  # By an earlier job, which had no time for it.
+        self._is_overdue = self._is_due  # By an earlier job, which had no time for it.
+        self._expects_a_validation = self._is_due
 
     @property
     def iteration(self) -> int:
         """The optimizer steps that are done."""
-        return self._loop.iteration
+        return self._runner.iteration
 
     @property
     def optimizer(self) -> Optimizer:
         """The optimizer, which the trainer may have built."""
-        optimizer: Optimizer = self._loop.optimizer
+        optimizer: Optimizer = self._runner.optimizer
         return optimizer
 
     @property
     def validation_is_due(self) -> bool:
-        """Whether `fit` would validate now: after a step, or on resuming a run that owes one."""
+        """Whether `fit` would validate now: after `step`, or on resuming a run that owes it."""
         return self._is_due
 
     def __iter__(self) -> Iterator[Batch_co]:
         """Gives micro-batches on the model's device, until `max_iter` or a stop."""
-        loop, passed_over = self._loop, 0
-        loop.leave_micro_batch()  # An earlier iterator may still be open.
-        while self._has_next_batch():
+        runner, passed_over = self._runner, 0
+        runner.close_forward_pass()  # An earlier iterator may still be open.
+        while self._advance():
             try:
-                yield loop.begin_micro_batch()
+                yield runner.begin_micro_batch()
             finally:  # Also on a `break`, so that no later code runs under autocast.
-                was_passed_over = loop.leave_micro_batch()
+                was_passed_over = runner.close_forward_pass()
             if not was_passed_over:
                 passed_over = 0
                 continue
-            loop.group.on_after_forward(loop.iteration)
+            runner.group.on_after_forward(runner.iteration)
             if (passed_over := passed_over + 1) == _BATCHES_WITHOUT_A_STEP:
                 message = f"{passed_over} batches in a row got no loop.step(loss), so none trained."
                 warnings.warn(message, stacklevel=2)
-            if loop.signalled and self._run.world_size == 1:  # Ranks can agree only after a step.
+            if runner.signalled and self._run.world_size == 1:  # Ranks can agree only after a step.
                 return
 
     def step(self, loss: Tensor, output: Any = None) -> None:
@@ -102,92 +104,104 @@ class TrainingLoop(Generic[Batch_co]):
             loss: The mean loss of this micro-batch. It is divided by `grad_accum_iter` for you.
             output: What hooks get as `output_batch`.
         """
-        self._loop.refuse_in_a_validation("loop.step")
-        if not self._loop.end_micro_batch(loss, {} if output is None else output):
+        self._runner.refuse_in_a_validation("loop.step")
+        if not self._runner.backward_and_step(loss, {} if output is None else output):
             return
-        self._step_is_unsaved = self._needs_poll = True
+        self._has_new_step = self._needs_poll = True
         self._requests = _NO_REQUESTS
-        self._is_due, self._is_owed = self._is_owed, False
-        # Only then does the answer depend on a request, and a poll is a collective.
+        self._is_due, self._is_overdue = self._is_overdue, False
+        # Poll only if a request could change whether to validate: a poll is a collective.
         if self._is_due or self._schedule.is_due(self.iteration, is_last=True):
             self._poll()
             self._needs_poll = not self._is_fit  # The user's own code may still ask for more.
             is_due = self._is_due or self._is_due_by_schedule()
-            self._loop.owes_validation = is_due and bool(
+            self._runner.owes_validation = is_due and bool(
                 self._run.loop.out_of_time and self._run.loop.saves
             )
-            self._is_due = is_due and not self._loop.owes_validation
+            self._is_due = is_due and not self._runner.owes_validation
+            self._expects_a_validation |= self._is_due
 
     @contextmanager
     def validating(self, loader: Iterable[V] | Callable[[], V] = ()) -> Iterator[Iterator[V]]:
         """A block in eval mode, without gradients, in which the model has the average.
 
-        It gives at most `max_val_iter` batches of `loader`. All ranks must enter it. Without a
-        loader it serves for samples, or for a score of your own that you give to `run.record`.
+        It gives at most `max_val_iter` batches of `loader`, which a function needs in order to end.
+        All ranks must enter it. Without a loader it serves for samples, or for a score of your own
+        that you give to `run.record`.
         """
         _setup.check_validation_loader(loader)
         self._run.loop.validates = True
-        with self._loop.pausing_the_forward_pass():
-            with self._loop.validating(loader) as batches:
+        with self._runner.pausing_the_forward_pass():
+            with self._runner.validating(loader) as batches:
                 yield batches
-            self._is_due = self._is_owed = self._loop.owes_validation = False
+            # `validation_is_due` stays, as this block may only have drawn samples.
+            if self._is_due:
+                self._is_overdue = self._runner.owes_validation = False
             self._needs_poll = True
-            if self._loop.is_in_a_step:  # The weights that were scored are gone after it.
+            if self._runner.is_in_a_step:  # The weights that were scored are gone after it.
                 self._save_in_a_step()
+            elif self._is_done and self._has_begun and self._run.poll().checkpoint:
+                self._checkpointer.save_again()  # Or a resume would not know of that score.
 
     def score(self, loss: Tensor, output: Any = None) -> None:
         """Counts the loss of the validation batch that was handed out last."""
-        self._loop.score(loss, {} if output is None else output)
+        self._runner.score(loss, {} if output is None else output)
 
     # For the Trainer.
 
     def finish(self) -> str | None:
         """Ends a loop that was left early, and returns why the run is short of `max_iter`."""
-        loop = self._loop
-        loop.leave_micro_batch()
-        self._end_turn()
+        runner = self._runner
+        runner.close_forward_pass()
+        self._poll_and_save()
         if not self._is_done:
             self._is_done = True
             self._poll()
             if self._has_begun:
-                loop.drop_unfinished_step()
-                if loop.iteration:
+                runner.drop_unfinished_step()
+                if runner.iteration:
                     self._checkpointer.after_step(self._requests, last=True)
-                loop.end_epoch()
+                runner.end_epoch()
+        if self._expects_a_validation and runner.validated_at is None and self._schedule.is_set:
+            warnings.warn(
+                "A validation was due, and the loop made none. Test loop.validation_is_due after "
+                "loop.step, and once before the `for`, where a resumed run may owe one.",
+                stacklevel=4,
+            )
         reason = self._requests.stop_reason or "the loop was left"
-        return reason if loop.iteration < self._max_iter else None
+        return reason if runner.iteration < self._max_iter else None
 
-    def owes_validation(self) -> bool:
+    def validation_is_missing(self) -> bool:
         """Whether a validation was due at the last whole step, and has not been made."""
         is_last = self.iteration >= self._max_iter
         is_due = self._schedule.is_due(self.iteration, is_last=is_last)
-        return is_due and self._loop.validated_at != self.iteration
+        return is_due and self._runner.validated_at != self.iteration
 
-    def _has_next_batch(self) -> bool:
-        self._end_turn()
+    def _advance(self) -> bool:
+        self._poll_and_save()
         if not (self._has_begun or self._is_done):
             self._has_begun = True
-            self._loop.start_training()
+            self._runner.start_training()
             self._checkpointer.finish_resuming()
         self._is_due = False
         return not self._is_done
 
-    def _end_turn(self) -> None:
-        """Takes the requests and saves, after the body that took a step and before the first."""
-        self._loop.refuse_in_a_validation("Going on with the loop")
-        if self._is_done or (self._has_begun and not self._step_is_unsaved):
+    def _poll_and_save(self) -> None:
+        """Runs before the first batch, and after each body that has finished an optimizer step."""
+        self._runner.refuse_in_a_validation("Going on with the loop")
+        if self._is_done or (self._has_begun and not self._has_new_step):
             return
         if self._needs_poll:
             self._poll()
-        self._step_is_unsaved = False
+        self._has_new_step = False
         self._is_done = self._requests.stop or self.iteration >= self._max_iter
         if not self._has_begun:
-            self._loop.owes_validation = False
+            self._runner.owes_validation = False
             self._checkpointer.save_if_asked(self._requests)
             return
         self._checkpointer.after_step(self._requests, last=self._is_done)
         if self._is_done:
-            self._loop.end_epoch()
+            self._runner.end_epoch()
 
     def _poll(self) -> None:
         requests = self._run.poll()
@@ -203,7 +217,7 @@ class TrainingLoop(Generic[Batch_co]):
     def _save_in_a_step(self) -> None:
         requests = self._run.poll()
         if requests.checkpoint:
-            with self._loop.back_at_the_steps_start():
+            with self._runner.back_at_the_steps_start():
                 self._checkpointer.save_if_asked(requests)
         if requests.stop:  # The step is finished first, as for any request during it.
             self._run.request_stop(

@@ -24,6 +24,7 @@ from corehooks._torch import collectives, module_utils, rng
 from corehooks.core import _checks
 from corehooks.core.protocols import B, M, Opt
 from corehooks.run._batches import first_dimension
+from corehooks.run._protocols import RanksCheckpoints
 from corehooks.run.group import CallbackGroup, Callbacks
 from corehooks.run.run import Run
 from corehooks.train import _scoring, _setup
@@ -48,7 +49,7 @@ class Trainer(Generic[M, B, Opt]):
         validation_iter: Validate every so many steps. By default, after the last one.
         validate_last: Also validate the last step if it is off that interval. A run that a signal
             or `ClockCallback` ends has no time for that.
-        autocast: The dtype to autocast `step` to. float16 brings a GradScaler with it.
+        autocast: The dtype to autocast forward passes to. float16 brings a GradScaler with it.
         checkpoint_dir: Where checkpoints go: a folder, or an fsspec URL such as s3://bucket/run.
             The last step is always saved.
         save_iter: Save every so many steps.
@@ -58,7 +59,7 @@ class Trainer(Generic[M, B, Opt]):
         save_frozen: With False, a checkpoint has only a checksum of each frozen parameter.
         restart_epoch: If a resume cannot go on in the data where it was, start that epoch again.
             By default that is an error.
-        signals: With a `checkpoint_dir`, these finish the step, save and end `fit`. After SIGTERM
+        signals: With a `checkpoint_dir`, these finish the step, save and end the run. After SIGTERM
             it raises `SystemExit(143)`.
         hooks: A Protocol with hooks of your own. The remaining arguments are those of `Run`.
 
@@ -211,27 +212,30 @@ class Trainer(Generic[M, B, Opt]):
             optimizer = _setup.build_optimizer(optimizer, module_utils.unwrap(model))
             scheduler = _setup.build_scheduler(scheduler, optimizer)
             group.on_optimizer_init_end()
-            loop = StepRunner(group, model, self._autocast, signalled)
-            loop.prepare(optimizer, scheduler, scaler, stream)
-            with closing(loop), Checkpointer(loop, self._policy, claim) as checkpointer:
+            runner = StepRunner(group, model, self._autocast, signalled)
+            runner.prepare(optimizer, scheduler, scaler, stream)
+            with closing(runner), Checkpointer(runner, self._policy, claim) as checkpointer:
                 checkpointer.resume(self._max_iter, restart_epoch=self._restart_epoch)
-                _setup.put_in_train_mode(loop.wrapped, loop.optimizer)
-                loop.optimizer.zero_grad()
-                loop.group.on_train_start(loop.model, loop.iteration)
-                self.run.loop.validates = bool(validates)  # An own loop says so by validating.
-                own: TrainingLoop[T] = TrainingLoop(
-                    loop, checkpointer, self._schedule(validates), is_fit=validates is not None
+                _setup.put_in_train_mode(runner.wrapped, runner.optimizer)
+                runner.optimizer.zero_grad()
+                runner.group.on_train_start(runner.model, runner.iteration)
+                schedule = self._schedule(validates)
+                if validates is None:  # A step may be saved before its score is known.
+                    ranks_steps = any(isinstance(each, RanksCheckpoints) for each in group)
+                    self.run.loop.validates = schedule.is_set or ranks_steps
+                loop: TrainingLoop[T] = TrainingLoop(
+                    runner, checkpointer, schedule, is_fit=validates is not None
                 )
                 try:
-                    yield own
-                    self.stop_reason = own.finish()
+                    yield loop
+                    self.stop_reason = loop.finish()
                 except Exception as error:
-                    checkpointer.save_after(error, own.owes_validation)
+                    checkpointer.save_after_error(error, loop.validation_is_missing)
                     raise
             if directory is not None:
-                self._report_signal(loop)
-            loop.set_mode(training=False)
-            loop.group.on_train_end(loop.model, loop.iteration)
+                self._report_signal(runner)
+            runner.set_optimizer_mode(training=False)
+            runner.group.on_train_end(runner.model, runner.iteration)
         if "SIGTERM" in signalled:  # Or the script's next line would take the model for finished.
             raise SystemExit(128 + signal.SIGTERM)
 
@@ -282,7 +286,8 @@ class Trainer(Generic[M, B, Opt]):
     def _schedule(self, validates: bool | None) -> ValidationSchedule:
         interval = self._validation_iter or self._max_iter or 1
         includes_last = self._validate_last or interval > self._max_iter
-        return ValidationSchedule(None if validates is False else interval, includes_last)
+        is_set = bool(self._validation_iter or self._validate_last)
+        return ValidationSchedule(None if validates is False else interval, includes_last, is_set)
 
     def _check_validation(self, val_loader: object) -> bool:
         """Returns whether the run will validate, and raises if it was meant to but cannot."""
@@ -308,14 +313,14 @@ class Trainer(Generic[M, B, Opt]):
         signalled.append(name)
         self.run.request_stop(name, out_of_time=True)
 
-    def _report_signal(self, loop: StepRunner) -> None:
-        names = [name for each in collectives.gather(self.run, loop.signalled) for name in each]
-        loop.signalled += names  # So that all ranks end alike.
-        self.interrupted = bool(names) and loop.iteration < self._max_iter
+    def _report_signal(self, runner: StepRunner) -> None:
+        names = [name for each in collectives.gather(self.run, runner.signalled) for name in each]
+        runner.signalled += names  # So that all ranks end alike.
+        self.interrupted = bool(names) and runner.iteration < self._max_iter
         if self.interrupted and self.run.rank == 0:
             warnings.warn(
-                f"{names[0]} ended training at iteration {loop.iteration}. Run again to resume.",
-                stacklevel=3,
+                f"{names[0]} ended training at iteration {runner.iteration}. Run again to resume.",
+                stacklevel=4,
             )
 
     def __getstate__(self) -> dict[str, Any]:

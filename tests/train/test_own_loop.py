@@ -282,6 +282,77 @@ def test_a_loop_that_never_validates_exports_no_average_that_is_mostly_its_start
     assert_same(read_weights(tmp_path), dict(model.state_dict()))
 
 
+def test_a_block_for_samples_does_not_cancel_the_validation_that_is_due():
+    model, scored = new_model(), []
+    with Trainer(max_iter=4, validation_iter=2).loop(model, sgd, batches()) as loop:
+        for batch in loop:
+            loop.step(mse(model, batch))
+            with loop.validating():
+                pass
+            if loop.validation_is_due:
+                scored.append(loop.iteration)
+    assert scored == [2, 4]
+
+
+def test_a_loop_that_misses_every_validation_is_told_so():
+    def run():
+        with Trainer(max_iter=4, validation_iter=2).loop(model, sgd, batches()) as loop:
+            for batch in loop:
+                loop.step(mse(model, batch))
+
+    model = new_model()
+    with pytest.warns(UserWarning, match="the loop made none"):
+        run()
+
+
+def test_a_score_after_the_last_step_is_saved_with_the_weights_that_earned_it(tmp_path):
+    def run(max_iter):
+        model, best = new_model(), BestCheckpointCallback("fid", mode="min")
+        settings = {"max_iter": max_iter, "checkpoint_dir": tmp_path, "keep_last": 1}
+        trainer = Trainer([EMACallback(0.99), best], **settings)
+        warns = pytest.warns(UserWarning, match="starting copy")
+        with warns, trainer.loop(model, sgd, batches()) as loop:
+            for batch in loop:
+                loop.step(mse(model, batch))
+            with loop.validating():
+                trainer.run.record("fid", max_iter)
+                scored = cloned(model.state_dict())
+        return best, dict(scored)
+
+    _, scored = run(3)
+    assert len(list(tmp_path.glob("*/data-*"))) == 1
+    best, _ = run(6)
+    assert best.iteration == 3
+    assert_same(read_weights(best.path), scored)
+
+
+def test_sigterm_in_the_last_step_puts_off_the_only_validation(tmp_path):
+    def kill(iteration):
+        if iteration == 3:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    def fit():
+        killing, best = FunctionCallback(on_training_step_end=kill), BestCheckpointCallback()
+        trainer = Trainer([killing, best], max_iter=3, checkpoint_dir=tmp_path)
+        trainer.fit(new_model(), sgd, batches(), step=mse, val_loader=batches(1))
+        return best
+
+    with pytest.raises(SystemExit):
+        fit()
+    assert fit().iteration == 3
+
+
+def test_an_autocast_around_the_whole_loop_trains_and_scores_as_the_trainers_does():
+    def run(**settings):
+        recorder = Recorder("on_validation_step_end")
+        weights, _ = train(None, recorder, validation_iter=4, **settings)
+        return weights, [call["loss"] for call in recorder.arguments_of("on_validation_step_end")]
+
+    with torch.autocast("cpu", torch.bfloat16):
+        outer = run()
+    torch.testing.assert_close(outer, run(autocast=torch.bfloat16), atol=0.02, rtol=0.02)
+
+
 @pytest.mark.slow
 def test_the_manuals_loop_resumes_exactly_under_ddp_and_fsdp2(tmp_path):
     output = torchrun(2, Path(__file__).parent / "programs/own_loop.py", tmp_path).stdout

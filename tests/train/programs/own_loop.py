@@ -25,7 +25,11 @@ def run(folder, wrap, killed_at=None):
             os.kill(os.getpid(), signal.SIGTERM)
 
     torch.manual_seed(0)
-    model, data, calls = torch.nn.Linear(4, 2), torch.randn(64, 4), []
+    model, data, calls = (
+        torch.nn.Linear(4, 2),
+        torch.utils.data.TensorDataset(torch.randn(64, 4)),
+        [],
+    )
     model.register_forward_pre_hook(count)
     sampler = torch.utils.data.DistributedSampler(data)
     loader = torch.utils.data.DataLoader(data, batch_size=8, sampler=sampler)
