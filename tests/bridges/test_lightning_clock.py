@@ -43,11 +43,11 @@ def test_when_time_is_up_it_saves_once_and_does_not_validate(fit, tmp_path, sett
         assert getattr(trainer, name) == value
 
 
-@pytest.mark.parametrize(("plugins", "kept"), [(list, 1), (lambda: [AsyncCheckpointIO()], 2)])
-def test_last_finds_the_newest_save_and_older_ones_go(fit, tmp_path, plugins, kept):
+@pytest.mark.parametrize("plugins", [list, lambda: [AsyncCheckpointIO()]])
+def test_last_finds_the_newest_save_and_older_ones_go(fit, tmp_path, plugins):
     trainer, fired = fit({"save_every": 15, "stop_after": 95}, plugins=plugins())
     assert fired("on_save_checkpoint_start") == [2, 4, 6, 8, 9]
-    assert len(list(tmp_path.glob("*.ckpt"))) <= kept
+    assert [path.name[-11:] for path in tmp_path.glob("*.ckpt")] == ["step=9.ckpt"]
     trainer, fired = fit({"stop_after": 25}, ckpt_path="last")
     assert (fired("on_train_start"), trainer.global_step) == ([9], 11)
     assert [path.name[-12:] for path in tmp_path.glob("*.ckpt")] == ["step=11.ckpt"]

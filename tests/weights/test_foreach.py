@@ -52,6 +52,7 @@ def test_the_calls_do_not_grow_with_the_tensors(dtype, buffers):
 def test_it_agrees_with_float64_and_its_temporaries_are_bounded(dtype, monkeypatch):
     if torch.get_default_device().type == "cuda":  # A card's bundle would hold this model whole.
         monkeypatch.setattr(_bundles, "bundle_size", lambda device: 1 << 17)
+        monkeypatch.setattr(_plain, "piece_size", lambda device: 1 << 17)  # For float64.
     model, decays = nn.Sequential(nn.Linear(3000, 1000), nn.Linear(3, 3)).to(dtype), [0, 0.9, 1]
     ema, before = (
         EMA(model, decays),

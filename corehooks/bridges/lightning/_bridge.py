@@ -38,6 +38,7 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
     _loaded: tuple[Any, int] | None = None
     _iteration = 0  # At the start of the micro-batch: global_step rises within it.
     _guard: ExitStack | None = None
+    _last_save: tuple[str, str, int] | None = None  # The clock's: folder, token and iteration.
     _trainer: Any = None  # While it fits or validates.
     _wants_loss = False
     _announced_at: Mapping[int, int] = {}  # For each optimizer of the open step, its global_step.
@@ -204,6 +205,8 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
         self._end(exception)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if self._last_save and self._writes_later:  # Only now are all of its files written.
+            _clock.delete_earlier(trainer, *self._last_save, spare=0)
         self._end()
         if stage in ("fit", "validate") and _handover.has_own_processes(trainer):
             state = _storage.embeddable({"callbacks": self._group.state_dict()}, self._group.run)
@@ -216,7 +219,7 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
             self._group.run.result.finish(average)
 
     def _end(self, error: BaseException | None = None) -> None:
-        guard, self._guard = self._guard, None
+        guard, self._guard, self._last_save = self._guard, None, None
         with guard or ExitStack():
             super()._end(error)
 
@@ -302,8 +305,9 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
         trainer = self._trainer
         folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
         if requests.only_to_resume:
-            token, spare = str(self._saves.pins.token), int(self._writes_later)
-            _clock.save_as_last(trainer, folder, token, iteration, spare=spare)
+            self._last_save = folder, str(self._saves.pins.token), iteration
+            _clock.save_as_last(trainer, *self._last_save)
+            _clock.delete_earlier(trainer, *self._last_save, spare=int(self._writes_later))
             return
         path = os.path.join(folder, f"requested-step={iteration}.ckpt")
         if requests.only_pinned:

@@ -12,18 +12,26 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from corehooks._storage.files import location
 
 
-def save_as_last(trainer: Any, folder: str, token: str, iteration: int, *, spare: int) -> None:
-    """Saves, and deletes this run's earlier such files but for `spare` of them."""
-    saver = trainer.checkpoint_callback
-    start = f"{getattr(saver, 'CHECKPOINT_NAME_LAST', 'last')}-{token}-step="
-    extension = getattr(saver, "FILE_EXTENSION", ".ckpt")
+def save_as_last(trainer: Any, folder: str, token: str, iteration: int) -> None:
+    start, extension = _name_around_the_step(trainer, token)
     trainer.save_checkpoint(os.path.join(folder, f"{start}{iteration}{extension}"))
+
+
+def delete_earlier(trainer: Any, folder: str, token: str, iteration: int, *, spare: int) -> None:
+    """Deletes the files of this run's earlier `save_as_last`, but for the newest `spare`."""
+    start, extension = _name_around_the_step(trainer, token)
     if trainer.is_global_zero:
         pattern = re.compile(rf"{re.escape(start)}(\d+){re.escape(extension)}")
         found = filter(None, map(pattern.fullmatch, location("dirpath", folder).sizes()))
         earlier = sorted((int(each[1]), each[0]) for each in found if int(each[1]) < iteration)
         for _, name in earlier[: max(0, len(earlier) - spare)]:
             trainer.strategy.remove_checkpoint(os.path.join(folder, name))
+
+
+def _name_around_the_step(trainer: Any, token: str) -> tuple[str, str]:
+    saver = trainer.checkpoint_callback
+    start = f"{getattr(saver, 'CHECKPOINT_NAME_LAST', 'last')}-{token}-step="
+    return start, getattr(saver, "FILE_EXTENSION", ".ckpt")
 
 
 def end_at_once(trainer: Any, until: ExitStack) -> None:
