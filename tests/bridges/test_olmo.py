@@ -212,10 +212,9 @@ def test_each_checkpoint_is_scored_with_its_own_average_or_else_its_own_weights(
     )
     with pytest.warns(UserWarning, match="no (saved state|average)"):
         fit(tmp_path / "scores", OlmoBridge([EMACallback(0.9), look]), checkpoints_to_eval=paths)
-    assert_same(
-        seen,
-        [read_weights(*each) for each in ((paths[0], 0), (paths[1],), (paths[2], 0), (tmp_path,))],
-    )
+    expected = [read_weights(*each) for each in ((paths[0], 0), (paths[1],), (paths[2], 0))]
+    # The folder model_and_optim lacks the callbacks' state, and so has only the raw weights.
+    assert_same(seen, [*expected, read_weights(tmp_path, raw=True)])
 
 
 def test_the_count_of_tokens_is_not_copied_to_the_models_device(tmp_path, monkeypatch):
