@@ -54,7 +54,7 @@ class _CorehooksPlugin(Plugin):
         environment.require_corehooks(options)
 
     def report_config_data(self, ctx: ReportConfigContext) -> str:
-        """Stored with each file's verdict, which the cache drops when this differs."""
+        """The plugin's digest. mypy's cache drops each file's verdict when the digest differs."""
         return __version__
 
     def get_function_signature_hook(
@@ -75,7 +75,7 @@ class _CorehooksPlugin(Plugin):
         return _check_keywords if takes_functions else _check_where_expected
 
     def get_additional_deps(self, file: MypyFile) -> list[tuple[int, str, int]]:
-        """A callback need not import us, but it is judged by our Protocols."""
+        """Makes a file that may hold a callback depend on our Protocols, which judge it."""
         is_ours = file.fullname.partition(".")[0] == "corehooks"
         if is_ours or not classes.may_hold_a_callback(file.path):
             return []
@@ -121,7 +121,7 @@ def plugin(version: str) -> type[Plugin]:
 
 
 def _is_class_statement(fullname: str) -> bool:
-    """mypy checks one of these calls for each class. A metaclass leaves only the decorator's."""
+    """Whether the call stands for a class statement, of which mypy checks one for each class."""
     return fullname.endswith(".__init_subclass__") or fullname in _DECORATORS
 
 

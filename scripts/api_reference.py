@@ -3,18 +3,21 @@
 import inspect
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from corehooks._torch.optimizers import OptimizerInterface
 from corehooks.core._contract import HOOKS
 from corehooks.core._group import ForgetsRuns
 from corehooks.run._protocols import (
     ClipsGradients,
+    GroupOfRun,
     OwnsWeights,
     RanksCheckpoints,
+    SharedRun,
     WrapsHooks,
 )
 
@@ -29,23 +32,11 @@ each. [Other trainers](hosts/README.md) shows how to use the bridges. Each takes
 """
 
 
-# What our own loops, bridges and callbacks call. These are no part of the manual, and may change.
-# What bridges ask of built-ins is declared in Protocols, and is no business of users.
-NOT_FOR_USERS = {
-    name
-    for protocol in (OwnsWeights, RanksCheckpoints, ClipsGradients, ForgetsRuns, WrapsHooks)
-    for name in vars(protocol)
-} - {"load_state_dict"}
-# What our own loops ask of a group, a Run, an EMA or an optimizer.
-NOT_FOR_USERS |= {
-    *("listeners", "has_listeners", "stateful", "reset_callbacks", "metrics", "logs_metrics"),
-    *("send_metrics_to", "watch_skips", "register", "groups", "logs_media", "drop_requests"),
-    *("decide", "averages", "swaps", "import_average", "synchronize", "before_step", "become_part"),
-    *("master_pairs", "algorithm", "model_parameters", "needs_norm", "state", "result"),
-    *("log_in_its_step", "check_names", "trust_the_loop", "states_for_scoring", "finish"),
-    *("load_for_scoring", "gather_state", "callbacks_needing", "warn_of_missing"),
-    *("warn_if_never_polled", "validation_is_missing"),
-}
+# What the parts of corehooks ask of each other is declared in these, and may change.
+INTERFACES = (
+    *(OwnsWeights, RanksCheckpoints, ClipsGradients, ForgetsRuns, WrapsHooks),
+    *(GroupOfRun, SharedRun, OptimizerInterface),
+)
 
 
 class Text(str):
@@ -113,6 +104,17 @@ def text_of(name: str, documented: Any) -> str:
     )
 
 
+def internal_names(members: Collection[str]) -> set[str]:
+    """The names of each interface that a class with these members has in whole."""
+    found: set[str] = set()
+    for interface in INTERFACES:
+        ours = (base for base in interface.__mro__ if base.__module__.startswith("corehooks"))
+        names = {name for base in ours for name in vars(base) if not name.startswith("_")}
+        if names.issubset(members):
+            found |= names
+    return found - {"load_state_dict"}
+
+
 def section_of(name: str, value: Any) -> Iterator[str]:
     is_class = inspect.isclass(value)
     is_protocol = getattr(value, "_is_protocol", False)
@@ -122,6 +124,7 @@ def section_of(name: str, value: Any) -> Iterator[str]:
     members = {key: each for base in reversed(bases) for key, each in vars(base).items()}
     maker = None if is_protocol else members.get("__init__") if is_class else value
     yield f"### {name}\n\n`{call_of(name, maker)}`\n\n{text_of(name, value)}\n"
+    hidden = {*HOOKS, *internal_names(members)}
     for key, member in members.items():
         is_method = inspect.isfunction(member) or isinstance(member, property)
         # Most of a bridge's methods are its trainer's hooks, which no user calls.
@@ -129,7 +132,7 @@ def section_of(name: str, value: Any) -> Iterator[str]:
             function = getattr(member, "fget", member)
             is_ours = function.__module__.startswith("corehooks.bridges")
             is_method = is_ours and member.__doc__ and not key.startswith("on_")
-        if is_method and not key.startswith("_") and key not in {*HOOKS, *NOT_FOR_USERS}:
+        if is_method and not key.startswith("_") and key not in hidden:
             dotted = f"{name}.{key}"
             yield f"#### `{call_of(dotted, member)}`\n\n{text_of(dotted, member)}\n"
 

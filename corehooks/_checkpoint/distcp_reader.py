@@ -47,7 +47,7 @@ class Files:
             self._places[index.fqn].append((getattr(index, "offset", None), place))
 
     def fill(self, tensors: Mapping[str, Tensor]) -> None:
-        """Fills each, or this rank's shard of it. This is no collective."""
+        """Fills each tensor, or this rank's shard of it. This is no collective."""
         self._run([read for key, each in tensors.items() for read in self._reads_for(key, each)])
 
     def whole(self, prefix: str) -> dict[str, Any]:

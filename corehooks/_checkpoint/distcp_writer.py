@@ -36,7 +36,7 @@ class Chunk(NamedTuple):
 
 
 class Offer(NamedTuple):
-    """What one rank could write."""
+    """The tensors and the chunks that one rank could write."""
 
     tensors: dict[str, tuple[torch.dtype, torch.Size]]
     chunks: list[Chunk]
@@ -88,7 +88,7 @@ class RankWriter:
             if items and size + chunk.nbytes > _FILE_BYTES:
                 yield items
                 items, size = [], 0
-            head, tail = _wrapping(tensor.dtype, chunk.sizes)
+            head, tail = _header_and_footer(tensor.dtype, chunk.sizes)
             items.append((chunk, [head, raw_bytes(tensor), tail]))
             size += chunk.nbytes
         if items:
@@ -146,7 +146,7 @@ def _chunks_of(key: str, tensor: Tensor) -> Iterator[tuple[Chunk, Tensor]]:
         yield Chunk(key, start, tuple(piece.shape), piece.nbytes), piece
 
 
-class _AroundTheValues:
+class _HeaderAndFooterFile:
     """A file for `torch.save`, which passes over the values by a seek."""
 
     def __init__(self) -> None:
@@ -163,9 +163,9 @@ class _AroundTheValues:
 
 
 @functools.lru_cache(4096)
-def _wrapping(dtype: torch.dtype, sizes: tuple[int, ...]) -> tuple[bytes, bytes]:
+def _header_and_footer(dtype: torch.dtype, sizes: tuple[int, ...]) -> tuple[bytes, bytes]:
     """What `torch.save` writes before and after the values of such a tensor."""
-    file = _AroundTheValues()
+    file = _HeaderAndFooterFile()
     # It would report Ctrl-C as an error of its own.
     with deferred_signals(), torch.serialization.skip_data():
         torch.save(torch.empty(sizes, dtype=dtype, device="cpu"), file)  # type: ignore[arg-type]

@@ -17,11 +17,12 @@ KEY = "corehooks"
 
 
 def sealed(state: dict[str, Any]) -> dict[str, Any]:
+    """The state with its checksum."""
     return {**state, "checksum": _checksum(state, 0)}
 
 
 def verify(state: Mapping[str, Any], where: object) -> None:
-    """The first release wrote none."""
+    """Raises if the state's checksum is wrong. The first release wrote no checksum."""
     content = {key: value for key, value in state.items() if key != "checksum"}
     if "checksum" in state and state["checksum"] != _checksum(content, 0):
         raise CheckpointError(

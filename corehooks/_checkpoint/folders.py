@@ -43,7 +43,7 @@ class CheckpointError(RuntimeError):
 
 
 class Deleted(CheckpointError):
-    """A checkpoint went while it was being read."""
+    """A checkpoint was deleted while it was being read."""
 
 
 def folder_for(directory: Location, iteration: int) -> Location:
@@ -161,7 +161,7 @@ def new_attempt() -> str:
 
 
 def mark(folder: Location, attempt: str) -> None:
-    """Says that the attempt's files are leftovers, unless the manifest names them."""
+    """Marks an attempt's files as leftovers, which they are unless the manifest names them."""
     _marker_for(folder, attempt).write()
     folder.parent.sync()
 
@@ -253,7 +253,7 @@ def delete_our_files(data: Location) -> None:
 
 
 def delete(folder: Location, attempts: Collection[str]) -> None:
-    """The manifest goes first, so that a kill leaves no half of a checkpoint."""
+    """Deletes a checkpoint. The manifest goes first, so that a kill leaves no half of one."""
     for attempt in attempts:
         mark(folder, attempt)
     (folder / MANIFEST).unlink(missing_ok=True)

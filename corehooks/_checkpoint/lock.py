@@ -63,7 +63,9 @@ class DirectoryClaim:
 def claimed(directory: Location, run: collectives.Ranks) -> Iterator[DirectoryClaim]:
     """Checks that every rank can use the directory, takes it, and sweeps it. A collective."""
     with ExitStack() as held:
-        taken = on_all_ranks(run, lambda: (None, False) if run.rank else _take(directory, held))[0]
+        taken = on_all_ranks(
+            run, lambda: (None, False) if run.rank else _claim_directory(directory, held)
+        )[0]
         claim = DirectoryClaim(directory, *taken)
         if run.world_size > 1:
             on_all_ranks(run, lambda: _check_shared(claim, run.rank))
@@ -94,7 +96,7 @@ def _as_checkpoint_error(directory: Location) -> Iterator[None]:
         raise CheckpointError(f"The run cannot start. {error}") from error
 
 
-def _take(directory: Location, held: ExitStack) -> tuple[str | None, bool]:
+def _claim_directory(directory: Location, held: ExitStack) -> tuple[str | None, bool]:
     """Returns the job's file, and whether it holds the lock."""
     with _as_checkpoint_error(directory):
         files.check_writable("checkpoint_dir", directory)

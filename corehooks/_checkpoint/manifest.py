@@ -50,7 +50,7 @@ class Manifest:
 
 
 def parse(content: bytes) -> Manifest:
-    """Raises NewerFormat or BadManifest."""
+    """Reads a manifest, or raises NewerFormat or BadManifest."""
     try:
         return _manifest_of(json.loads(content.decode("utf-8-sig")))
     except (ValueError, KeyError, TypeError, AttributeError) as error:

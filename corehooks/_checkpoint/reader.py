@@ -29,7 +29,7 @@ _MOST_TRIES = 10
 
 
 def open_checkpoint(folder: Location, run: collectives.Ranks | None = None) -> Checkpoint:
-    """Checks that all its files are there. With `run` it is a collective."""
+    """Opens a checkpoint, and checks that all its files exist. With `run`, a collective."""
     opened = []
 
     def open_on(rank: int, ranks: int) -> None:
@@ -160,7 +160,7 @@ class RankState:
         self.skeleton: dict[str, Any] = map_leaves(lambda v, _: metas.get(id(v), v), inner["state"])
 
     def key_of(self, meta: object) -> object:
-        """Equal on two ranks if their values are, and seldom otherwise."""
+        """A tensor's storage key: equal on two ranks if the values are, and seldom otherwise."""
         record = self._records.get(id(meta))
         return record and (self._keys[record.get("pack", record["name"])], record.get("offset"))
 

@@ -60,12 +60,15 @@ class StagedState:
         self._records: dict[str, dict[str, Any]] = {}
         self._placeholders: dict[int, tuple[object, torch.Size]] = {}
         self._loadable: set[type] = set()
-        self._skeleton = {key: map_leaves(self._try, part, key) for key, part in state.items()}
+        self._skeleton = {
+            key: map_leaves(self._stage_or_mark_unloadable, part, key)
+            for key, part in state.items()
+        }
 
     def contents(self, ranks: int) -> tuple[bytes, dict[str, Tensor]]:
         """This rank's own file, and the tensors by their keys."""
         tensors = self._tensors
-        mark_of_mesh = functools.cache(lambda mesh: _mark_of(mesh, ranks))
+        mark_of_mesh = functools.cache(lambda mesh: _key_suffix_of(mesh, ranks))
         keys = {name: name for name in tensors}
         for name, tensor in tensors.items() if ranks > 1 else ():
             # Ranks whose values agree get the same key, and so the tensor is stored once.
@@ -91,14 +94,14 @@ class StagedState:
         tensors = self._tensors.items()
         return not_finite({name: local(t) for name, t in tensors if _MOMENT.fullmatch(name)})
 
-    def _try(self, value: Any, path: str) -> Any:
+    def _stage_or_mark_unloadable(self, value: Any, path: str) -> Any:
         try:
-            return self._take(value, path)
+            return self._stage(value, path)
         except (CheckpointError, TypeError) as error:  # What cannot be copied raises the second.
             self._records.pop(path, None)
             return unloadable.Unloadable(f"The state {path} cannot be saved: {error}")
 
-    def _take(self, value: Any, path: str) -> Any:
+    def _stage(self, value: Any, path: str) -> Any:
         if id(value) in self._placeholders:  # Tied weights are stored once.
             return self._placeholders[id(value)][1]
         if (plain := builtin(value)) is not value:
@@ -144,7 +147,7 @@ class StagedState:
         return content
 
     def _sharding(self, tensor: Tensor) -> dict[str, Any]:
-        """Said in terms of the model's tensors, as the next run may have another mesh."""
+        """Describes a tensor's sharding by the model's tensors, as the next mesh may differ."""
         if not is_dtensor(tensor):
             return {}
         if like := self._like.get((placement(tensor), tensor.shape)):
@@ -154,8 +157,8 @@ class StagedState:
         return {"mesh_of": next(meshed, None), "dims": dims}
 
 
-def _mark_of(mesh: Any, ranks: int) -> str:
-    """Ranks on another mesh, as in another pipeline stage, have other tensors at the same paths."""
+def _key_suffix_of(mesh: Any, ranks: int) -> str:
+    """A suffix for the keys of a partial mesh, as pipeline stages use the same paths."""
     return "" if mesh.size() == ranks else f"@{crc32(repr(mesh.mesh.tolist()).encode()):08x}"
 
 

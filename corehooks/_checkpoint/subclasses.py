@@ -60,7 +60,7 @@ def loaded(content: bytes) -> Any:
 
 
 def serialised_if_loadable(value: object) -> bytes | None:
-    """Loads it back, so that no checkpoint counts that a resume could not open."""
+    """The value's bytes, or None if a resume could not load those bytes back."""
     with suppress(*_UNLOADABLE):
         loaded(content := serialised(value))
         return content
@@ -81,7 +81,7 @@ def check_loadable(value: object, path: str) -> None:
 
 
 def is_more_than_values(tensor: Tensor, path: str) -> bool:
-    """A model's own tensor keeps its class when values are copied into it."""
+    """Whether a tensor must be pickled whole. A model's tensor keeps its class on a load."""
     if not has_memory(tensor) or tensor.is_quantized:
         return True
     return type(tensor) not in (Tensor, nn.Parameter) and not path.startswith("model/")

@@ -29,19 +29,23 @@ def leave_out(state: Any, path: str = "") -> dict[str, str]:
         own = f"{path}{key}"
         if subclasses.serialised_if_loadable((key, value)) is not None:
             continue
-        is_divisible = not _INDIVISIBLE.fullmatch(own) and not _blame(key, own)
+        is_divisible = not _INDIVISIBLE.fullmatch(own) and not _describe_unloadable(key, own)
         has_entries = isinstance(value, dict) or (
             isinstance(value, list) and all(isinstance(each, dict) for each in value)
         )
         if is_divisible and has_entries:
             reasons |= leave_out(value, f"{own}/")
         else:
-            reasons[own] = _blame(key, f"{path[:-1]} has a key that") or _blame(value, own) or own
+            reasons[own] = (
+                _describe_unloadable(key, f"{path[:-1]} has a key that")
+                or _describe_unloadable(value, own)
+                or own
+            )
             del state[key]
     return reasons
 
 
-def _blame(value: Any, path: str) -> str | None:
+def _describe_unloadable(value: Any, path: str) -> str | None:
     """Describes the innermost part that would not load."""
     if isinstance(value, Unloadable):
         return value.reason
@@ -53,7 +57,7 @@ def _blame(value: Any, path: str) -> str | None:
         parts = [(part, f"{path}/{index}") for index, part in enumerate(value)]
     for part, where in parts:
         if subclasses.serialised_if_loadable(part) is None:
-            return _blame(part, where)
+            return _describe_unloadable(part, where)
     try:
         subclasses.check_loadable(value, path)
     except CheckpointError as error:

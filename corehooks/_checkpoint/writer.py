@@ -54,7 +54,7 @@ class CheckpointWriter:
         """Not Thread.join, which after an interrupt may claim that a running thread has ended."""
 
     def write(self, state: StagedState, keep_last: int | None) -> None:
-        """Sets `error` if it fails, and `done` in any case."""
+        """Writes the checkpoint. It sets `error` if that fails, and `done` in any case."""
         try:
             self._write(state)
             self.elapsed = time.perf_counter() - self._started
@@ -76,7 +76,7 @@ class CheckpointWriter:
 
     def _write(self, state: StagedState) -> None:
         first = self._rank == 0
-        found = self._together(lambda: (state.nan_weights(), state.nonfinite_moments()))
+        found = self._on_all_ranks(lambda: (state.nan_weights(), state.nonfinite_moments()))
         weights, self.nonfinite = (
             list(dict.fromkeys(chain(*each))) for each in zip(*found, strict=True)
         )
@@ -86,8 +86,8 @@ class CheckpointWriter:
                 "run stops without saving. Older checkpoints are untouched. To skip bad batches, "
                 "clip the gradients, as with FusedAdamW(max_grad_norm=1)."
             )
-        self._attempt = self._together(lambda: self._begin() if first else "")[0]
-        self._pinned = sorted({*chain(*self._together(lambda: self._pinned))})
+        self._attempt = self._on_all_ranks(lambda: self._begin() if first else "")[0]
+        self._pinned = sorted({*chain(*self._on_all_ranks(lambda: self._pinned))})
         self._write_files(state)
 
     def _write_files(self, state: StagedState) -> None:
@@ -108,13 +108,13 @@ class CheckpointWriter:
             files |= {name: size for name, size, _ in checked}
             self._commit(files, {name: checksum for name, _, checksum in checked})
 
-        skeletons, results = self._together(write_skeleton), []
-        self.left_out = list(chain(*self._together(lambda: list(state.left_out.values()))))
+        skeletons, results = self._on_all_ranks(write_skeleton), []
+        self.left_out = list(chain(*self._on_all_ranks(lambda: list(state.left_out.values()))))
         offers = self._collect(writers[0].offer)
         share = self._scatter(distcp_writer.assign_chunks(offers))
-        self._together(lambda: results.append(writers[0].write(data, self._rank, share)))
+        self._on_all_ranks(lambda: results.append(writers[0].write(data, self._rank, share)))
         written = self._collect(results[0])
-        self._together(lambda: None if self._rank else commit())
+        self._on_all_ranks(lambda: None if self._rank else commit())
 
     def _begin(self) -> str:
         self._claim.listing()
@@ -184,7 +184,7 @@ class CheckpointWriter:
         part: T = own[0]
         return part
 
-    def _together(self, action: Callable[[], T]) -> list[T]:
+    def _on_all_ranks(self, action: Callable[[], T]) -> list[T]:
         """Runs the action on each rank, and raises on all if it failed on any."""
         outcome: tuple[Any, str | None]
         failure = None

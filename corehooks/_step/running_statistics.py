@@ -19,20 +19,20 @@ class RunningStatistics:
     def __init__(self, model: nn.Module) -> None:
         self._norms = [each for each in model.modules() if _NAMES[0] in each._buffers]
         self._finite: dict[object, Tensor] = {}
-        self._watches: list[SkipDetector] = []
+        self._detectors: list[SkipDetector] = []
         self._restore()
 
     def before_step(self, optimizer: Any, grad_scaler: Any) -> None:
         if self._norms:
-            self._watches.append(SkipDetector(optimizer, grad_scaler))
+            self._detectors.append(SkipDetector(optimizer, grad_scaler))
 
     def after_step(self) -> None:
         """Puts back the running statistics that are not finite, if the step could be skipped.
 
         It never waits.
         """
-        watches, self._watches = self._watches, []
-        if any(watch.skipped() is not None for watch in watches):
+        detectors, self._detectors = self._detectors, []
+        if any(detector.skipped() is not None for detector in detectors):
             self._restore()
 
     def _restore(self) -> None:

@@ -40,7 +40,10 @@ _records: WeakKeyDictionary[Optimizer, _Record] = WeakKeyDictionary()
 
 
 def any_of(flags: Iterable[Tensor | None]) -> Tensor | None:
-    """A float that is 1 if any flag is not 0, beside the first one on a GPU. None for no flags."""
+    """A float tensor that is 1 if any flag is not 0, or None if there are no flags.
+
+    It is on the device of the first flag that is on a GPU.
+    """
     given = [flag.reshape(()) for flag in flags if flag is not None]
     if not given:
         return None
@@ -73,9 +76,8 @@ def request_skip(optimizer: Any, flag: Tensor, grad_scaler: Any = None) -> None:
 def expect_requests(optimizer: Any) -> None:
     """Prepares an optimizer for requests to skip a step. Call it outside of a step.
 
-    Even a skip of the first then leaves the gradients until `step`.
-
-    Until then a trainer may still clip them, or keep their norm.
+    Even a skip of the first step then leaves the gradients until `step`, as a trainer may still
+    clip them or read their norm.
     """
     for leaf in leaf_optimizers(optimizer):
         if isinstance(leaf, Optimizer):
@@ -166,7 +168,7 @@ def _before_step(optimizer: Any, *arguments: Any) -> None:
 
 
 def _obey_request(optimizer: Any, record: _Record) -> None:
-    """Has an optimizer that knows nothing of requests obey one."""
+    """Makes another library's optimizer skip its step, if a skip was requested."""
     if record.requested is None or is_ours(optimizer):
         return
     if reads_found_inf(optimizer):
@@ -197,7 +199,7 @@ def _after_step(optimizer: Any, *arguments: Any) -> None:
 
 
 def _found_inf(optimizer: Any) -> Tensor | None:
-    """The scaler gives a plain 0 if there was no gradient."""
+    """The optimizer's `found_inf` tensor. The scaler sets a plain 0 if no gradient exists."""
     return found if isinstance(found := getattr(optimizer, "found_inf", None), Tensor) else None
 
 

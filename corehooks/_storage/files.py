@@ -41,7 +41,7 @@ def local_path(name: str, given: str | os.PathLike[str]) -> LocalPath:
 
 
 def check_writable(name: str, folder: Location) -> None:
-    """Makes the folder and tries it, so that a bad one is found before hours of work."""
+    """Makes the folder and writes to it, so that a bad folder is found before any training."""
     if isinstance(folder, Path):
         above = (folder, *folder.parents)
         if blocking := next((p for p in above if p.exists() and not p.is_dir()), None):

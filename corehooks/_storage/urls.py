@@ -36,9 +36,8 @@ def without_secrets(address: str) -> str:
 class Url:
     """A file or folder in an object store. Its `str` hides secrets.
 
-    Each method asks the store, and none trusts a cached listing.
-
-    What is absent raises FileNotFoundError, and every other failure a StoreError.
+    Each method asks the store, and none trusts a cached listing. What is absent raises
+    FileNotFoundError, and every other failure a StoreError.
     """
 
     scheme: str
@@ -165,7 +164,7 @@ class Url:
         self._write(b"".join(parts), "overwrite")
 
     def create(self, content: bytes) -> None:
-        """A store that has no such condition either passes it over, or refuses the request."""
+        """Writes a new file. A store without conditional writes overwrites, or refuses."""
         self._write(content, "create")
 
     def _write(self, content: bytes, mode: str) -> None:
@@ -180,7 +179,7 @@ class Url:
                 _in_its_folder(system, path, lambda: system.put_file(str(partial), path))
 
     def move_to(self, folder: str) -> None:
-        """An object store copies the file, and then deletes it."""
+        """Moves the file into a folder beside it. An object store copies and then deletes."""
         with self._request() as (system, path):
             new_path = f"{path.rpartition('/')[0]}/{folder}/{self.name}"
             if glob.has_magic(path):  # `mv` would take it for a pattern.
@@ -254,7 +253,7 @@ class Url:
 
 
 def _in_its_folder(system: Any, path: str, write: Callable[[], Any]) -> Any:
-    """Makes folders only on a system that turns out to need them, and never a bucket."""
+    """Runs `write`, after making the folders if the system needs them. It makes no bucket."""
     try:
         return write()
     except FileNotFoundError as error:

@@ -96,7 +96,7 @@ def _new_group_without_the_others(
 
 
 def _timeout_of(group: Any) -> Any:
-    """torch has no public way to ask. A backend of someone else's may not have one at all."""
+    """The group's timeout, or None if its backends have none. torch has no public way to ask."""
     backends = map(group._get_backend, group._device_types)
     timeouts = (getattr(getattr(each, "options", None), "_timeout", None) for each in backends)
     return max(filter(None, timeouts), default=None)

@@ -46,7 +46,7 @@ def restore_layouts(optimizer: Any) -> None:
 
 
 def _fits(value: Tensor, like: Tensor, dtype: torch.dtype, device: torch.device) -> bool:
-    """The usual case of plain tensors, found quickly."""
+    """Whether a plain tensor has the wanted layout already. This is the fast path."""
     return (
         type(value) is Tensor
         and (value.dtype, value.device, value.stride()) == (dtype, device, like.stride())

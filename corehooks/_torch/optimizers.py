@@ -5,21 +5,50 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 Pairs = Sequence[tuple[Tensor, Tensor]]
 """(parameter, master)"""
 
 
-def is_ours(optimizer: object) -> bool:
-    """Whether the optimizer is a corehooks optimizer.
+class OptimizerInterface(Optimizer):
+    """What averages, loops and other optimizers may ask of a corehooks optimizer."""
 
-    `isinstance` would also say so of Lightning's wrapper.
-    """
-    return "pending_updates" in getattr(optimizer, "__dict__", ())
+    is_constructed = False
+    """False for Lightning's wrapper, which subclasses the optimizer's class and only forwards."""
+
+    def master_pairs(self) -> Pairs:
+        """Each parameter that has a master weight, with that master weight."""
+        raise NotImplementedError
+
+    def algorithm(self) -> str:
+        """The algorithm's name. Optimizers with the same name can load each other's state."""
+        raise NotImplementedError
+
+    def model_parameters(self) -> list[Tensor]:
+        """The parameters that the optimizer trains: the model's own tensors, never the masters."""
+        raise NotImplementedError
+
+    def parts(self) -> Sequence[Optimizer]:
+        """The optimizers in a `CombinedOptimizer`. Any other optimizer is its own only part."""
+        return [self]
+
+    def become_part(self, index: int) -> None:
+        """Tells the optimizer its place in a `CombinedOptimizer`."""
+        raise NotImplementedError
+
+    def norm_options(self) -> dict[str, Any]:
+        """The options that are set and need the gradients' norm, such as `max_grad_norm`."""
+        return {}
+
+
+def is_ours(optimizer: object) -> TypeGuard[OptimizerInterface]:
+    """Whether the optimizer is a corehooks optimizer, and no wrapper around one."""
+    return isinstance(optimizer, OptimizerInterface) and optimizer.is_constructed
 
 
 def scale_of(scaler: Any) -> Tensor | None:
@@ -67,11 +96,11 @@ def fusing_optimizer(optimizer: Any) -> Any:
 def inner_optimizers(optimizer: Any) -> Iterator[Any]:
     """The leaf optimizers, with the parts of a `CombinedOptimizer` in its place."""
     for leaf in leaf_optimizers(optimizer):
-        yield from vars(leaf).get("optimizers", [leaf]) if is_ours(leaf) else [leaf]
+        yield from leaf.parts() if is_ours(leaf) else [leaf]
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
-    """The tensors that one optimizer trains. For one of ours, never the masters."""
+    """The tensors that an optimizer trains. For a corehooks optimizer, never the masters."""
     if is_ours(optimizer):
         return list(optimizer.model_parameters())
     groups = getattr(optimizer, "param_groups", ())
@@ -123,14 +152,14 @@ WITH_MASTERS = " with masters"
 
 
 def kind_of(optimizer: Any) -> str:
-    """Optimizers of one kind can go on from each other's state."""
+    """The name of an optimizer's kind. Optimizers of one kind can load each other's state."""
     if is_ours(optimizer):
         return f"{optimizer.algorithm()}{WITH_MASTERS}"
     return type(optimizer).__name__
 
 
 def optimized_names(optimizer: Any, model: Mapping[str, Any]) -> list[list[str]]:
-    """An optimizer's state goes by position, so what stands at each position is saved with it."""
+    """The parameter names of each group, which are saved as the state goes by position."""
     names = {id(value): name for name, value in model.items()}
     # A MasterWeightOptimizer's groups hold masters in the places of the parameters.
     pairs = master_pairs(optimizer)
@@ -182,7 +211,7 @@ def optimizer_in_eval_mode(optimizer: Any) -> Iterator[None]:
 def refuse_spikes_behind(clip: str, optimizer: Any, fix: str) -> None:
     """Raises if the optimizer looks for spikes in norms that someone else has clipped."""
     for leaf in filter(is_ours, leaf_optimizers(optimizer)):
-        if vars(leaf).get("skip_spikes") is not None:
+        if "skip_spikes" in leaf.norm_options():
             raise ValueError(
                 f"{clip} clips the gradients first, so skip_spikes would never see a spike. {fix}, "
                 f"and clip with {type(leaf).__name__}(max_grad_norm=...)."

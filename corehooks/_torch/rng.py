@@ -15,7 +15,7 @@ from corehooks._torch.tensors import is_dtensor
 
 
 def device_of(model: nn.Module) -> torch.device:
-    """Where the model computes, and so whose generator it draws from."""
+    """The device on which the model computes, and from whose generator it draws."""
     first = next(itertools.chain(model.parameters(), model.buffers()), None)
     if is_dtensor(first):  # FSDP2 may keep the shards on the CPU, and compute on the GPU.
         return torch.empty(0, device=first.device_mesh.device_type).device

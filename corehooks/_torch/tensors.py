@@ -172,7 +172,7 @@ def not_finite(tensors: Mapping[str, Tensor]) -> list[str]:
 
 
 def placed_like(gradient: Tensor, parameter: Tensor) -> Tensor:
-    """Tensor parallelism leaves some gradients as partial sums."""
+    """The gradient, sharded as its parameter is. Tensor parallelism leaves partial sums."""
     if (
         is_dtensor(parameter)
         and is_dtensor(gradient)

@@ -96,7 +96,7 @@ class Bridge(Generic[M, B, Opt]):
     def _saves(self) -> SaveTracker:
         return SaveTracker(Pins(self._group, self._KEEPING))
 
-    def _averagings(self) -> dict[str, OwnsWeights]:
+    def _ema_callbacks(self) -> dict[str, OwnsWeights]:
         return {name: each for name, each in self._group.items() if isinstance(each, OwnsWeights)}
 
     def _load_averages(self, state: Mapping[str, Any] | None) -> None:
@@ -105,8 +105,8 @@ class Bridge(Generic[M, B, Opt]):
         An average must not outlive its weights.
         """
         saved = self._group.states_for_scoring(state["callbacks"]["callbacks"] if state else {})
-        for name, averaging in self._averagings().items():
-            averaging.weights_loaded(self._model, saved.get(name))
+        for name, callback in self._ema_callbacks().items():
+            callback.weights_loaded(self._model, saved.get(name))
 
     def _swapped(
         self, model: Any, which: Callable[[Average], bool]
@@ -126,7 +126,7 @@ class Bridge(Generic[M, B, Opt]):
 
         It returns the test for the averages that are in that result.
         """
-        averages = [self._averagings()[name].average() for name in state["result"]]
+        averages = [self._ema_callbacks()[name].average() for name in state["result"]]
         if averages:
             state["raw"] = {name: t for each in averages for name, t in each.weights().items()}
         return averages.__contains__
@@ -150,8 +150,8 @@ class Bridge(Generic[M, B, Opt]):
         for name, value in settings.items():
             setattr(run, name, value)
 
-    def _wants(self, *hooks: str) -> bool:
-        """Whether a callback needs one of these hooks, itself or for the standard metrics."""
+    def _has_listeners_for(self, *hooks: str) -> bool:
+        """Whether a callback or the standard metrics need any of these hooks."""
         return self._group.has_listeners(*hooks, *METRIC_HOOKS)
 
     def _warn_of(self, *missing: str) -> None:
@@ -199,12 +199,12 @@ class Bridge(Generic[M, B, Opt]):
         self._group.on_training_step_batch_start(self._model, batch, iteration)
 
     def _before_backward(self, loss: Any, iteration: int) -> None:
-        """`loss` is neither scaled nor divided."""
+        """Fires `on_before_backward`, with a loss that is neither scaled nor divided."""
         if self._group.has_listeners("on_check_step"):
             self._losses = (*self._losses, loss.detach().float())
         self._group.on_before_backward(self._model, loss, iteration)
 
-    def _checks_steps(self, optimizer: Any) -> bool:
+    def _should_check_steps(self, optimizer: Any) -> bool:
         """Whether to fire `on_check_step`. Raises if it is needed, and steps cannot be skipped."""
         if not self._group.has_listeners("on_check_step"):
             return False
@@ -221,7 +221,7 @@ class Bridge(Generic[M, B, Opt]):
 
     def _before_step(self, optimizer: Any, scheduler: Any, scaler: Any, iteration: int) -> None:
         losses, self._losses = self._losses, ()
-        if losses and self._checks_steps(optimizer):
+        if losses and self._should_check_steps(optimizer):
             step = StepCheck(optimizer, torch.stack(losses).mean(), scaler)
             self._group.on_check_step(self._model, step, iteration)
         self._stepping = optimizer, scheduler or ConstantSchedule(optimizer)
@@ -293,10 +293,10 @@ class Bridge(Generic[M, B, Opt]):
             self._group.on_after_dataloading(iteration)
         return True
 
-    def _follow_requests(self, iteration: int) -> Requests:
+    def _serve_requests(self, iteration: int) -> Requests:
         """Passes the callbacks' requests on to the trainer. A collective."""
         requests = self._group.run.poll()
-        self._saves.pins.note()
+        self._saves.pins.note_pinned()
         if requests.stop:
             self._stop(iteration, requests)
         if requests.checkpoint:
@@ -335,7 +335,7 @@ class Bridge(Generic[M, B, Opt]):
         *,
         scoring: bool = False,
     ) -> None:
-        """Fires the load hooks. A resume warns of each callback that has no saved state."""
+        """Loads the callbacks' state, and fires the load hooks around that."""
         state = state or {"version": _STATE_VERSION, "callbacks": {"version": 1}, "extras": {}}
         _checks.state_version("a bridge's state", state, _STATE_VERSION)
         self._group.on_load_checkpoint_start(self._model)

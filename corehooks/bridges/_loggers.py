@@ -14,7 +14,9 @@ from corehooks.run.run import Run
 
 
 class TrainersLoggers:
-    """The base of one trainer's. The standard metrics stay out, as the trainer has its own.
+    """The base class that sends our metrics and media to one trainer's loggers.
+
+    The standard metrics stay out, as the trainer has its own.
 
     Attributes:
         theirs: The trainer's own metrics in the coming row, which are not handed back to it.
@@ -61,5 +63,5 @@ class TrainersLoggers:
 
 
 def beside(taken: Container[str], name: str) -> str:
-    """The name, or another if the trainer uses that one."""
+    """A metric's name, with the prefix `callbacks/` if the trainer uses that name itself."""
     return f"callbacks/{name}" if name in taken else name

@@ -29,7 +29,7 @@ only delete them.
 
 
 class Pins:
-    """A pinned checkpoint also goes into `pinned/<token>`, beside the trainer's own.
+    """Copies each pinned checkpoint into `pinned/<token>`, beside the trainer's checkpoints.
 
     Most trainers save before they validate, so a checkpoint may not know that it is the best.
     A record in that folder does.
@@ -41,96 +41,100 @@ class Pins:
         """Tells runs apart that share a folder. It lasts through resumes."""
         self.spare: dict[int, Location] = {}
         """Checkpoints that were saved only to be pinned, and that no rotation knows of."""
-        self._seen: set[int] = set()
-        self._last: tuple[int, Location] | None = None
-        self._fresh: Location | None = None  # Kept since the last step.
+        self._ever_pinned: set[int] = set()
+        self._last_save: tuple[int, Location] | None = None
+        self._kept_in_this_step: Location | None = None  # Kept since the last step.
 
     def start(self, iteration: int) -> None:
         """Prepares to keep the pinned checkpoints of a run that starts, which is a collective."""
         if iteration == 0:  # Another fit, whose predecessor's files are not its own.
-            self.token, self.spare, self._seen, self._last = None, {}, set(), None
+            self.token, self.spare, self._ever_pinned, self._last_save = None, {}, set(), None
         self.token = collectives.gather(self._run, self.token or secrets.token_hex(4))[0]
 
     def restore(self, state: Mapping[str, Any], iteration: int, path: object) -> None:
         """Restores the pins on a resume, after the callbacks have loaded their state."""
-        self.token, self._last = state.get("run"), None
-        if self.token is None or path is None or (checkpoint := self._reach(str(path))) is None:
+        self.token, self._last_save = state.get("run"), None
+        if (
+            self.token is None
+            or path is None
+            or (checkpoint := self._location_of(str(path))) is None
+        ):
             return
-        record = self._home(_beside(checkpoint)) / _RECORD
+        record = self._pinned_folder(_trainers_folder(checkpoint)) / _RECORD
         known: dict[str, Any] = {"version": _VERSION, "iteration": -1, "callbacks": {}}
         if record.exists():
             known = json.loads(record.read_text(encoding="utf-8"))
         _checks.state_version(str(record), known, _VERSION)
         if self._keeping == "in place" and known["iteration"] > iteration:
             return  # It was written ahead of a save that may never have finished.
-        for name, best in self._bests().items():
+        for name, best in self._ranking_callbacks().items():
             # The job may have ended between a save and its record.
             if any(at > known["iteration"] for at in best.ranked_iterations()):
-                self._last = iteration, checkpoint
+                self._last_save = iteration, checkpoint
             elif name in known["callbacks"]:
                 best.load_state_dict(known["callbacks"][name])
 
     def place_for(self, folder: Location, iteration: int, suffix: str = "") -> Location:
-        return self._home(folder) / f"step-{iteration}{suffix}"
+        return self._pinned_folder(folder) / f"step-{iteration}{suffix}"
 
     def saved(self, iteration: int, path: str) -> str:
-        """Returns the name under which that checkpoint will last."""
-        if (checkpoint := self._reach(path)) is not None:
-            self._last = iteration, checkpoint
+        """Takes note of a finished save. Returns the path at which the checkpoint will last."""
+        if (checkpoint := self._location_of(path)) is not None:
+            self._last_save = iteration, checkpoint
             return self.keep() or path
-        self._last = None
-        for best in self._bests().values():
+        self._last_save = None
+        for best in self._ranking_callbacks().values():
             best.checkpoint_moved(iteration, path)
         return path
 
-    def note(self) -> None:
+    def note_pinned(self) -> None:
         """Notes which iterations are pinned, after each step.
 
         Only what has been pinned in this run is ever deleted.
         """
-        self._seen, self._fresh = self._seen | self._run.kept, None
+        self._ever_pinned, self._kept_in_this_step = self._ever_pinned | self._run.kept, None
 
     def keep(self) -> str | None:
         """Keeps the pinned checkpoints, also one that was saved just before it was pinned."""
-        self._seen |= self._run.kept
-        if self._last is None or self._last[0] not in self._run.kept:
+        self._ever_pinned |= self._run.kept
+        if self._last_save is None or self._last_save[0] not in self._run.kept:
             return None
-        (iteration, path), self._last = self._last, None
-        folder = _beside(path)
+        (iteration, path), self._last_save = self._last_save, None
+        folder = _trainers_folder(path)
         in_place = self._keeping == "in place"
         kept = path if in_place else self.place_for(folder, iteration, path.suffix)
-        for best in self._bests().values():
+        for best in self._ranking_callbacks().values():
             best.checkpoint_moved(iteration, kept.address)
-        states = {name: best.saved_ranking() for name, best in self._bests().items()}
+        states = {name: best.saved_ranking() for name, best in self._ranking_callbacks().items()}
         if self._run.rank == 0:
-            if kept not in (path, self._fresh):
+            if kept not in (path, self._kept_in_this_step):
                 _replace(kept, path, _link if self._keeping == "link" else shutil.copy2)
-            self._fresh = kept
-            with (self._home(folder) / _RECORD).replacing() as partial:
+            self._kept_in_this_step = kept
+            with (self._pinned_folder(folder) / _RECORD).replacing() as partial:
                 record = {"version": _VERSION, "iteration": iteration, "callbacks": states}
                 partial.write_text(json.dumps(record), encoding="utf-8")
             # Only now that a better one is safe.
-            for beaten in self._seen - self._run.kept:
+            for beaten in self._ever_pinned - self._run.kept:
                 _remove(self.place_for(folder, beaten, path.suffix))
                 if beaten in self.spare:
                     _remove(self.spare.pop(beaten))
         return kept.address
 
-    def _reach(self, path: str) -> Location | None:
+    def _location_of(self, path: str) -> Location | None:
         """The checkpoint's location, or None in a store that only the trainer can reach."""
         if "://" not in path:
             return LocalPath(path)
         return location("The checkpoint", path) if self._run.loop.saves else None
 
-    def _home(self, folder: Location) -> Location:
+    def _pinned_folder(self, folder: Location) -> Location:
         return folder / _FOLDER / str(self.token)
 
-    def _bests(self) -> dict[str, RanksCheckpoints]:
+    def _ranking_callbacks(self) -> dict[str, RanksCheckpoints]:
         members = self._group.items()
         return {name: each for name, each in members if isinstance(each, RanksCheckpoints)}
 
 
-def _beside(checkpoint: Location) -> Location:
+def _trainers_folder(checkpoint: Location) -> Location:
     """The trainer's own folder of checkpoints."""
     above = checkpoint.parent.parent
     return above.parent if above.name == _FOLDER else checkpoint.parent

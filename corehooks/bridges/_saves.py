@@ -20,7 +20,7 @@ class _Save:
 
 
 class SaveTracker:
-    """A request is due until a save serves it. A save begins, finishes, and is then reported."""
+    """Follows each save of a trainer: it is requested, begins, finishes and is reported."""
 
     def __init__(self, pins: Pins) -> None:
         self.pins = pins
@@ -44,7 +44,7 @@ class SaveTracker:
         self.due = True
 
     def began(self, iteration: int, *, ephemeral: bool = False) -> None:
-        """An ephemeral save serves only a pin, which gives it a lasting place."""
+        """Records that a save has begun. An ephemeral save serves only a request to pin."""
         self._latest = self._unfinished[iteration] = _Save(
             iteration, time.perf_counter(), ephemeral
         )
@@ -61,7 +61,7 @@ class SaveTracker:
         return self._latest.path if self._latest and self._latest.iteration == iteration else None
 
     def finished(self, iteration: int, path: object = None) -> None:
-        """Any thread may call this. A save finishes once."""
+        """Records that a save has finished. Any thread may call this, and repeats are ignored."""
         if (save := self._unfinished.pop(iteration, None)) is not None:
             where = None if path is None else str(path)
             self._finished.append((iteration, time.perf_counter() - save.started, where))

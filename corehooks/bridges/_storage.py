@@ -66,7 +66,7 @@ def shared_from_rank_0(state: dict[str, Any], run: Run) -> dict[str, Any]:
 def write_folder(
     state: dict[str, Any], directory: Location, model: nn.Module, run: Run, iteration: int
 ) -> None:
-    """Keeps each rank's own state, and shards as shards. A collective."""
+    """Writes the state into a checkpoint folder of ours, with shards as shards. A collective."""
     if not any(
         collectives.gather(
             run, bool(state["callbacks"]["callbacks"] or state["extras"] or "optimized" in state)
@@ -76,15 +76,15 @@ def write_folder(
     save = CheckpointWriter(
         run, DirectoryClaim(directory, is_alone=isinstance(directory, Path)), iteration
     )
-    on_all_ranks(run, lambda: None if run.rank else _make_way(save.folder))
+    on_all_ranks(run, lambda: None if run.rank else _delete_earlier_save(save.folder))
     save.write(StagedState(state, module_utils.live_tensors(model), copy=False), keep_last=None)
     if save.error is not None:
         raise save.error
     save.raise_if_incomplete()
 
 
-def _make_way(folder: Location) -> None:
-    """The host may be saving this step again, or have been killed while it did."""
+def _delete_earlier_save(folder: Location) -> None:
+    """Deletes this step's earlier state: the trainer may save a step twice."""
     if (folder / MANIFEST).exists():
         folders.delete(folder, folders.attempts_in(folder)[0])
 

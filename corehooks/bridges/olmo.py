@@ -88,12 +88,14 @@ class OlmoBridge(Bridge[M, B, Opt], Callback):  # type: ignore[misc]
         self._group.send_metrics_to(self._record)
         for name in ("save_checkpoint", "save_checkpoint_async"):
             wrap(session, trainer, name, self._save)
-        if isinstance(module, TransformerTrainModule) and self._wants(*_MICRO_BATCH_HOOKS):
+        if isinstance(module, TransformerTrainModule) and self._has_listeners_for(
+            *_MICRO_BATCH_HOOKS
+        ):
             wrap(session, module, "model_forward", self._forward)
         for callback in trainer.callbacks.values():
             if isinstance(callback, EvaluatorCallback):
                 wrap(session, callback, "perform_eval", partial(self._evaluate, callback))
-        self._checks_steps(module.optim)
+        self._should_check_steps(module.optim)
         expect_requests(module.optim)
         if getattr(module, "max_grad_norm", None) is not None:
             refuse_spikes_behind("OLMo-core", module.optim, "Leave its max_grad_norm at None")
@@ -101,7 +103,7 @@ class OlmoBridge(Bridge[M, B, Opt], Callback):  # type: ignore[misc]
             _ROTATES_IN_A_STORE if self._rotates_in_a_store() else None
         )
         self._start_training(self.step)
-        self._follow_requests(self.step)
+        self._serve_requests(self.step)
 
     def pre_epoch(self) -> None:
         self._start_epoch(self.trainer.epoch - 1, self.step)
@@ -130,7 +132,7 @@ class OlmoBridge(Bridge[M, B, Opt], Callback):  # type: ignore[misc]
         group.on_training_step_batch_end(self._model, *self._micro_batch, self._iteration)
         group.on_training_step_end(self._model, *self._micro_batch, self.step)
         self._report_saves()
-        self._follow_requests(self.step)
+        self._serve_requests(self.step)
 
     def post_epoch(self) -> None:
         self._end_epoch(self.step)
@@ -191,7 +193,7 @@ class OlmoBridge(Bridge[M, B, Opt], Callback):  # type: ignore[misc]
         return output
 
     def _tokens(self, labels: Any) -> Any:
-        """Stays beside the labels: a GPU takes a CPU scalar as it is, but a copy would wait."""
+        """Counts the labelled tokens on the labels' device, as a copy to a GPU would wait."""
         counted = labels != self.trainer.train_module.label_ignore_index
         return counted.sum().clamp(min=1)
 
@@ -213,7 +215,7 @@ class OlmoBridge(Bridge[M, B, Opt], Callback):  # type: ignore[misc]
             # It must hear the score while these weights are still there to be saved.
             self.trainer._log_metrics()
             self.trainer._join_bookkeeping_ops()
-        self._follow_requests(self.step)
+        self._serve_requests(self.step)
 
     def _evaluate_batch(self, evaluate: Callable[..., Any], batch: Any, labels: Any) -> Any:
         self._group.on_validation_step_start(self._model, batch, self.step)
@@ -263,8 +265,8 @@ class OlmoBridge(Bridge[M, B, Opt], Callback):  # type: ignore[misc]
                 saver._await_last_checkpoint()
             self._saves.pins.saved(iteration, path)
 
-    def _follow_requests(self, iteration: int) -> Requests:
-        requests = super()._follow_requests(iteration)
+    def _serve_requests(self, iteration: int) -> Requests:
+        requests = super()._serve_requests(iteration)
         if requests.ephemeral_blocked:
             self.block_ephemeral_checkpoints()
         else:

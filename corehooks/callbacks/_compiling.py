@@ -40,7 +40,7 @@ class Compiler:
             self._replace(model, "_compiled_call_impl", compile_function(_caller(model)))
 
     def undo(self) -> None:
-        """Compiled methods would keep the model from being pickled or copied."""
+        """Removes the compiled methods, which would keep the model from being pickled or copied."""
         while self._replaced:
             model, name, earlier = self._replaced.pop()
             delattr(model, name)

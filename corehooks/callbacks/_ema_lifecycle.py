@@ -249,7 +249,7 @@ class Lifecycle:
         ema = self._new_ema(model, optimizer)
         if self.settings.start_from is not None:
             source, steps = self.settings.start_from
-            ema.import_average(source, None, steps, steps_if_unknown=iteration)
+            ema.load_average(source, steps=steps, run_steps=iteration)
         return ema
 
 

@@ -44,7 +44,10 @@ class Settings:
 
 
 def check_count(state: Mapping[str, Any], averages: int) -> None:
-    """Averages share their count of steps, so one that starts later would have a wrong length."""
+    """Raises unless the state has as many averages as the callback keeps.
+
+    Averages share their count of steps, so an average that starts later would have a wrong length.
+    """
     _checks.state_version("an EMA's state", state, stored_averages.VERSION)
     if (saved := len(state.get("averages", ()))) not in (0, averages):
         raise ValueError(
@@ -91,7 +94,10 @@ def fit_to_exclude(state: Mapping[str, Any], tracked: TrackedTensors) -> Mapping
 
 
 def warn_if_it_began_early(start_iter: int, iteration: int, steps_seen: int) -> None:
-    """An average that has seen more steps than this run took is from an earlier fit."""
+    """Warns if the saved average began before `start_iter`.
+
+    An average that has seen more steps than this run took is from an earlier fit, and is fine.
+    """
     if 0 < steps_seen <= iteration < start_iter:
         warnings.warn(
             f"EMACallback has start_iter={start_iter}, but the saved average began by iteration "

@@ -7,10 +7,12 @@ from typing import Any
 from torch.optim import optimizer as torchs_optimizers
 
 from corehooks._torch.optimizers import inner_optimizers
-from corehooks.run.run import Run
+from corehooks.run._protocols import SharedRun
 
 
-def nothing_runs_in_between(callback: object, run: Run, optimizer: Any, *steppers: Any) -> bool:
+def nothing_runs_in_between(
+    callback: object, run: SharedRun, optimizer: Any, *steppers: Any
+) -> bool:
     """Whether only torch's code and ours runs from the optimizer's pass to the callback's update.
 
     Anything else might write the weights. `steppers` are the scheduler and the scaler.
@@ -30,7 +32,7 @@ def nothing_runs_in_between(callback: object, run: Run, optimizer: Any, *stepper
 
 
 def _is_torchs_or_ours(function: Any) -> bool:
-    """Goes by where the code was written, since a wrapper takes on the names of what it wraps."""
+    """Whether torch or corehooks defines the function, and all that the function wraps."""
     home = getattr(function, "__globals__", {}).get("__name__", "")
     inner = getattr(function, "__wrapped__", None)
     is_known = home.startswith(("torch.", "corehooks."))

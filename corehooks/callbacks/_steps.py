@@ -13,6 +13,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from corehooks._step.skipping import SkipDetector, ValueUnlessSkipped, any_of
 from corehooks._torch.optimizers import leaf_optimizers, parameters_of
 from corehooks.ema._entries import is_excluded, scan
+from corehooks.ema._offload import wait_for_side_stream
 from corehooks.ema.average import EMA
 
 _ONE_FOR_EACH = (
@@ -20,7 +21,7 @@ _ONE_FOR_EACH = (
 )
 
 
-def trains(optimizer: Any, averaged: Set[int]) -> bool:
+def holds_averaged_parameters(optimizer: Any, averaged: Set[int]) -> bool:
     """Whether the optimizer holds any of the parameters with these ids.
 
     So does one that holds plain tensors, as DeepSpeed and Megatron step flat copies of their own.
@@ -83,11 +84,10 @@ class StepCounter:
     def __init__(self, update_iter: int, pending: int = 0, *, has_begun: bool = False) -> None:
         self._update_iter, self.has_begun = update_iter, has_begun
         self._pending = ValueUnlessSkipped(pending)
-        self._watches: list[
-            SkipDetector
-        ] = []  # One for each optimizer of the step that is under way.
+        # One for each optimizer of the step that is under way.
+        self._detectors: list[SkipDetector] = []
         self._fused_update: ExitStack | None = None
-        self._turns = AlternationCheck()
+        self._alternation = AlternationCheck()
         self._first_step: FirstStep | None = None
 
     @property
@@ -107,43 +107,46 @@ class StepCounter:
     def before_step(
         self, ema: EMA | None, optimizer: Any, scaler: Any, fuses: Callable[[], bool]
     ) -> None:
-        self._watches.append(SkipDetector(optimizer, scaler))
+        self._detectors.append(SkipDetector(optimizer, scaler))
         if ema is None or self._fused_update is not None:
             return
-        if not trains(optimizer, ema.tracked.parameter_ids):
+        if not holds_averaged_parameters(optimizer, ema.tracked.parameter_ids):
             return
         # The average follows the masters of the last step's optimizers, and now of this one too.
         known = ema.optimizer if isinstance(ema.optimizer, list) else []
         ema.optimizer = known if any(each is optimizer for each in known) else [*known, optimizer]
         if self._first_step is not None:
-            self._first_step.begins(optimizer)
-        ema.before_step()
+            self._first_step.before_step(optimizer)
+        wait_for_side_stream()
+        if ema.tracked.has_new_tensors():  # Now, or a save could change when their averages start.
+            ema.synchronize()
         if (steps := self.pending + 1) >= self._update_iter and fuses():
             self._fused_update = ExitStack()
             self._fused_update.enter_context(ema.fused_update(steps))
 
     def after_step(self, ema: EMA | None, optimizer: Any) -> list[Any]:
         """Returns the optimizers that stepped and hold averaged weights; all, before the start."""
-        watches = self._watches or [SkipDetector(optimizer)]  # A loop may fire this hook alone.
+        detectors = self._detectors or [SkipDetector(optimizer)]  # A loop may fire this hook alone.
         try:
             if ema is not None:
-                watches = [w for w in watches if trains(w.optimizer, ema.tracked.parameter_ids)]
-            if ema is not None and watches:
-                self._count(ema, watches)
+                ids = ema.tracked.parameter_ids
+                detectors = [d for d in detectors if holds_averaged_parameters(d.optimizer, ids)]
+            if ema is not None and detectors:
+                self._count(ema, detectors)
         finally:
             self._end_step()
-        return [watch.optimizer for watch in watches]
+        return [detector.optimizer for detector in detectors]
 
     def close(self) -> None:
         self._end_step()
         self._stop_awaiting()
 
-    def _count(self, ema: EMA, watches: list[SkipDetector]) -> None:
+    def _count(self, ema: EMA, detectors: list[SkipDetector]) -> None:
         self._stop_awaiting()
         self.has_begun = True
-        ema.optimizer = stepped = [watch.optimizer for watch in watches]
-        self._turns.check(stepped, ema.tracked.parameter_ids)
-        skip, steps = any_of(watch.skipped() for watch in watches), self.pending + 1
+        ema.optimizer = stepped = [detector.optimizer for detector in detectors]
+        self._alternation.check(stepped, ema.tracked.parameter_ids)
+        skip, steps = any_of(detector.skipped() for detector in detectors), self.pending + 1
         is_due = steps >= self._update_iter
         if is_due and self._fused_update is None:
             ema.update(steps, skip=skip)
@@ -151,7 +154,7 @@ class StepCounter:
             self._pending.set(0 if is_due else steps, unless=skip)
 
     def _end_step(self) -> None:
-        fused_update, self._fused_update, self._watches = self._fused_update, None, []
+        fused_update, self._fused_update, self._detectors = self._fused_update, None, []
         if fused_update is not None:
             fused_update.close()
 
@@ -162,7 +165,7 @@ class StepCounter:
 
 
 class FirstStep:
-    """Has a new average start from the weights that its first step begins with.
+    """Restarts a new average from the weights that its first optimizer step begins with.
 
     Others may load or initialise them until then, and the loop may fire no hook before that step.
     So this listens to all torch optimizers, until `close`.
@@ -170,10 +173,11 @@ class FirstStep:
 
     def __init__(self, ema: EMA) -> None:
         self._ema, self._has_begun = ema, False
-        begins = weakref.WeakMethod(self.begins)  # Or torch would keep a forgotten EMA alive.
+        # Weak, or torch would keep a forgotten EMA alive.
+        before_step = weakref.WeakMethod(self.before_step)
 
         def hook(optimizer: Any, *arguments: Any) -> None:
-            if (method := begins()) is not None:
+            if (method := before_step()) is not None:
                 method(optimizer)
 
         self._hook = register_optimizer_step_pre_hook(hook)
@@ -182,9 +186,9 @@ class FirstStep:
         if not (self._has_begun or self._ema.num_updates):  # Someone may have loaded an average.
             self._ema.restart()
 
-    def begins(self, optimizer: Any) -> None:
-        """Takes an optimizer that is about to step."""
-        if trains(optimizer, self._ema.tracked.parameter_ids):
+    def before_step(self, optimizer: Any) -> None:
+        """Copies the weights, if this optimizer is about to take the average's first step."""
+        if holds_averaged_parameters(optimizer, self._ema.tracked.parameter_ids):
             self.copy_weights()
             self._has_begun = True
 

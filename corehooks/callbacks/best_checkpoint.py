@@ -149,7 +149,7 @@ class BestCheckpointCallback(MetricWatcher):
         return bool(self._ranking)
 
     def _can_look_at(self, path: str) -> bool:
-        """Another trainer may reach its store with credentials that we do not have."""
+        """Whether we can read the path. A trainer's store may need credentials that we lack."""
         return "://" not in path or bool(self._run.loop.saves)
 
     def _find_checkpoints(self, resumed_from: str) -> None:

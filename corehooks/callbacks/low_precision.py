@@ -114,7 +114,7 @@ class LowPrecisionCallback:
         return self._dtype.itemsize < 4
 
     def _cast(self, value: Any, top: bool = False) -> Any:
-        """Returns the same object if it could be changed in place, or needed no change."""
+        """Casts the floating-point tensors in a value, in place where that is possible."""
         if isinstance(value, Tensor):
             return value.to(self._dtype) if value.is_floating_point() else value
         if isinstance(value, Mapping):

@@ -13,9 +13,9 @@ from corehooks._torch import collectives, module_utils
 from corehooks._torch.evaluation import evaluating
 from corehooks._torch.optimizers import optimizer_in_eval_mode
 from corehooks.callbacks._attached import Attached
-from corehooks.callbacks.ema import EMACallback
 from corehooks.core import _checks
 from corehooks.run import _media
+from corehooks.run._protocols import OwnsWeights
 from corehooks.run.run import NO_MEDIA_LISTENER
 
 
@@ -102,8 +102,8 @@ class SamplingCallback(Attached):
 
     def _weights_to_sample(self, model: nn.Module) -> dict[str, AbstractContextManager[None]]:
         """By label, a block for the raw weights and for each average that has been updated."""
-        averagings = (each for each in self._run.callbacks if isinstance(each, EMACallback))
+        ema_callbacks = (each for each in self._run.callbacks if isinstance(each, OwnsWeights))
         # An average keeps its number, whether or not earlier ones have started.
-        swaps = enumerate(swap for each in averagings for swap in each.swaps(model))
+        swaps = enumerate(swap for each in ema_callbacks for swap in each.swaps(model))
         averages = {f"ema_{n}" if n else "ema": swap for n, swap in swaps if swap is not None}
         return {"raw": nullcontext(), **averages}

@@ -91,11 +91,11 @@ class EMASnapshotCallback(EMACallback):
         self, model: nn.Module, data_batch: Any, output_batch: Any, loss: Any, iteration: int = 0
     ) -> None:
         if iteration % self._every == 0:
-            self._take(iteration)
+            self._write_snapshot(iteration)
 
     def on_train_end(self, model: nn.Module, iteration: int = 0) -> None:
         super().on_train_end(model, iteration)
-        self._take(iteration)
+        self._write_snapshot(iteration)
 
     def state_dict(self) -> dict[str, Any]:
         """The state of an `EMACallback`, and which snapshot came last."""
@@ -132,7 +132,7 @@ class EMASnapshotCallback(EMACallback):
         super().forget_run()
         self._previous, self._previous_steps, self._frozen = None, 0, (None, None)
 
-    def _take(self, iteration: int) -> None:
+    def _write_snapshot(self, iteration: int) -> None:
         state = self.ema.state_dict()
         if state["steps"] == self._previous_steps:
             return  # Every step since was skipped.
@@ -152,15 +152,15 @@ class EMASnapshotCallback(EMACallback):
         self._previous, self._previous_steps = iteration, state["steps"]
 
     def _write_frozen(self, averaged: set[str], iteration: int) -> None:
-        """They may be most of the model, so they are stored again only if they have changed."""
+        """Writes the frozen parameters if they have changed. They may be most of the model."""
         model = self.ema.tracked.model
         named = model.named_parameters(remove_duplicate=False)
         plain = {module_utils.plain_name(model, name): tensor.detach() for name, tensor in named}
         frozen = {name: tensor for name, tensor in plain.items() if name not in averaged}
         checksums = {name: zlib.crc32(raw_bytes(local(t))) for name, t in frozen.items()}
-        everyones = collectives.gather(self._run, checksums)
-        fingerprint = zlib.crc32(repr(everyones).encode())
-        if not any(everyones):
+        all_checksums = collectives.gather(self._run, checksums)
+        fingerprint = zlib.crc32(repr(all_checksums).encode())
+        if not any(all_checksums):
             self._frozen = None, None
         elif fingerprint != self._frozen[0]:
             path = _snapshots.path_for(self._directory, iteration, "frozen")

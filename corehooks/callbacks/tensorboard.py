@@ -39,7 +39,7 @@ class TensorBoardCallback(Attached):
         self.on_app_end()
         if self._run.rank == 0:
             check_writable("TensorBoardCallback's directory", self._directory)
-            with self._surviving_failure():
+            with self._warning_on_failure():
                 earlier = max(self._directory.glob(f"*{_SUFFIX}"), default=None)
                 if earlier is not None:
                     _mark_restart(earlier, first_new_step=iteration + 1)
@@ -48,7 +48,7 @@ class TensorBoardCallback(Attached):
 
     def on_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None:
         if self._run.rank == 0:
-            with self._surviving_failure():
+            with self._warning_on_failure():
                 writer = self._writer or self._open()
                 for name, value in metrics.items():
                     if name != "iteration" and isinstance(value, numbers.Real):
@@ -56,12 +56,12 @@ class TensorBoardCallback(Attached):
 
     def on_log_media(self, media: dict[str, Tensor | str], iteration: int = 0) -> None:
         if self._run.rank == 0:
-            with self._surviving_failure():
+            with self._warning_on_failure():
                 write_to_tensorboard(self._writer or self._open(), media, iteration)
 
     def on_app_end(self) -> None:
         if self._writer is not None:
-            with self._surviving_failure():
+            with self._warning_on_failure():
                 self._writer.close()
         self._writer = None
 
@@ -75,7 +75,7 @@ class TensorBoardCallback(Attached):
         return self._writer
 
     @contextmanager
-    def _surviving_failure(self) -> Iterator[None]:
+    def _warning_on_failure(self) -> Iterator[None]:
         """Turns a failure into a warning, and drops the writer, which would fail from then on."""
         try:
             yield

@@ -49,7 +49,7 @@ class WandBCallback(Attached):
             say(f"Iteration {iteration}: train/loss {metrics['train/loss']:.5g}")
         self._open()
         try:
-            self._log(self._without_the_trainers(metrics), iteration)
+            self._log(self._without_trainers_metrics(metrics), iteration)
         except Exception as error:
             self._warn(error)
 
@@ -58,7 +58,7 @@ class WandBCallback(Attached):
             return
         self._open()
         try:
-            self._log(for_wandb(self._without_the_trainers(media)), iteration)
+            self._log(for_wandb(self._without_trainers_metrics(media)), iteration)
         except Exception as error:
             self._warn(error)
 
@@ -114,7 +114,7 @@ class WandBCallback(Attached):
         if self._is_ours:
             self._wandb_run.define_metric("*", step_metric="iteration")
 
-    def _without_the_trainers(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def _without_trainers_metrics(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {k: v for k, v in values.items() if k not in self._run.loop.in_trainers_wandb}
 
     def _log(self, values: Mapping[str, Any], iteration: int) -> None:
@@ -146,7 +146,7 @@ class WandBCallback(Attached):
 
 
 def _with_dicts(config: Any) -> Any:
-    """W&B takes another mapping by its attributes, and OmegaConf's hold the config around it."""
+    """The config with plain dicts, as W&B would read another mapping by its attributes."""
     is_mapping = isinstance(config, Mapping)
     return {key: _with_dicts(value) for key, value in config.items()} if is_mapping else config
 

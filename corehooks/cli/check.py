@@ -103,14 +103,14 @@ def _is_callback(cls: type, hooks: dict[str, Hook]) -> bool:
 
 
 def _has_hook(cls: type, hooks: dict[str, Hook]) -> bool:
-    """Or a method that was meant for one."""
+    """Whether the class has a hook, or a method that was meant for a hook."""
     names = (name for name in dir(cls) if name in hooks or _names.is_reserved(name))
     meant = (name for name in names if name in hooks or _names.meant_hook(name, hooks))
     return any(callable(getattr(cls, name, None)) for name in meant)
 
 
 def _examine(candidate: Any, name: str, hooks: dict[str, Hook]) -> check.Findings:
-    """A class is examined without running its constructor, unless that is what sets its hooks."""
+    """Examines a class, without running its constructor unless that sets its hooks."""
     if isinstance(candidate, UsageError):
         return check.Findings(problems=[str(candidate)])
     try:

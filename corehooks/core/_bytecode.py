@@ -40,36 +40,38 @@ def is_used(cls: type, name: str) -> bool:
 
 
 def passed_on_to(wrapper: object) -> FunctionType | None:
-    """The function that it calls with just its own arguments. `wraps` does not promise that."""
+    """The function that a wrapper calls with just its own arguments, or None."""
     if not isinstance(wrapper, FunctionType) or wrapper.__defaults__:
         return None
     named, star, stars = inspect.getargs(wrapper.__code__)
     if not star or wrapper.__code__.co_kwonlyargcount:
         return None
     arguments = ", ".join([*named, f"*{star}", *([f"**{stars}"] if stars else [])])
-    steps = _steps(wrapper)
+    instructions = _instructions(wrapper)
     for name, inner in _closed_over(wrapper).items():
-        plain = _steps(eval(f"lambda {name}: lambda {arguments}: {name}({arguments})")(None))
+        plain = _instructions(eval(f"lambda {name}: lambda {arguments}: {name}({arguments})")(None))
         call = plain[plain.index(f" {name} ") : plain.index(" RETURN_VALUE ")]
         # A result that it uses itself, as by asyncio.run, is not passed on.
-        is_consumed = f"{call} CALL" in steps or f"{call} PRECALL" in steps
-        returns_nothing = steps.count(" RETURN_VALUE ") == steps.count(" LOAD_CONST RETURN_VALUE ")
-        is_consumed |= returns_nothing and f"{call} POP_TOP" not in steps
-        others = steps.replace(call, " ").split()
-        if call in steps and not is_consumed and {name, star, stars}.isdisjoint(others):
+        is_consumed = f"{call} CALL" in instructions or f"{call} PRECALL" in instructions
+        returns_nothing = instructions.count(" RETURN_VALUE ") == instructions.count(
+            " LOAD_CONST RETURN_VALUE "
+        )
+        is_consumed |= returns_nothing and f"{call} POP_TOP" not in instructions
+        others = instructions.replace(call, " ").split()
+        if call in instructions and not is_consumed and {name, star, stars}.isdisjoint(others):
             return inner
     return None
 
 
-def _steps(function: FunctionType) -> str:
+def _instructions(function: FunctionType) -> str:
     """The function's instructions, each as the names that it touches or else as its own name."""
-    steps: list[str] = []
+    instructions: list[str] = []
     for each in dis.get_instructions(function):
         if each.opcode in (*dis.haslocal, *dis.hasfree):
-            steps += each.argval if isinstance(each.argval, tuple) else [each.argval]
+            instructions += each.argval if isinstance(each.argval, tuple) else [each.argval]
         else:
-            steps.append(each.opname)
-    return f" {' '.join(steps)} "
+            instructions.append(each.opname)
+    return f" {' '.join(instructions)} "
 
 
 def _closed_over(function: FunctionType) -> dict[str, FunctionType]:

@@ -58,7 +58,7 @@ def optional_flag(name: str, value: object) -> bool | None:
 
 
 def flag(name: str, value: object) -> bool:
-    """Text is refused, since "false" would count as true."""
+    """Returns a bool. Text is refused, since "false" would count as true."""
     if isinstance(value, str) or value not in (True, False, None):
         hint = " Pass it without quotes." if isinstance(value, str) else ""
         raise TypeError(f"{name} must be True or False, not {value!r}.{hint}")

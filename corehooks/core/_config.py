@@ -90,7 +90,7 @@ class _Builder:
         if _checks.flag("_recursive_", value.get("_recursive_", True)):
             given = {key: self._value(each, f"{where}, {key}") for key, each in given.items()}
         positional = self._value(list(value.get("_args_", ())), where)
-        arguments = _fitted(target, given, where)
+        arguments = _converted_arguments(target, given, where)
         if _checks.flag("_partial_", value.get("_partial_")):
             return functools.partial(target, *positional, **arguments)
         try:
@@ -148,7 +148,9 @@ def import_dotted(dotted: str, where: str) -> Any:
     return found
 
 
-def _fitted(target: Callable[..., Any], arguments: dict[str, Any], where: str) -> dict[str, Any]:
+def _converted_arguments(
+    target: Callable[..., Any], arguments: dict[str, Any], where: str
+) -> dict[str, Any]:
     try:
         parameters = inspect.signature(target).parameters
     except ValueError:  # Some built-ins have no signature.
@@ -179,7 +181,7 @@ def _kinds(target: Callable[..., Any], parameter: inspect.Parameter) -> set[str]
 
 
 def _as_number(value: Any, kinds: set[str], where: str) -> Any:
-    """Text stays text, unless its parameter wants a number and cannot be text."""
+    """Converts text to a number, if the parameter wants a number and cannot take text."""
     if isinstance(value, list):
         return [_as_number(each, kinds, where) for each in value]
     if "bool" in kinds and "str" not in kinds and isinstance(value, str):

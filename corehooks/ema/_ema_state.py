@@ -56,7 +56,7 @@ def pack(
 
 
 def check(state: Mapping[str, Any], averages: int) -> None:
-    """Raises unless it is an EMA's state with that many averages."""
+    """Raises unless `state` is an EMA's state with that many averages."""
     _checks.state_version("an EMA's state", state, VERSION)
     saved = len(state.get("averages", ())) or averages
     if saved != averages:
@@ -128,7 +128,10 @@ def warn_of_another_decay(decays: Sequence[Decay], counts: Counts) -> None:
 @torch.inference_mode(False)
 @torch.no_grad()
 def write(tracked: TrackedTensors, values: Mapping[Entry, Sequence[Tensor | None]]) -> None:
-    """Makes these the entries that have averages. Where a value is None, that average stays."""
+    """Copies values into the averages, and makes these the entries that have averages.
+
+    Where a value is None, that average stays.
+    """
     for entry, given in values.items():
         for value in given:
             check_own_shard(f"average of {entry.name}", value)

@@ -42,13 +42,13 @@ class Entry:
 
     @property
     def tensor(self) -> Tensor:
-        """The model's own. It is looked up each time, as a forward pass may rebind a buffer."""
+        """The model's own tensor, looked up each time, as a forward pass may rebind a buffer."""
         holder, key = self.places[0]
         tensor: Tensor = holder[key]
         return tensor
 
     def value(self, index: int) -> Tensor:
-        """What average `index` has for it. Where that has nothing, the model's own tensor."""
+        """The tensor of average `index`, or the model's own tensor if that average has none."""
         return self.values[index if self.averaged else 0] if self.values else self.tensor
 
 
@@ -89,7 +89,7 @@ def scan(model: nn.Module) -> list[Entry]:
 
 
 def values_of(entries: Iterable[Entry], index: int) -> list[Tensor]:
-    """`value` of each, with no call for one that is averaged."""
+    """The `value` of each entry, without a method call for an averaged entry."""
     return [entry.values[index] if entry.averaged else entry.value(index) for entry in entries]
 
 
@@ -99,7 +99,7 @@ def by_name(entries: Sequence[Entry]) -> dict[str, Entry]:
 
 
 def is_excluded(entry: Entry, patterns: Sequence[str]) -> bool:
-    """A pattern is a tensor's name, a module's name, or either with shell wildcards."""
+    """Whether a pattern names the entry or a module above it. Shell wildcards work."""
     return any(
         fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
         for pattern in patterns
@@ -119,7 +119,7 @@ def check_patterns(model: nn.Module, patterns: Sequence[str]) -> None:
 
 
 def match_entries(entries: Sequence[Entry], earlier: Sequence[Entry]) -> dict[Entry, Entry]:
-    """Finds each entry's earlier self: by identity and then by name, never by position."""
+    """Maps each entry to its earlier entry: by identity and then by name, never by position."""
     by_identity = {_identity(old): old for old in earlier}
     found = {e: by_identity[_identity(e)] for e in entries if _identity(e) in by_identity}
     # Inserting a layer renames those after it, and their averages go with them.
@@ -170,5 +170,5 @@ def _still_applies(old: Entry, entry: Entry) -> bool:
 
 
 def _is_parametrized(entry: Entry) -> bool:
-    """torch keeps the Parameter when it adds or removes a parametrization, but not its meaning."""
+    """Whether the entry is a parametrization's, which changes the meaning of its Parameter."""
     return any(".parametrizations." in f".{name}" for name in entry.names)

@@ -95,10 +95,10 @@ def counts_after_loading(
     decays: Sequence[Decay],
     indices: Sequence[int],
     steps: int | None,
-    steps_if_unknown: int,
+    run_steps: int,
 ) -> Counts:
     """The counts once the averages at `indices` hold a source that has seen `steps`."""
-    t = max(before.steps, steps_if_unknown) if steps is None else steps
+    t = max(before.steps, run_steps) if steps is None else steps
     others = [decay for i, decay in enumerate(decays) if i not in indices and callable(decay)]
     if others and before.steps and t != before.steps:
         raise ValueError(
@@ -150,7 +150,7 @@ def _read_weight_averaging(state: State, entries: Sequence[Entry]) -> Imported:
 
 
 def _read_wrapped_module(state: State, entries: Sequence[Entry]) -> Imported:
-    """timm's ModelEmaV3, or torch's AveragedModel."""
+    """Reads the state of timm's ModelEmaV3, or of torch's AveragedModel."""
     is_wrapped = any(str(name).startswith("module.") for name in state.keys() - _names(entries))
     count = state.get("n_averaged")
     tensors = _under("module." if is_wrapped else "", state, entries)

@@ -76,7 +76,10 @@ class _RefusedMerge:
 
 
 def _is_from_torch_compile(value: object) -> bool:
-    """Goes by its module, since `functools.wraps` hands its marks on to other wrappers."""
+    """Whether torch.compile made the function.
+
+    It goes by the module, since `functools.wraps` hands the marks on to other wrappers.
+    """
     home = value.__globals__.get("__name__", "") if isinstance(value, FunctionType) else ""
     return home.startswith("torch._dynamo.") and hasattr(value, "__wrapped__")
 

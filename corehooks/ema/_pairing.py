@@ -28,7 +28,7 @@ def pair_with_model(
     theirs = {name: tensor for name, _, _, _, tensor in places(network)}
     if theirs.keys() == ours.keys():
         tensors = list(map(theirs.__getitem__, ours))
-        if _is_twin(tensors, tracked.named.get()):
+        if _has_same_structure(tensors, tracked.named.get()):
             once = dict(zip(ours.values(), tensors, strict=True))
             return list(once.values()), list(once)
     entries = scan(network)
@@ -36,8 +36,8 @@ def pair_with_model(
     return [entry.tensor for entry in entries], [ours[entry.name] for entry in entries]
 
 
-def _is_twin(theirs: list[Tensor], ours: list[Tensor]) -> bool:
-    """The usual case, found quickly: the same shapes and ties, and nothing in common."""
+def _has_same_structure(theirs: list[Tensor], ours: list[Tensor]) -> bool:
+    """Whether two lists have the same shapes and ties, and share no tensor: the fast path."""
     their_ids, our_ids = set(map(id, theirs)), set(map(id, ours))
     pairs = zip(map(id, theirs), map(id, ours), strict=True)
     return (

@@ -19,7 +19,7 @@ from corehooks.ops._copy import copy_, refresh_masters
 
 @dataclass(eq=False)
 class RawWeights:
-    """Made when the average goes into the model, and dropped after the next step.
+    """A backup of the raw weights, from the moment the average is applied until the next step.
 
     When training starts again, `put_back` restores the weights. The masters follow in
     `put_back_masters`, once the optimizer is known.
@@ -52,7 +52,7 @@ class RawWeights:
         ema.copy_to(index=index)
 
     def model_has_an_average(self, ema: EMA) -> bool:
-        """False if someone has loaded or changed the parameters since.
+        """Whether the model's parameters still are an average, and nobody has changed them.
 
         Buffers do not tell: `update_bn`, or any forward pass, changes them.
         """
@@ -67,7 +67,7 @@ class RawWeights:
         )
 
     def put_back(self, ema: EMA) -> None:
-        """Writes them into the model, unless that has other parameters by now."""
+        """Writes the raw weights into the model, unless the model has other parameters by now."""
         if self.model_has_an_average(ema):
             entries = [entry for entry in ema.tracked.entries if entry.name in self.tensors]
             copy_([entry.tensor for entry in entries], [self.tensors[e.name] for e in entries])

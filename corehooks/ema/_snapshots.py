@@ -46,7 +46,7 @@ def iterations_in(directory: Location) -> list[int]:
 def write(
     path: Location, fields: dict[str, Any], tensors: Iterable[tuple[str, str, Tensor]]
 ) -> None:
-    """`tensors` gives each one's section and name with it."""
+    """Writes a snapshot file. `tensors` yields each tensor with its section and its name."""
     sections: dict[str, dict[str, Any]] = {}
     with path.replacing() as partial, zipfile.ZipFile(partial, "w") as archive:
         for number, (section, name, tensor) in enumerate(tensors):

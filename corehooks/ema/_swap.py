@@ -48,10 +48,10 @@ class Swap:
         # A keyword makes each call a third slower.
         options: dict[str, Any] = {} if backup_device is None else {"device": backup_device}
         backups = list(map(partial(torch.empty_like, **options), shards))
-        left = copy_with_kernels(Pass(COPY, [shards, backups]))
-        for row in left:
+        uncopied = copy_with_kernels(Pass(COPY, [shards, backups]))
+        for row in uncopied:
             check_not_freed(shards[row], self._entries[row].name)
-        copy_([backups[row] for row in left], [shards[row] for row in left])
+        copy_([backups[row] for row in uncopied], [shards[row] for row in uncopied])
         with deferred_signals():
             self._backups = backups
             open_swaps[self] = frozenset(map(id, self._tensors))

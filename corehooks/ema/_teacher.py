@@ -38,7 +38,7 @@ class Teacher:
         self._has_hook = False
 
     def link(self, tracked: TrackedTensors, before_forward: Callable[[], None]) -> None:
-        """Pairs its tensors with the averages by name, and fills them."""
+        """Pairs the network's tensors with the averages by name, and fills those tensors."""
         own, sources = scan(module_utils.unwrap(self.network)), tracked.by_name
         self.note_casts()
         self._copies = []
@@ -73,7 +73,7 @@ class Teacher:
             copy_(self._copied.get(), values_of(self._sources, self.index))
 
     def has_lost_views(self) -> bool:
-        """Whether its parameters, or the model's frozen ones, have other memory, as by a cast."""
+        """Whether a cast or a move has given the network, or a frozen weight, other memory."""
         return bool(self._views) and self._read_addresses() != self._addresses
 
     def note_casts(self) -> None:
@@ -84,7 +84,7 @@ class Teacher:
         return {entry.name: entry.tensor.detach() for entry in entries if entry.is_buffer}
 
     def load_buffers(self, values: Mapping[str, Tensor]) -> None:
-        """Takes those of its buffers that `values` has."""
+        """Loads each of the network's buffers for which `values` has a value."""
         buffers = {name: buffer for name, buffer in self.buffers().items() if name in values}
         copy_(list(buffers.values()), [values[name] for name in buffers])
 
@@ -165,7 +165,7 @@ class Teachers:
         return {**self._waiting, **own}
 
     def load_buffers(self, buffers: Mapping[str, Mapping[str, Tensor]]) -> None:
-        """Takes what `buffers` gave."""
+        """Loads the buffers that `buffers()` returned."""
         self._waiting = {
             key: {name: tensor.clone() for name, tensor in each.items()}
             for key, each in buffers.items()

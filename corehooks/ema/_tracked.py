@@ -31,12 +31,12 @@ class TrackedTensors:
 
     Attributes:
         all: Every parameter and persistent buffer.
-        by_name: Those under each of their names.
+        by_name: Those entries, under each of their names.
         named: The model's tensor for each of those names.
-        included: Those of `all` that are not excluded.
-        entries: Those of `included` that have values: all but the frozen parameters.
-        live: The model's tensor for each of those.
-        sharded_modules: Those of FSDP2.
+        included: The entries of `all` that are not excluded.
+        entries: The entries of `included` that have values: all but the frozen parameters.
+        live: The model's tensor for each of `entries`.
+        sharded_modules: The modules that FSDP2 shards.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class TrackedTensors:
         self.average_buffers: bool = average_buffers
         self.exclude: Sequence[str] = exclude
         self.device: torch.device | None = device
-        self._take_all([])
+        self._set_all_entries([])
         self.included: list[Entry] = []
         self.masters: Pairs = ()
         self.sharded_modules: list[nn.Module] = []
@@ -67,7 +67,7 @@ class TrackedTensors:
         )
 
     def has_new_tensors(self) -> bool:
-        """Whether the model may have gained or unfrozen some. This reads no tensor's layout."""
+        """Whether the model may have gained or unfrozen a tensor. This reads no layout."""
         return self._signature is None or self._signature[0] != self._members()
 
     def was_converted(self) -> bool:
@@ -90,16 +90,16 @@ class TrackedTensors:
         master_of = {id(parameter): master for parameter, master in masters}
         for entry in included:
             if old := earlier.get(entry):
-                self._carry_over(entry, old, reuse=old not in kept)
+                self._reuse_averages(entry, old, reuse=old not in kept)
                 kept.add(old)
             elif start_new and (entry.parameter is None or _is_trained(entry.parameter)):
                 self.start(entry, master_of.get(id(entry.parameter)))
-        self._take_all(found)
+        self._set_all_entries(found)
         self.included, self.masters = included, masters
         self.sharded_modules = module_utils.fsdp_modules(self.model)
         self.replace_entries([entry for entry in included if entry.values])
         if start_new:
-            self._take_signature()
+            self._record_signature()
 
     def replace_entries(self, entries: list[Entry]) -> None:
         """Takes entries that were loaded. The next `sync` matches them to the model."""
@@ -141,12 +141,12 @@ class TrackedTensors:
             if has_memory(weight) and has_memory(average) and is_whole(weight)
         )
 
-    def _take_all(self, entries: list[Entry]) -> None:
+    def _set_all_entries(self, entries: list[Entry]) -> None:
         self.all: list[Entry] = entries
         self.by_name: dict[str, Entry] = by_name(entries)
         self.named: LiveTensors = LiveTensors(list(self.by_name.values()))
 
-    def _take_signature(self) -> None:
+    def _record_signature(self) -> None:
         modules = [module for _, module in module_utils.named_modules(self.model)]
         self._dicts: list[Any] = [d for each in modules for d in (each._modules, each._parameters)]
         self._dicts += [each._buffers for each in modules if not len(each._buffers)]
@@ -168,7 +168,7 @@ class TrackedTensors:
             self._buffers.layouts(),
         )
 
-    def _carry_over(self, entry: Entry, old: Entry, *, reuse: bool) -> None:
+    def _reuse_averages(self, entry: Entry, old: Entry, *, reuse: bool) -> None:
         entry.averaged = self._should_average(entry)
         starts = [old.value(index) for index in range(self.averages if entry.averaged else 1)]
         reuse = reuse and old.averaged == entry.averaged
@@ -199,7 +199,7 @@ class _BufferWatch:
         self._places = [holder for holder, _ in places], [key for _, key in places]
 
     def layouts(self) -> object:
-        """Changes when one is added, removed, cast, moved or resized."""
+        """The buffers' layouts, which change if a buffer is added, removed, cast or resized."""
         if [*map(len, self._holders)] != self._lengths or self._transient != self._were_transient:
             return None
         try:
@@ -210,7 +210,7 @@ class _BufferWatch:
 
 
 def _is_trained(parameter: Tensor) -> bool:
-    """A GAN's generator may require gradients only during its backward pass."""
+    """Whether a parameter trains. A GAN's generator may require gradients only at times."""
     return parameter.requires_grad or parameter.grad is not None
 
 

@@ -30,8 +30,8 @@ class _Parameters:
         """A pass over the parameters that are not done, if there are any."""
         columns = self._columns
         if done:
-            left = [each not in done for each in self._ids]
-            columns = [list(compress(column, left)) for column in columns]
+            is_due = [each not in done for each in self._ids]
+            columns = [list(compress(column, is_due)) for column in columns]
         last, self._last = self._last, None
         if columns[0]:
             self._last = Pass.after(last, self._op, columns)
@@ -96,8 +96,8 @@ class UpdatePlan:
                 REFRESH, with_masters, [_weights(with_masters), *self._columns(with_masters)]
             ),
         ]
-        left = {*_ids(entries)} - {*_ids(with_masters)}
-        self._other_masters = [pair for pair in own_masters if id(pair[0]) in left]
+        other_ids = {*_ids(entries)} - {*_ids(with_masters)}
+        self._other_masters = [pair for pair in own_masters if id(pair[0]) in other_ids]
 
     def refuse_capture(self) -> None:
         if self._on_gpu and torch.cuda.is_current_stream_capturing():
@@ -181,5 +181,5 @@ def _values(entries: Sequence[Entry]) -> list[list[Tensor]]:
 
 
 def _taken_by_kernels(op: Op, entries: list[Entry], columns: list[list[Tensor]]) -> list[Entry]:
-    left = set(Pass(op, columns).fallback_rows)
-    return [entry for row, entry in enumerate(entries) if row not in left]
+    fallback_rows = set(Pass(op, columns).fallback_rows)
+    return [entry for row, entry in enumerate(entries) if row not in fallback_rows]

@@ -172,8 +172,8 @@ class EMA(Generic[Model]):
         # A new average starts from the weights after the step, and a check must see those too.
         fuses = not self._skip_nonfinite
         _offload.wait_for_side_stream()
-        is_stale = fuses and not self.tracked.is_current(master_pairs(self.optimizer))
-        if is_stale and (fuses := not self.tracked.has_new_tensors()):
+        needs_sync = fuses and not self.tracked.is_current(master_pairs(self.optimizer))
+        if needs_sync and (fuses := not self.tracked.has_new_tensors()):
             self._sync()
         self._plan.refuse_capture()
         update = FusedUpdate(self._plan.fusable if fuses else _NOTHING, _lerp_weights(counts))
@@ -197,15 +197,10 @@ class EMA(Generic[Model]):
             self._counts.set(Counts())
             self._refresh_teachers()
 
-    def before_step(self) -> None:
-        """Starts the averages of unfrozen parameters, so that a save cannot change when they do."""
-        _offload.wait_for_side_stream()
-        if self.tracked.has_new_tensors():
-            self._sync()
-
     def synchronize(self, *, may_drop: bool = True) -> None:
         """Follows any change of the model, and waits for averages that are updated on the CPU.
 
+        Every method that reads an average does this by itself, so only a benchmark needs it.
         Without `may_drop`, it raises if the model has lost a tensor that has an average.
         """
         self._finish_fused_update()
@@ -248,7 +243,7 @@ class EMA(Generic[Model]):
         index, own_buffers = self._checked_index(index), _checks.flag("own_buffers", own_buffers)
         self.synchronize(may_drop=False)
         if not (self._teachers or self.has_a_callback):  # A teacher may lag until the first update.
-            self._refuse_if_left_behind(index)
+            self._refuse_if_stale(index)
         return self._teachers.network(index, into, own_buffers)
 
     def copy_to(self, model: nn.Module | None = None, index: int = 0) -> None:
@@ -256,7 +251,7 @@ class EMA(Generic[Model]):
         if model is not None:
             module_utils.check_is_module(model)
         index = self._checked_index(index)
-        self._refuse_if_left_behind(index)
+        self._refuse_if_stale(index)
         if model is None or module_utils.unwrap(model) is self.tracked.model:
             self._copy_to_own_model(index)
         else:
@@ -264,7 +259,7 @@ class EMA(Generic[Model]):
             copy_(tensors, values_of(entries, index))
 
     def load_average(
-        self, source: Any, index: int | None = None, *, steps: int | None = None
+        self, source: Any, index: int | None = None, *, steps: int | None = None, run_steps: int = 0
     ) -> None:
         """Starts from an existing average. It loads all of it, or raises and changes nothing.
 
@@ -274,13 +269,9 @@ class EMA(Generic[Model]):
                 or a checkpoint of Lightning's `WeightAveraging`.
             index: The average to load. By default, all.
             steps: The steps that it has seen. By default, its own count if it has one.
+            run_steps: The steps that this run has taken, from which a schedule goes on if the
+                source has no count.
         """
-        self.import_average(source, index, steps, steps_if_unknown=0)
-
-    def import_average(
-        self, source: Any, index: int | None, steps: int | None, steps_if_unknown: int
-    ) -> None:
-        """Loads an average as `load_average` does, with a step count for a source that has none."""
         self._refuse_while_swapped("load_average")
         count, tracked = len(self._decays), self.tracked
         indices = range(count) if index is None else [self._checked_index(index)]
@@ -296,17 +287,19 @@ class EMA(Generic[Model]):
         loaded = {each: matched[each % len(matched)] for each in indices}
         steps = _checks.optional_count("steps", found.steps if steps is None else steps, 0)
         counts = _importers.counts_after_loading(
-            self._current_counts(), self._decays, indices, steps, steps_if_unknown
+            self._current_counts(), self._decays, indices, steps, run_steps
         )
         with deferred_signals():
-            self._take_loaded(_importers.values_to_load(tracked.included, loaded, count), counts)
+            self._write_loaded_averages(
+                _importers.values_to_load(tracked.included, loaded, count), counts
+            )
             for each, tensors in loaded.items():
                 self._teachers.load_average(each, tensors)
 
     def model_state_dict(self, index: int = 0) -> dict[str, Any]:
         """The unwrapped model's state dict, with views of the average in place of the weights."""
         index = self._checked_index(index)
-        if self._is_left_behind(index):
+        if self._is_stale(index):
             return self.tracked.model.state_dict()
         # Put in the weights' places for a moment, so that state-dict hooks work on the average.
         with deferred_signals(), ExitStack() as restore:
@@ -332,7 +325,7 @@ class EMA(Generic[Model]):
         _ema_state.warn_of_another_decay(self._decays, counts)
         with deferred_signals():
             # The state decides what has an average: freezing may be yet to happen in this run.
-            self._take_loaded(values, counts)
+            self._write_loaded_averages(values, counts)
             self._teachers.load_buffers(buffers)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -357,7 +350,7 @@ class EMA(Generic[Model]):
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Does not look at the model, which is not whole yet if it holds this EMA."""
+        """Restores a pickle without reading the model, which may hold this EMA and not be whole."""
         if "pickle_version" not in state:
             state = upgrades.upgrade_ema(state)
         _checks.state_version(
@@ -389,14 +382,14 @@ class EMA(Generic[Model]):
             self._plan = UpdatePlan(self.tracked.entries, masters, own_master_pairs(self.optimizer))
             self._teachers.link()
 
-    def _is_left_behind(self, index: int) -> bool:
-        """Settles for a read. Says whether the weights have moved, and the average never has."""
+    def _is_stale(self, index: int) -> bool:
+        """Synchronizes, and says whether the weights have moved though the average never has."""
         self.synchronize(may_drop=False)
         is_swapped = holds_an_average(entry.tensor for entry in self.tracked.entries)
         return not (self.num_updates or is_swapped or self.tracked.weights_equal(index))
 
-    def _refuse_if_left_behind(self, index: int) -> None:
-        if self._is_left_behind(index):
+    def _refuse_if_stale(self, index: int) -> None:
+        if self._is_stale(index):
             raise RuntimeError(
                 "This average was never updated, and holds the weights as they were at its start. "
                 "Call update() after each optimizer step, or restart() after loading weights."
@@ -407,7 +400,10 @@ class EMA(Generic[Model]):
         return self._counts.value
 
     def _finish_fused_update(self) -> None:
-        """Every use does this first, as Ctrl-C may come between the step and the block's end."""
+        """Completes and counts an update that the optimizer's step has begun.
+
+        Every use does this first, as Ctrl-C may come between the step and the block's end.
+        """
         if self._unfinished is not None and (done := self._unfinished[0].done) is not None:
             with deferred_signals():
                 (update, counts), self._unfinished = self._unfinished, None
@@ -445,7 +441,7 @@ class EMA(Generic[Model]):
         return True
 
     def _swap(self, index: int, backup: torch.device | None, keep_buffers: bool) -> Generator[None]:
-        is_left_behind = self._is_left_behind(index)  # Then it is only an old copy of the model.
+        is_stale = self._is_stale(index)  # Then it is only an old copy of the model.
         tracked = self.tracked
         kept = [entry for entry in tracked.entries if entry.is_buffer] if keep_buffers else []
         if kept and len(self._decays) > 1 and not tracked.average_buffers:
@@ -456,7 +452,7 @@ class EMA(Generic[Model]):
         swap = Swap(tracked)
         try:
             try:
-                swap.enter(None if is_left_behind else index, backup)
+                swap.enter(None if is_stale else index, backup)
                 yield
             finally:
                 if kept and swap.is_open:
@@ -477,10 +473,13 @@ class EMA(Generic[Model]):
         self._refuse_while_swapped("copy_to")
         entries = self.tracked.entries
         master_of = {id(parameter): master for parameter, master in self.tracked.masters}
-        led = [entry for entry in entries if id(entry.parameter) in master_of]
+        with_masters = [entry for entry in entries if id(entry.parameter) in master_of]
         with deferred_signals():
             copy_(self.tracked.live.get(), values_of(entries, index))
-            copy_([master_of[id(entry.parameter)] for entry in led], values_of(led, index))
+            copy_(
+                [master_of[id(entry.parameter)] for entry in with_masters],
+                values_of(with_masters, index),
+            )
             refresh_foreign_masters(self.optimizer)
 
     def _checked_index(self, index: int) -> int:
@@ -499,7 +498,9 @@ class EMA(Generic[Model]):
         if self.tracked.was_converted():
             self.synchronize()
 
-    def _take_loaded(self, values: Mapping[Entry, Sequence[Tensor | None]], counts: Counts) -> None:
+    def _write_loaded_averages(
+        self, values: Mapping[Entry, Sequence[Tensor | None]], counts: Counts
+    ) -> None:
         _ema_state.write(self.tracked, values)
         self._counts.set(counts)
         if self._teachers:

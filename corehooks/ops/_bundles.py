@@ -62,7 +62,7 @@ class Bundle:
 
 
 def bundles(op: Op, columns: Sequence[list[Tensor]], rows: list[int]) -> Iterator[Bundle]:
-    """The tensors of each of these rows must be dense, laid out alike and on one device."""
+    """Yields the rows in bundles. A row's tensors must be dense, alike and on one device."""
     firsts = list(map(columns[0].__getitem__, rows))
     if len(dtypes := dict.fromkeys(map(_dtype, firsts))) > 1:  # A kernel that copies takes any.
         for dtype in dtypes:
@@ -102,5 +102,5 @@ def _gathered(
 
 
 def _flattened(dense: Tensor) -> Tensor:
-    """A view of its elements in the order in which they lie in memory."""
+    """A view of a dense tensor's elements, in the order in which they lie in memory."""
     return dense.as_strided([dense.numel()], [1])

@@ -117,7 +117,10 @@ def _average(
 
 
 def _lerp_past_nan(average: Tensor, source: Tensor, weight: float, skip: Tensor | None) -> None:
-    """A NaN or a skip leaves the average as it is, and an infinite average takes the source."""
+    """Moves an average by the kernels' rules for a NaN source, a skip and an infinity.
+
+    A NaN or a skip leaves the average as it is, and an infinite average takes the source.
+    """
     mask = _scratch.like("mask", source, torch.bool)
     # Every number is at least -inf, and none is at least NaN.
     least = -math.inf if skip is None else torch.where(skip, math.nan, -math.inf)
@@ -147,7 +150,7 @@ def _adamw(op: Op, bundle: Bundle, skip: Tensor | None, given: dict[str, Any]) -
         lists = [state[0], gradients, state[1], state[2], steps]
         if len(places) < len(gradients):
             lists = [[each[place] for place in places] for each in lists]
-        _fused_adamw(lists, rate * _bare(given["lr_factor"]), decay, skip, given)
+        _fused_adamw(lists, rate * _as_scalar(given["lr_factor"]), decay, skip, given)
 
     if has_master:
         torch._foreach_copy_(bundle.columns[op.columns.index("params")], state[0])
@@ -205,9 +208,9 @@ def _scaled(bundle: Bundle, column: int, factor: Tensor | float) -> tuple[Tensor
     flat, views = bundle.scratch(column, _FP32)
     values = bundle.flat(column, _FP32)
     if _scales(factor) or values is bundle.columns[column][0]:
-        torch.mul(values, _bare(factor), out=flat)
+        torch.mul(values, _as_scalar(factor), out=flat)
     return flat, views
 
 
-def _bare(scalar: Tensor | float) -> Tensor | float:
+def _as_scalar(scalar: Tensor | float) -> Tensor | float:
     return scalar.reshape(()) if isinstance(scalar, Tensor) else scalar

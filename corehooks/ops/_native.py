@@ -97,7 +97,9 @@ def backend_for(device: torch.device) -> Backend:
     if device.type == "cuda" and device.index is None and torch.cuda.is_available():
         device = torch.device("cuda", torch.cuda.current_device())
     if (forced, device) not in _backends:
-        backend = _offered(device, widest=forced.removeprefix("cpu-") or _INSTRUCTION_SETS[0])
+        backend = _available_backend(
+            device, widest=forced.removeprefix("cpu-") or _INSTRUCTION_SETS[0]
+        )
         try:
             fault = backend.launcher and _self_check.fault(engine(), backend.launcher, device)
         except _self_check.NotNowError:  # That is no fault of the kernels. The next call checks.
@@ -108,7 +110,7 @@ def backend_for(device: torch.device) -> Backend:
     return _backends[forced, device]
 
 
-def _offered(device: torch.device, *, widest: str) -> Backend:
+def _available_backend(device: torch.device, *, widest: str) -> Backend:
     kind = "ROCm" if device.type == "cuda" and torch.version.hip else device.type
     if kind not in _REBUILD:
         fix = "Set COREHOOKS_BACKEND=foreach to accept that."

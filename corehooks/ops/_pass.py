@@ -86,9 +86,9 @@ class Pass:
         A scalar is a number, or a float32 tensor where the op allows. Returns the parts of a sum.
         """
         self.check()
-        left = [index for index in self.fallback_rows if self._columns[0][index].numel()]
-        if left and warn:
-            for reason in _validate.obstacles(map(self._row, left)):
+        plain_rows = [index for index in self.fallback_rows if self._columns[0][index].numel()]
+        if plain_rows and warn:
+            for reason in _validate.obstacles(map(self._row, plain_rows)):
                 _native.warn_fallback(reason)
         for launcher, _, device in self._batches:
             if warn and not launcher:
@@ -100,8 +100,8 @@ class Pass:
             own = len(self._columns) - len(self._op.columns)
             scalars["weights"], further_weights = scalars["weights"][:own], scalars["weights"][own:]
         parts = self.run_kernels(skip, scalars)
-        if left:
-            parts += self._run_plain(left, skip, scalars)
+        if plain_rows:
+            parts += self._run_plain(plain_rows, skip, scalars)
         if self._further_averages:
             self._further_averages.run(skip, warn=warn, weights=further_weights)
         return parts

@@ -69,7 +69,7 @@ def bundles(rows: Iterable[Cells], limit: int) -> Iterator[list[Cells]]:
 def run(
     op: Op, rows: Sequence[Cells], skip: Tensor | None, scalars: dict[str, Any]
 ) -> list[Tensor]:
-    """Small rows are gathered, so that the calls follow the bytes. Returns the parts of a sum."""
+    """Runs the reference on the rows, with small rows gathered. Returns the parts of a sum."""
     if skip is not None and skip.is_cpu:
         rows, skip = [] if skip else rows, None
     results, limit = [], max((piece_size(row[0].device) for row in rows), default=0)
@@ -100,4 +100,5 @@ def _apply(op: Op, cells: Cells, skip: Tensor | None, scalars: dict[str, Any]) -
 
 
 def beside(device: torch.device, scalars: dict[str, Any]) -> dict[str, Any]:
+    """The scalars, with each tensor among them moved to `device`."""
     return {k: v.to(device) if isinstance(v, Tensor) else v for k, v in scalars.items()}

@@ -43,7 +43,7 @@ def read(
     left = by_kind.pop(None, [])
     may_overlap = bool(left) or not all(map(_are_whole, columns))
     if first_written < len(columns):
-        may_overlap = may_overlap or _any_meet(list(chain.from_iterable(columns)))
+        may_overlap = may_overlap or _any_overlap(list(chain.from_iterable(columns)))
     addresses = list(map(Tensor.data_ptr, columns[0]))
     return (
         [(Batch(own, described, addresses), own[0]) for own in by_kind.values()],
@@ -100,13 +100,13 @@ def _kind_of_row(name: str, cells: tuple[Any, ...]) -> object:
 
 
 def _are_whole(dense: list[Tensor]) -> bool:
-    """Whether their storages reach to their ends, which offloading changes."""
+    """Whether each tensor's storage reaches to the tensor's end, which offloading changes."""
     storages = list(map(Tensor.untyped_storage, dense))
     starts, sizes = map(UntypedStorage.data_ptr, storages), map(UntypedStorage.nbytes, storages)
     return all(map(operator.le, _ends(dense), map(operator.add, starts, sizes)))
 
 
-def _any_meet(dense: list[Tensor]) -> bool:
+def _any_overlap(dense: list[Tensor]) -> bool:
     starts, ends = sorted(map(Tensor.data_ptr, dense)), sorted(_ends(dense))
     return any(map(operator.gt, ends, starts[1:]))
 

@@ -75,7 +75,7 @@ def _refresh(cells: Cells, weights: Sequence[float] = ()) -> None:
 def _squares(cells: Cells, factor: Tensor | float) -> Tensor:
     values = torch.view_as_real(cells[0]) if cells[0].is_complex() else cells[0]
     wide = values.to(torch.promote_types(values.dtype, torch.float32))
-    return (wide * _bare(factor)).square_().sum()
+    return (wide * _as_scalar(factor)).square_().sum()
 
 
 def _count(cells: Cells) -> None:
@@ -92,13 +92,13 @@ def _adamw(cells: Cells, has_master: bool, weights: Sequence[float] = (), **give
     if cells[0].is_complex():
         t = t.unsqueeze(-1)
     bias1, bias2 = (-(t * _log(given[name])).expm1() for name in ("beta1", "beta2"))
-    gradient = gradient.to(weight.dtype) * _bare(given["gradient_factor"])
+    gradient = gradient.to(weight.dtype) * _as_scalar(given["gradient_factor"])
     blend1, blend2 = 1 - given["beta1"], 1 - given["beta2"]
     mean.sub_(mean * blend1).add_(gradient * blend1)
     scale = 2.0 ** (math.frexp(blend2)[1] // 2 - 1)  # See before_square in csrc/ops/adamw.h.
     torch.where(square.isinf(), square, square - square * blend2, out=square)
     square.add_((gradient * scale).square_().mul_(blend2 / scale**2))
-    rate = given["lr"] * _bare(given["lr_factor"])
+    rate = given["lr"] * _as_scalar(given["lr_factor"])
     denominator = square.sqrt() / bias2.sqrt() + given["eps"]
     change = weight * (rate * given["weight_decay"]) + mean * (rate / bias1) / denominator
     torch.where(weight.isinf(), weight, weight - change, out=weight)
@@ -126,7 +126,7 @@ def _log(beta: float) -> float:
     return math.log(beta) if beta else -math.inf
 
 
-def _bare(scalar: Tensor | float) -> Tensor | float:
+def _as_scalar(scalar: Tensor | float) -> Tensor | float:
     return scalar.reshape(()) if isinstance(scalar, Tensor) else scalar
 
 

@@ -53,7 +53,7 @@ class StateFormat(NamedTuple):
             )
 
     def dtypes_for(self, parameter: Tensor) -> dict[str, torch.dtype | None]:
-        """The dtype of each tensor of its state. None is fp32, or the parameter's if wider."""
+        """The dtype of each tensor of a parameter's state. None is fp32, or wider if it is."""
         self.check(parameter)
         is_low = parameter.dtype in LOW_PRECISION
         moments = self.moment_dtype if is_low or parameter.dtype == torch.float32 else None
@@ -75,7 +75,10 @@ class StateFormat(NamedTuple):
 def state_for(
     parameter: Tensor, old: Mapping[str, Any], form: StateFormat, *, reuse: bool = True
 ) -> dict[str, Any]:
-    """`old`, completed and laid out as the parameter is now. With `reuse`, what fits is kept."""
+    """A parameter's complete state, from `old`, laid out as the parameter is now.
+
+    With `reuse`, tensors that fit are kept.
+    """
     state = {name: value for name, value in old.items() if name != MASTER}
     step, device = old.get("step", 0.0), local(parameter).device
     if isinstance(step, Tensor):
@@ -101,7 +104,7 @@ def rounds_stochastically(parameter: Tensor, entry: Mapping[str, Any]) -> bool:
 
 
 def seed_of(parameter: Tensor, place: int, part: int) -> int:
-    """Tells a parameter's random bits from others', and a shard's. Replicas get the same."""
+    """The seed of a parameter's stochastic rounding. Shards differ, and replicas agree."""
     shard = 0
     if is_dtensor(parameter):
         mesh = parameter.device_mesh
@@ -117,7 +120,7 @@ def is_complete(entry: Mapping[str, Any]) -> bool:
 
 
 class KnownState:
-    """What follows from the state and the groups, for as long as those hold the same tensors.
+    """A cache of the rows and step plans, valid while the state and groups keep their tensors.
 
     Attributes:
         lacking: The ids of the parameters whose state is missing, or in another format.

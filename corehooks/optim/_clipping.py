@@ -20,6 +20,7 @@ from corehooks.optim._norm import clip_factor, is_sharded_by_fsdp1, total_norm
 from corehooks.optim._optimizer import OurOptimizer
 
 RECENT_NORMS = "recent_grad_norms"
+NORM_OPTIONS = ("max_grad_norm", "skip_nonfinite", "skip_spikes")
 _WINDOW = 128
 _NORMS_BEFORE_SKIPPING = _WINDOW // 2 - 1  # As OLMo-core, which counts the step's own too.
 _MOST_NONFINITE = 100
@@ -97,9 +98,9 @@ class ClippingOptimizer(OurOptimizer):
         self._recent_norms: Tensor | None = None  # Oldest first, and NaN where there is none yet.
         self._streak = _NonFiniteStreak()
 
-    @property
-    def needs_norm(self) -> bool:
-        return self.skip_nonfinite or self.max_grad_norm is not None or self.skip_spikes is not None
+    def norm_options(self) -> dict[str, Any]:
+        options = {name: getattr(self, name) for name in NORM_OPTIONS}
+        return {name: value for name, value in options.items() if value not in (None, False)}
 
     def _decide(self, gradients: list[Tensor], parameters: list[Tensor]) -> Decision:
         """Decides the gradients' factor, and whether the step is skipped. No other place does.
@@ -113,7 +114,8 @@ class ClippingOptimizer(OurOptimizer):
         if self._is_probe_by_value(gradients, parameters):
             is_probe = total_norm(gradients, parameters) == 0
             skip = any_of([is_probe, skip])
-        if not (self.needs_norm and parameters):
+        is_limited = self.max_grad_norm is not None or self.skip_spikes is not None
+        if not (parameters and (is_limited or self.skip_nonfinite)):
             return Decision(factor, skip)
 
         self._refuse_partial_gradients(parameters)
@@ -125,7 +127,7 @@ class ClippingOptimizer(OurOptimizer):
         skip = any_of([is_nonfinite, skip])
         if self.skip_spikes is not None:
             assert skip is not None
-            before = self._window_beside(norm)
+            before = self._window_on_device_of(norm)
             # A spike enters the window, so that a lasting rise is not skipped for good.
             recent = torch.where(skip != 0, before, torch.cat([before[1:], norm.reshape(1)]))
             skip = any_of([_is_spike(norm, before, self.skip_spikes), skip])
@@ -136,7 +138,7 @@ class ClippingOptimizer(OurOptimizer):
         if decision.norm is not None:
             self.grad_norm = decision.norm
         if decision.recent_norms is not None:
-            self._recent_norms = self._window_beside(decision.recent_norms)
+            self._recent_norms = self._window_on_device_of(decision.recent_norms)
             self._recent_norms.copy_(decision.recent_norms)
         if (skip := decision.skip) is not None:
             if self.skipped_steps.device != skip.device:
@@ -145,7 +147,7 @@ class ClippingOptimizer(OurOptimizer):
                     self.skipped_steps = torch.full((), count, device=skip.device)
             self.skipped_steps += skip.long()
 
-    def _window_beside(self, norm: Tensor) -> Tensor:
+    def _window_on_device_of(self, norm: Tensor) -> Tensor:
         with torch.inference_mode(False):
             if self._recent_norms is None:
                 return torch.full((_WINDOW,), math.nan, dtype=torch.float32, device=norm.device)
@@ -209,7 +211,7 @@ class ClippingOptimizer(OurOptimizer):
         self._reserve_window_key()
 
     def _clipping_for_pickle(self) -> dict[str, Any]:
-        names = ("max_grad_norm", "skip_nonfinite", "skip_spikes", "grad_norm", "skipped_steps")
+        names = (*NORM_OPTIONS, "grad_norm", "skipped_steps")
         return {"recent_norms": self._recent_norms} | {name: getattr(self, name) for name in names}
 
     def _clipping_from_pickle(self, state: dict[str, Any]) -> None:

@@ -17,6 +17,8 @@ _FROZEN_MASTER = (
 
 
 class Pair:
+    """A 16-bit parameter, its master weight, and the gradients that are lent between them."""
+
     __slots__ = ("grad_dtype", "master", "own", "parameter", "shared", "spare")
 
     def __init__(self, parameter: Tensor, master: Tensor) -> None:
@@ -33,7 +35,7 @@ def upcast(pairs: Iterable[Pair], *, share: bool) -> None:
 
     With `share`, the parameters get the fp32 gradients too, so that a clip reaches both.
     """
-    lows, wides, raised = [], [], []
+    gradients_16_bit, gradients_fp32, upcast_rows = [], [], []
     for pair in pairs:
         gradient, master = pair.parameter.grad, pair.master
         if gradient is None:
@@ -50,13 +52,13 @@ def upcast(pairs: Iterable[Pair], *, share: bool) -> None:
             wide = gradient.float()
         else:
             wide = _new_gradient(pair) if pair.spare is None else pair.spare
-            lows.append(gradient)
-            wides.append(wide)
+            gradients_16_bit.append(gradient)
+            gradients_fp32.append(wide)
         master.grad = wide
-        raised.append((pair, gradient, wide))
-    if lows:
-        Pass(COPY, [lows, wides]).run()
-    for pair, gradient, wide in raised if share else ():
+        upcast_rows.append((pair, gradient, wide))
+    if gradients_16_bit:
+        Pass(COPY, [gradients_16_bit, gradients_fp32]).run()
+    for pair, gradient, wide in upcast_rows if share else ():
         if pair.own is None:
             pair.grad_dtype, pair.parameter.grad_dtype = pair.parameter.grad_dtype, None
         pair.own = gradient
@@ -71,9 +73,9 @@ def _new_gradient(pair: Pair) -> Tensor:
 
 
 @torch.no_grad()
-def give_back(pairs: Iterable[Pair], *, with_values: bool) -> None:
-    """The next backward pass expects each parameter to have a gradient of its own dtype."""
-    lows, wides = [], []
+def restore_parameter_gradients(pairs: Iterable[Pair], *, with_values: bool) -> None:
+    """Gives each parameter a gradient of its own dtype again, for the next backward pass."""
+    gradients_16_bit, gradients_fp32 = [], []
     for pair in pairs:
         pair.master.grad = None
         if (own := pair.own) is None:
@@ -83,10 +85,10 @@ def give_back(pairs: Iterable[Pair], *, with_values: bool) -> None:
             if with_values and (wide.is_sparse or own.is_sparse):
                 own = wide.to(own.dtype)
             elif with_values:
-                lows.append(own)
-                wides.append(wide)
+                gradients_16_bit.append(own)
+                gradients_fp32.append(wide)
             parameter.grad = own
         parameter.grad_dtype = pair.grad_dtype
         pair.own = pair.shared = None
-    if lows:
-        Pass(COPY, [wides, lows]).run()
+    if gradients_16_bit:
+        Pass(COPY, [gradients_fp32, gradients_16_bit]).run()

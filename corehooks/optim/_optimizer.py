@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from corehooks._step.fused import FusedUpdate
 from corehooks._step.swaps import holds_an_average
-from corehooks._torch.optimizers import Pairs, keep_settings_on_their_devices
+from corehooks._torch.optimizers import OptimizerInterface, keep_settings_on_their_devices
 from corehooks._torch.tensors import check_own_shard
 from corehooks.core import _checks
 
@@ -30,17 +30,18 @@ class ParentStep(NamedTuple):
     updates: list[FusedUpdate]
 
 
-class OurOptimizer(Optimizer):
+class OurOptimizer(OptimizerInterface):
     """An optimizer in whose pass over the weights EMAs can update their averages."""
 
     _part_index = 0
 
     def become_part(self, index: int) -> None:
-        """Tells it its place in a `CombinedOptimizer`."""
         self._part_index = index
 
     def _set_up_stepping(self) -> None:
-        self.pending_updates: list[FusedUpdate] = []  # `is_ours` looks for this attribute.
+        self.is_constructed = True
+        self.pending_updates: list[FusedUpdate] = []
+        """The updates of averages that the next step is to make in its own pass."""
         self.step_skipped: Tensor | None = None
         """Not 0 if the device skipped the last step. None if it could not have."""
 
@@ -73,18 +74,6 @@ class OurOptimizer(Optimizer):
 
     def _load(self, state: dict[str, Any], assign: bool) -> None:
         """Loads a state that has an entry for each parameter, in the order of the groups."""
-        raise NotImplementedError
-
-    def master_pairs(self) -> Pairs:
-        """Each parameter that has a master, with that master."""
-        raise NotImplementedError
-
-    def algorithm(self) -> str:
-        """Optimizers with the same algorithm can go on from each other's state."""
-        raise NotImplementedError
-
-    def model_parameters(self) -> list[Tensor]:
-        """The model's own tensors that it trains."""
         raise NotImplementedError
 
     def _with_state_dict_hooks(self, make: Callable[[], dict[str, Any]]) -> dict[str, Any]:
@@ -189,7 +178,7 @@ class StateView(MutableMapping[Tensor, Any]):
         return key in optimizer.state
 
     def get(self, tensor: Tensor, default: Any = None) -> Any:
-        """Unlike indexing, this makes no entry."""
+        """A tensor's state. Unlike indexing, this makes no entry."""
         optimizer, key = self._locate(tensor)
         return optimizer.state.get(key, default)
 
@@ -214,6 +203,7 @@ class ViewsState:
 
     @property
     def state(self) -> Any:
+        """Each tensor's state, as a live view of the inner optimizers' own."""
         return vars(self)["state"]
 
     @state.setter
@@ -224,7 +214,7 @@ class ViewsState:
 
 
 def outside_of_tracing(step: Callable[..., Any]) -> Callable[..., Any]:
-    """torch.compile cannot trace the kernels' calls, and has nothing to gain from them."""
+    """Keeps a step out of torch.compile, which cannot trace the kernels' calls."""
     if torch.compiler.is_compiling():
         return torch.compiler.disable(step)  # type: ignore[no-untyped-call, no-any-return]
     return step

@@ -93,9 +93,9 @@ class Step(NamedTuple):
 
     row_groups: list[tuple[RowGroup, Choice]]
     passes: list[Pass]
-    """One for each of those."""
+    """One pass for each row group."""
     bookkeeping: list[Pass]
-    """They raise the counts, and let idle masters take over weights that were loaded."""
+    """The passes that raise the step counts, and that refresh the masters of idle parameters."""
     idle: list[Tensor]
     """The parameters that have a master, but no gradient."""
     fused_ids: list[frozenset[int]]
@@ -146,7 +146,7 @@ class StepPlan:
 
     @contextmanager
     def read(self, stepped: list[Tensor], gradients: list[Tensor]) -> Iterator[Step]:
-        """The step of some of its parameters, in their order. Every tensor is read anew."""
+        """Yields the step of the parameters in `stepped`. Every tensor is read anew."""
         row_groups: list[tuple[RowGroup, Choice]]
         idle, fused_ids = self._always_idle, self._fused_ids
         if len(stepped) == len(self._parameters):

@@ -24,7 +24,13 @@ from corehooks.optim._adamw_state import (
     rounds_stochastically,
     state_for,
 )
-from corehooks.optim._clipping import RECENT_NORMS, ClippingOptimizer, Decision, with_gradients
+from corehooks.optim._clipping import (
+    NORM_OPTIONS,
+    RECENT_NORMS,
+    ClippingOptimizer,
+    Decision,
+    with_gradients,
+)
 from corehooks.optim._optimizer import (
     FORMAT,
     FORMAT_KEY,
@@ -40,7 +46,6 @@ from corehooks.optim._step_plan import GroupSettings
 
 # How torch's AdamW chooses its implementation. They mean nothing here.
 _TORCHS_OWN = ("foreach", "fused", "capturable", "differentiable")
-_NORM_OPTIONS = ("max_grad_norm", "skip_nonfinite", "skip_spikes")
 
 
 class FusedAdamW(ClippingOptimizer):
@@ -101,7 +106,7 @@ class FusedAdamW(ClippingOptimizer):
         """Takes the options of torch's AdamW, but for `amsgrad`."""
         _check_group({**self.defaults, **param_group})
         # ZeroRedundancyOptimizer copies all of its arguments into each group.
-        options = {name: getattr(self, name) for name in _NORM_OPTIONS} | self._format._asdict()
+        options = {name: getattr(self, name) for name in NORM_OPTIONS} | self._format._asdict()
         for name, value in options.items():
             if param_group.get(name, value) != value:
                 raise ValueError(f"{name} applies to all groups together. Pass it to FusedAdamW.")
@@ -211,7 +216,7 @@ class FusedAdamW(ClippingOptimizer):
         return None
 
     def _fit_state(self, parameters: Iterable[Tensor]) -> None:
-        """Makes their state, or lays it out as they are now. What fits stays as it is."""
+        """Creates these parameters' state, or lays it out as the parameters are now."""
         for parameter in parameters:
             entry = self.state[parameter]
             fitting = state_for(parameter, entry, self._format)

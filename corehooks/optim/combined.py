@@ -98,7 +98,7 @@ class CombinedOptimizer(ViewsState, ClippingOptimizer):
             raise TypeError(_GROUPS_ARE_THE_PARTS)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Adds it to the last part. For another, call `.optimizers[index].add_param_group`."""
+        """Adds a group to the last part. For another part, call that part's `add_param_group`."""
         entries = param_group["params"]
         entries = [entries] if isinstance(entries, Tensor) else list(entries)
         known = set(map(id, self.model_parameters()))
@@ -143,9 +143,8 @@ class CombinedOptimizer(ViewsState, ClippingOptimizer):
         for index, part in enumerate(parts):
             if isinstance(part, OurOptimizer):
                 part.become_part(index)
-        if any(
-            map(has_train_and_eval, parts)
-        ):  # Trainers look for these, for a schedule-free optimizer.
+        # Trainers look for these two methods, for a schedule-free optimizer.
+        if any(map(has_train_and_eval, parts)):
             vars(self).update({name: partial(_set_mode, parts, name) for name in ("train", "eval")})
         # The base class sets up its hooks here too, and does so without taking parameters.
         Optimizer.__setstate__(
@@ -243,6 +242,9 @@ class CombinedOptimizer(ViewsState, ClippingOptimizer):
                 )
         return self._part_of.get(id(tensor), self.optimizers[-1]), tensor
 
+    def parts(self) -> tuple[Optimizer, ...]:
+        return self.optimizers
+
     def master_pairs(self) -> Pairs:
         return master_pairs(self.optimizers)
 
@@ -301,7 +303,7 @@ def _check_parts(parts: tuple[Optimizer, ...]) -> None:
 
 def _clips_or_skips_by_itself(part: Optimizer) -> bool:
     if isinstance(part, ClippingOptimizer):
-        return part.needs_norm
+        return bool(part.norm_options())
     limits = [getattr(part, "max_grad_norm", None)]
     limits += [group.get("max_grad_norm") for group in part.param_groups]
     return any(limits) or hasattr(part, "get_step_factor")  # That is OLMo-core's skipping.

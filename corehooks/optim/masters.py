@@ -88,16 +88,16 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
         entries: list[Any] = list(params)
         if not entries:
             raise ValueError("params is empty. Was it an iterator that something has used up?")
-        self._start([], [])
+        self._set_up_pairs([], [])
         groups = entries if isinstance(entries[0], dict) else [{"params": entries}]
-        self._inner = optimizer_class([self._on_masters(group) for group in groups], **kwargs)
+        self._inner = optimizer_class([self._group_of_masters(group) for group in groups], **kwargs)
         self._adopt_inner()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Takes a group of the model's own parameters."""
         known = dict(self._pairs)
         try:
-            self._call_inner(self._inner.add_param_group, self._on_masters(param_group))
+            self._call_inner(self._inner.add_param_group, self._group_of_masters(param_group))
         except BaseException:
             self._pairs = known
             raise
@@ -120,7 +120,7 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clears the gradients of the model's parameters."""
-        _gradients.give_back(self._pairs.values(), with_values=False)
+        _gradients.restore_parameter_gradients(self._pairs.values(), with_values=False)
         for parameter in self._parameters:
             if set_to_none:
                 parameter.grad = None
@@ -129,7 +129,7 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
         self._call_inner(self._inner.zero_grad, set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        """The inner optimizer's, with each master as "master_weight" in its parameter's state."""
+        """The inner optimizer's state, with each master as its parameter's "master_weight"."""
         return self._with_state_dict_hooks(self._state_with_masters)
 
     if not TYPE_CHECKING:  # Or a type checker would accept any name.
@@ -148,11 +148,11 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._check_pickle(state)
-        self._start(state["_parameters"], state["_masters"])
+        self._set_up_pairs(state["_parameters"], state["_masters"])
         self._inner = state["_inner"]
         self._adopt_inner()
 
-    def _start(self, parameters: list[Tensor], masters: list[Tensor]) -> None:
+    def _set_up_pairs(self, parameters: list[Tensor], masters: list[Tensor]) -> None:
         self._set_up_stepping()
         self._pairs = {
             id(p): Pair(p, master) for p, master in zip(parameters, masters, strict=True)
@@ -182,7 +182,7 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
             if evaluations:  # L-BFGS moves the masters between its evaluations.
                 self._write_back()
             evaluations += 1
-            _gradients.give_back(self._pairs.values(), with_values=True)
+            _gradients.restore_parameter_gradients(self._pairs.values(), with_values=True)
             self._pull_settings()
             loss = closure()
             prepare_inner_step()
@@ -201,7 +201,7 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
             self._write_back()  # Or the next step would take the old weights for a load.
             raise
         finally:
-            _gradients.give_back(self._pairs.values(), with_values=True)
+            _gradients.restore_parameter_gradients(self._pairs.values(), with_values=True)
         return loss
 
     def _write_back_and_average(self, skip: Tensor | None, updates: list[FusedUpdate]) -> None:
@@ -231,12 +231,12 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
         return self._planned[1:]
 
     def _state_with_masters(self) -> dict[str, Any]:
-        self._thaw()
+        self._add_masters_for_unfrozen()
         state: dict[str, Any] = self._call_inner(self._inner.state_dict)
         entries = state["state"] = dict(state["state"])
         masters = set(map(id, self._masters))
         keys = [key for group in state["param_groups"] for key in group["params"]]
-        for key, tensor in zip(keys, self._stepped(), strict=False):
+        for key, tensor in zip(keys, self._tensors_in_groups(), strict=False):
             if id(tensor) in masters:
                 entries[key] = {**entries.get(key, {}), MASTER: tensor.detach()}
         state["param_groups"] = [{**group, FORMAT_KEY: FORMAT} for group in state["param_groups"]]
@@ -250,19 +250,23 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
 
     def model_parameters(self) -> list[Tensor]:
         masters = set(map(id, self._masters))
-        return self._parameters + [each for each in self._stepped() if id(each) not in masters]
+        return self._parameters + [
+            each for each in self._tensors_in_groups() if id(each) not in masters
+        ]
 
     def _load(self, state: dict[str, Any], assign: bool) -> None:
         entries, is_of_masters = state["state"], state["param_groups"][0].get(FORMAT_KEY) == FORMAT
         self._take_format(state["param_groups"])
-        for (key, entry), tensor in zip(entries.items(), self._stepped(), strict=True):
+        for (key, entry), tensor in zip(entries.items(), self._tensors_in_groups(), strict=True):
             check_saved_shapes(key, tensor, entry, MASTER)
         # The state may be from before a parameter was frozen.
-        self._thaw({id(t) for t, e in zip(self._stepped(), entries.values(), strict=True) if e})
+        self._add_masters_for_unfrozen(
+            {id(t) for t, e in zip(self._tensors_in_groups(), entries.values(), strict=True) if e}
+        )
         masters = set(map(id, self._masters))
         loaded = [
             (tensor, saved)
-            for tensor, entry in zip(self._stepped(), entries.values(), strict=True)
+            for tensor, entry in zip(self._tensors_in_groups(), entries.values(), strict=True)
             if (saved := entry.pop(MASTER, None)) is not None and id(tensor) in masters
         ]
         by_position = list(entries.values())
@@ -272,7 +276,7 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
         self._call_inner(self._inner.load_state_dict, {**state, "state": entries})
         self._adopt_inner()
         for tensor, entry in zip(
-            self._stepped(), by_position if is_of_masters else (), strict=False
+            self._tensors_in_groups(), by_position if is_of_masters else (), strict=False
         ):
             restore_dtypes(self._inner.state.get(tensor, {}), entry)
         restore_layouts(self._inner)
@@ -281,7 +285,7 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
                 master.copy_(saved)
 
     def _check_moments_were_not_left_out(self, loaded: list[tuple[Tensor, Tensor]]) -> None:
-        """Masters that were loaded in place, and have bits that only a step could have given."""
+        """Raises if trained masters were loaded in place, without the inner optimizer's state."""
         stateless = type(self._inner) is torch.optim.SGD and not any(
             group["momentum"] for group in self.param_groups
         )
@@ -297,7 +301,7 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
                 "Before loading, take one step with zero gradients. FusedAdamW needs none."
             )
 
-    def _on_masters(self, group: dict[str, Any]) -> dict[str, Any]:
+    def _group_of_masters(self, group: dict[str, Any]) -> dict[str, Any]:
         entries = group["params"]
         if isinstance(entries, set):
             raise TypeError("params must be ordered, or saved state could not be matched to it.")
@@ -328,7 +332,7 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
         self._planned = None
         by_master = {id(pair.master): pair for pair in pairs}
         self._by_group: list[tuple[list[Pair], list[Tensor]]] = []  # With the frozen parameters.
-        self._wide: list[Tensor] = []
+        self._without_masters: list[Tensor] = []
         # Others may hold a group, so each stays the object that it was.
         groups = [group for group in self.param_groups if isinstance(group, _Group)]
         groups += [_Group() for _ in self._inner.param_groups[len(groups) :]]
@@ -346,14 +350,16 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
             self._by_group.append(
                 ([by_master[id(t)] for t in tensors if id(t) in by_master], frozen)
             )
-            self._wide += [t for t in tensors if t.itemsize > 2 and id(t) not in by_master]
+            self._without_masters += [
+                t for t in tensors if t.itemsize > 2 and id(t) not in by_master
+            ]
         self.param_groups[:] = groups
         # The base class sets up its hooks here too, and does so without taking parameters.
         state = StateView([self._inner], self._locate)
         Optimizer.__setstate__(self, {"defaults": self._inner.defaults, "state": state})
 
     def _locate(self, tensor: Tensor) -> tuple[Optimizer, Tensor]:
-        """In `state`, a parameter finds its master's entry."""
+        """The optimizer and the key of a tensor's state. A parameter's key is its master."""
         pair = self._pairs.get(id(tensor))
         return self._inner, tensor if pair is None else pair.master
 
@@ -377,14 +383,17 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
         finally:
             self._pull_settings()
 
-    def _stepped(self) -> list[Tensor]:
+    def _tensors_in_groups(self) -> list[Tensor]:
         return [tensor for group in self.param_groups for tensor in group.get("params", ())]
 
-    def _thaw(self, wanted: Iterable[int] = ()) -> None:
+    def _add_masters_for_unfrozen(self, wanted: Iterable[int] = ()) -> None:
         """Puts a master in the place of each frozen parameter that now needs one."""
         wanted = set(wanted)
         due = {
-            id(p) for _, frozen in self._by_group for p in frozen if _thawed(p) or id(p) in wanted
+            id(p)
+            for _, frozen in self._by_group
+            for p in frozen
+            if _is_unfrozen(p) or id(p) in wanted
         }
         for group in self.param_groups if due else ():
             tensors = group.get("params", [])
@@ -403,7 +412,7 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
         # .data leaves the version counter alone, and an EMA swap bumps it.
         pairs = self._parameters_and_masters
         refresh = Pass(REFRESH, [local_shards(self._parameters), local_shards(self._masters)])
-        if any(tensor.itemsize == 2 for tensor in self._wide) or not all(
+        if any(tensor.itemsize == 2 for tensor in self._without_masters) or not all(
             _is_master_of(*pairs[row]) for row in refresh.fallback_rows
         ):
             raise RuntimeError(
@@ -421,23 +430,23 @@ class MasterWeightOptimizer(ViewsState, OurOptimizer):
         try:
             return self._call_inner(method, *arguments, **keywords)
         finally:
-            _gradients.give_back(self._pairs.values(), with_values=True)
+            _gradients.restore_parameter_gradients(self._pairs.values(), with_values=True)
             self._write_back()
 
     def _write_back(self) -> None:
         Pass(COPY, [self._masters, self._parameters]).run()
 
     def _upcast_all(self) -> None:
-        self._thaw()
+        self._add_masters_for_unfrozen()
         _gradients.upcast(self._pairs.values(), share=False)
 
     def _upcast_group(self, position: int) -> None:
-        if any(map(_thawed, self._by_group[position][1])):
-            self._thaw()
+        if any(map(_is_unfrozen, self._by_group[position][1])):
+            self._add_masters_for_unfrozen()
         _gradients.upcast(self._by_group[position][0], share=True)
 
 
-def _thawed(parameter: Tensor) -> bool:
+def _is_unfrozen(parameter: Tensor) -> bool:
     return parameter.requires_grad or parameter.grad is not None
 
 

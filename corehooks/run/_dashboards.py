@@ -24,13 +24,13 @@ def write_to_tensorboard(writer: Any, media: Mapping[str, Tensor | str], iterati
 
 
 def _as_code_block(text: str) -> str:
-    """TensorBoard reads text as Markdown, but for what stands in a fence."""
+    """Puts text in a fenced block, outside of which TensorBoard would read it as Markdown."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}\n{text}\n{fence}"
 
 
 def for_wandb(media: Mapping[str, Tensor | str]) -> dict[str, Any]:
-    """A name that cannot be a key is shown whole, as a caption."""
+    """Converts media into W&B's objects. A name that is no valid key becomes a caption."""
     converted = {}
     for name, value in media.items():
         key = _as_key(name)
@@ -39,7 +39,7 @@ def for_wandb(media: Mapping[str, Tensor | str]) -> dict[str, Any]:
 
 
 def _as_key(name: str) -> str:
-    """W&B makes a file's path of a key."""
+    """Makes a name safe as a W&B key, of which W&B makes a file's path."""
     key = re.sub(r"[\0\\]|^/|(?<![^/])\.\.?(?![^/])", "_", name)
     key = key.encode(errors="replace")[:_LONGEST_KEY_BYTES].decode(errors="ignore")
     if key == name:

@@ -7,10 +7,9 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable
 from functools import partialmethod
-from typing import Any, Protocol
+from typing import Any
 
-from corehooks.run._protocols import Average
-from corehooks.run.run import Run
+from corehooks.run._protocols import ListenerTable, SharedRun
 
 _STEP_HOOKS = (
     *("on_before_dataloading", "on_after_dataloading"),
@@ -29,18 +28,6 @@ _IN_ORDER = (
 _MOST_MICRO_BATCHES = 1000  # A caller that fires one hook so often, and ends no step, is no loop.
 
 
-class Group(Protocol):
-    """What this module needs of a CallbackGroup."""
-
-    run: Run
-
-    def __getitem__(self, name: str) -> Any: ...
-    def averages(self) -> list[Average]: ...
-    def callbacks_needing(self, hook: str) -> list[str]: ...
-    def warn_of_missing(self, hooks: Iterable[str], loop_does_not: str) -> None: ...
-    def trust_the_loop(self) -> None: ...
-
-
 class FiringCheck:
     """Listens to the first step, and reports each hook that a callback has and the loop left out.
 
@@ -49,7 +36,7 @@ class FiringCheck:
 
     priority = math.inf
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: ListenerTable) -> None:
         self._group = group
         self._awaited = {hook for hook in _STEP_HOOKS if group.callbacks_needing(hook)}
         self._fired: Counter[str] = Counter()
@@ -114,7 +101,7 @@ class PollCheck:
 
     priority = -math.inf
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: SharedRun) -> None:
         self._run = run
 
     def on_train_end(self, model: Any, iteration: int) -> None:

@@ -18,6 +18,7 @@ from torch import Tensor
 from corehooks._torch import collectives
 from corehooks._torch.module_utils import unwrap
 from corehooks._torch.optimizers import leaf_optimizers
+from corehooks.run._protocols import MetricsSink
 from corehooks.run._skips import SkippedSteps
 from corehooks.run._store import Metrics, combine
 
@@ -45,16 +46,6 @@ class Settings(collectives.Ranks, Protocol):
 
     logging_iter: int
     batch_size: Callable[[Any], float | Tensor]
-
-
-class Loggers(Protocol):
-    """What this module needs of a CallbackGroup."""
-
-    trainers_loggers: Any
-
-    def has_listeners(self, *hooks: str) -> bool: ...
-    def on_before_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None: ...
-    def on_log_metrics(self, metrics: dict[str, float], iteration: int = 0) -> None: ...
 
 
 class StandardMetrics:
@@ -89,7 +80,7 @@ class StandardMetrics:
         ),
     }
 
-    def __init__(self, run: Settings, group: Loggers) -> None:
+    def __init__(self, run: Settings, group: MetricsSink) -> None:
         self.run, self._group, self.store = run, group, Metrics()
         self.skips = SkippedSteps(run)
         self._this_step = Metrics()  # Its loss, until it is known whether it was skipped.
@@ -128,6 +119,7 @@ class StandardMetrics:
         self._section_start = perf_counter()
 
     def record_rates(self, optimizer: Any) -> None:
+        """Records the learning rate of each parameter group."""
         groups = getattr(optimizer, "param_groups", None)
         if groups is None:
             groups = [g for o in leaf_optimizers(optimizer) for g in getattr(o, "param_groups", ())]

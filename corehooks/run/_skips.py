@@ -34,7 +34,7 @@ class SkippedSteps:
     def on_train_start(self, model: Any, iteration: int) -> None:
         self.latest: Tensor | None = None
         """1 if the step that ended last was skipped. None if nothing could have skipped it."""
-        self._watches: dict[int, SkipDetector] = {}  # By optimizer, as a GAN has several.
+        self._detectors: dict[int, SkipDetector] = {}  # By optimizer, as a GAN has several.
         self._flag: Tensor | None = None
         self._has_stepped = False
         self._steps = 0  # In this logging interval.
@@ -50,21 +50,21 @@ class SkippedSteps:
     def on_before_optimizer_step(
         self, model: Any, optimizer: Any, scheduler: Any, grad_scaler: Any, iteration: int
     ) -> None:
-        self._watches[id(optimizer)] = SkipDetector(optimizer, grad_scaler)
+        self._detectors[id(optimizer)] = SkipDetector(optimizer, grad_scaler)
 
     def on_before_zero_grad(
         self, model: Any, optimizer: Any, scheduler: Any, iteration: int
     ) -> None:
-        if not self._watches:  # Without a scaler, a loop need not fire on_before_optimizer_step.
-            self._watches[id(optimizer)] = SkipDetector(optimizer)
-        self._read_watches()
+        if not self._detectors:  # Without a scaler, a loop need not fire on_before_optimizer_step.
+            self._detectors[id(optimizer)] = SkipDetector(optimizer)
+        self._read_detectors()
         self._has_stepped = True
 
     def on_training_step_end(
         self, model: Any, data_batch: Any, output_batch: Any, loss: Any, iteration: int
     ) -> None:
-        self._warn_if_all_were_skipped()
-        self._read_watches()
+        self._warn_if_interval_was_skipped()
+        self._read_detectors()
         self.latest, self._flag, self._has_stepped = self._flag, None, False
         if self._steps == 0 or self.latest is None:
             self._all_skipped = self.latest
@@ -75,14 +75,14 @@ class SkippedSteps:
             self._end_interval(iteration)
 
     def on_train_end(self, model: Any, iteration: int) -> None:
-        self._warn_if_all_were_skipped()
+        self._warn_if_interval_was_skipped()
         if self._steps:
             self._end_interval(iteration)
-            self._warn_if_all_were_skipped()
+            self._warn_if_interval_was_skipped()
 
-    def _read_watches(self) -> None:
-        while self._watches:
-            if (flag := self._watches.popitem()[1].skipped()) is not None:
+    def _read_detectors(self) -> None:
+        while self._detectors:
+            if (flag := self._detectors.popitem()[1].skipped()) is not None:
                 self._flag = flag if self._flag is None else any_of([self._flag, flag])
 
     def _end_interval(self, iteration: int) -> None:
@@ -93,9 +93,9 @@ class SkippedSteps:
             # A GPU's answer is read a step later, when that waits for nothing.
             self._unread = AsyncFlag(flag), iteration - steps + 1, iteration
             if flag.is_cpu:
-                self._warn_if_all_were_skipped()
+                self._warn_if_interval_was_skipped()
 
-    def _warn_if_all_were_skipped(self) -> None:
+    def _warn_if_interval_was_skipped(self) -> None:
         """Warns once, until an interval has had a real step again."""
         if self._unread is None:
             return

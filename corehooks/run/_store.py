@@ -32,14 +32,14 @@ class _Total:
         if isinstance(value, Tensor):
             if isinstance(weight, Tensor):
                 total = self._tensor_for(weight if value.is_cpu else value)
-                value, weight = _within_reach(value, total), _within_reach(weight, total)
+                value, weight = _on_device_of(value, total), _on_device_of(weight, total)
                 total.add_(torch.where(weight != 0, value.to(total.dtype) * weight, 0))
             else:
                 total = self._tensor_for(value)
-                total.add_(_within_reach(value, total), alpha=weight)
+                total.add_(_on_device_of(value, total), alpha=weight)
         elif isinstance(weight, Tensor):
             total = self._tensor_for(weight)
-            weight = _within_reach(weight, total)
+            weight = _on_device_of(weight, total)
             total.add_(torch.where(weight != 0, weight.to(total.dtype) * value, 0))
         else:
             self.number += value * weight
@@ -47,7 +47,7 @@ class _Total:
     def raise_to(self, value: float | Tensor) -> None:
         if isinstance(value, Tensor):
             total = self._tensor_for(value, -math.inf)
-            torch.maximum(total, _within_reach(value, total), out=total)
+            torch.maximum(total, _on_device_of(value, total), out=total)
         else:
             self.number = _largest([self.number, value])
 
@@ -107,7 +107,7 @@ class Metrics:
         return list(self._series)
 
     def add_totals(self, totals: Totals) -> None:
-        """Goes on from what `totals()` gave."""
+        """Loads the metrics that `totals()` gave."""
         for name, (reduce, total, weight) in totals.items():
             self._series[name] = reduce, _Total(total), _Total(weight)
 
@@ -118,7 +118,7 @@ class Metrics:
         return totals
 
     def totals(self) -> Totals:
-        """Reads everything, with one transfer from each device."""
+        """Reads all metrics, with one transfer from each device."""
         series = self._series
         by_device: dict[torch.device, list[tuple[str, _Total, Tensor]]] = {}
         for reduce, *totals in series.values():
@@ -169,8 +169,8 @@ def combine(ranks: Iterable[Totals]) -> dict[str, float]:
     return metrics
 
 
-def _within_reach(value: Tensor, total: Tensor) -> Tensor:
-    """Moves a value from another GPU to the total's. One on the CPU can be used as it is."""
+def _on_device_of(value: Tensor, total: Tensor) -> Tensor:
+    """Moves a value from another GPU to the total's GPU. A CPU tensor needs no move."""
     return value if value.is_cpu else value.to(total.device)
 
 

@@ -159,7 +159,7 @@ class CallbackGroup(Group, Callback[M, B, Opt], Generic[M, B, Opt]):
         return [each.average() for each in self if isinstance(each, OwnsWeights)]
 
     def states_for_scoring(self, saved: Mapping[str, Any]) -> dict[str, Any]:
-        """The saved state for each callback that has one. Scoring loses none, so none is required.
+        """The saved state of each callback, for scoring a checkpoint. No state is required.
 
         An average finds its state under another name too, or the raw weights would be scored.
         """
@@ -190,7 +190,7 @@ class CallbackGroup(Group, Callback[M, B, Opt], Generic[M, B, Opt]):
         return [name for name in owners if hook not in getattr(self[name], "optional_hooks", ())]
 
     def warn_of_missing(self, hooks: Iterable[str], loop_does_not: str) -> None:
-        """Names each of these hooks, which are never fired, that a callback needs."""
+        """Warns of each callback that needs one of these hooks, which the loop never fires."""
         for hook in hooks:
             for name in self.callbacks_needing(hook):
                 warnings.warn(f"{loop_does_not} {hook}, which callback {name!r} has.", stacklevel=4)

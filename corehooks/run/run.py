@@ -18,6 +18,7 @@ from corehooks.core import _checks
 from corehooks.run import _media
 from corehooks.run._batches import first_dimension
 from corehooks.run._loop_info import LoopInfo
+from corehooks.run._protocols import GroupOfRun, RanksCheckpoints
 from corehooks.run._result import Result
 
 T = TypeVar("T")
@@ -68,7 +69,7 @@ class _Score:
     recorded_at: int | None = None
 
     def take(self, iteration: int) -> bool:
-        """Whether the metric was just recorded.
+        """Whether the metric was recorded in this step, and not also in the step before.
 
         A metric that comes in every step waits for its mean.
         """
@@ -127,7 +128,7 @@ class Run:
     @property
     def kept(self) -> set[int]:
         """The iterations whose checkpoints must not be deleted: `pinned`, and the best ones."""
-        ranking = (each for each in self.callbacks if hasattr(type(each), "ranked_iterations"))
+        ranking = (each for each in self.callbacks if issubclass(type(each), RanksCheckpoints))
         return self.pinned.union(*(each.ranked_iterations() for each in ranking))
 
     @property
@@ -300,7 +301,7 @@ class Run:
 
     # Made on first use, because an unpickled group may register before its Run is whole.
     @functools.cached_property
-    def _group_references(self) -> list[weakref.ref[Any]]:
+    def _group_references(self) -> list[weakref.ref[GroupOfRun]]:
         return []
 
     @functools.cached_property
@@ -330,18 +331,20 @@ class Run:
             )
 
     def log_in_its_step(self, name: str) -> None:
-        """Has that metric logged in the step in which it is recorded, for a choice by its value."""
+        """Has a metric logged in the step that records it, as checkpoints are chosen by it."""
         self._scores[name] = _Score()
 
-    def register(self, group: object) -> None:
+    def register(self, group: GroupOfRun) -> None:
         """Adds a CallbackGroup to the groups that share this Run, without keeping it alive."""
         self._group_references = [*map(weakref.ref, self.groups()), weakref.ref(group)]
 
-    def groups(self) -> list[Any]:
+    def groups(self) -> list[GroupOfRun]:
+        """The groups that share this Run, and are still alive."""
         groups = (reference() for reference in self._group_references)
         return [group for group in groups if group is not None]
 
     def logs_media(self) -> bool:
+        """Whether a callback or a trainer's logger takes images and text."""
         theirs = filter(None, (group.trainers_loggers for group in self.groups()))
         has_listener = any(group.has_listeners("on_log_media") for group in self.groups())
         return has_listener or any(loggers.takes_media() for loggers in theirs)

@@ -57,7 +57,7 @@ class StepCheck:
             self._flags.append(torch.ones((), device="cpu"))
 
     def decide(self, run: collectives.Ranks) -> None:
-        """Combines the word of all callbacks on all ranks, and hands it to the optimizer."""
+        """Skips the step if a callback on any rank has asked. Only the group calls it."""
         self._is_decided = True
         if run.world_size == 1:
             flag = skipping.any_of(self._flags)

@@ -12,7 +12,10 @@ from corehooks._torch import module_utils
 
 
 class Accumulation:
-    """A sum in 16 bits would lose the later terms: 512 equal ones give half of it in bf16."""
+    """Accumulates gradients over micro-batches, in fp32 for 16-bit parameters.
+
+    A sum in 16 bits would lose the later terms: 512 equal terms give half their sum in bf16.
+    """
 
     def __init__(self, wrapped: nn.Module, micro_batches: int) -> None:
         self._model, self._ddp = module_utils.unwrap(wrapped), module_utils.ddp_wrapper(wrapped)

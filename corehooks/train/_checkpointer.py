@@ -39,6 +39,8 @@ _NEEDS_INDICES = "Only a DataLoader with a DistributedSampler or its like goes o
 
 @dataclass(frozen=True)
 class SavePolicy:
+    """The arguments of `Trainer` that say where and when to save."""
+
     directory: str | os.PathLike[str] | None
     save_iter: int | None
     keep_last: int | None
@@ -61,7 +63,7 @@ class SavePolicy:
 
 
 class Checkpointer:
-    """Leaving its block waits for a save that is still being written."""
+    """Saves and resumes a run. Leaving its block waits for a save that is being written."""
 
     def __init__(
         self, runner: StepRunner, policy: SavePolicy, claim: DirectoryClaim | None
@@ -92,6 +94,7 @@ class Checkpointer:
                 self._settings.remember()
 
     def resume(self, max_iter: int, *, restart_epoch: bool) -> None:
+        """Loads the newest checkpoint into the run, if the directory has a checkpoint."""
         if self._claim is None:
             return
         runner, run, claim = self._runner, self._run, self._claim
@@ -144,6 +147,7 @@ class Checkpointer:
         self._save(ephemeral=False)
 
     def after_step(self, requests: Requests, *, last: bool) -> None:
+        """Saves if this step is due, was requested, or is the last."""
         if self._claim is None:
             self.save_if_asked(requests)
             return
@@ -184,7 +188,10 @@ class Checkpointer:
     def _save(
         self, *, ephemeral: bool, guard: Callable[[], AbstractContextManager[None]] = nullcontext
     ) -> None:
-        """`guard` goes around the callbacks' code that comes before the writing."""
+        """Saves the current step, unless that step is saved already.
+
+        `guard` goes around the callbacks' code that comes before the writing.
+        """
         runner, policy = self._runner, self._policy
         if self._claim is None:
             warnings.warn(
@@ -243,7 +250,7 @@ class Checkpointer:
 
 @contextmanager
 def _noted_on(error: BaseException) -> Iterator[None]:
-    """A further error in this block only becomes a note on that one."""
+    """Catches any further error in the block, and adds it to `error` as a note."""
     try:
         yield
     except Exception as later:

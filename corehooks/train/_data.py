@@ -17,7 +17,7 @@ from torch.utils.data import (
 
 from corehooks._torch import collectives, rng
 from corehooks.run._batches import first_dimension, length_of
-from corehooks.train._order import MODULUS, SampleOrder, can_follow, skips_whole_batches
+from corehooks.train._order import MODULUS, SampleOrder, loads_by_indices, skips_whole_batches
 from corehooks.train._workers import DEAD_WORKERS, forget_workers, iterate
 
 END = object()
@@ -26,10 +26,10 @@ _STATELESS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
 class DataOrderError(Exception):
-    """Says why a pass cannot go on where it was."""
+    """Says why a resume cannot continue an epoch at the saved position."""
 
 
-class _Drawn:
+class _FunctionLoader:
     """A function that draws a batch, as an endless loader. The random state is its position."""
 
     def __init__(self, draw: Callable[[], Any]) -> None:
@@ -40,7 +40,7 @@ class _Drawn:
             yield self._draw()
 
     def state_dict(self) -> dict[str, Any]:
-        """Having one keeps a resume from winding it forward."""
+        """A token state, which keeps a resume from fast-forwarding the function."""
         return {"is_a_function": True}
 
     def load_state_dict(self, state: object) -> None:
@@ -52,11 +52,11 @@ def is_a_function(source: object) -> bool:
 
 
 def as_loader(source: Any) -> Any:
-    return _Drawn(source) if is_a_function(source) else source
+    return _FunctionLoader(source) if is_a_function(source) else source
 
 
 class BatchStream:
-    """Passes over a loader.
+    """Iterates over a loader epoch after epoch, and saves and restores its position.
 
     A loader with its own `state_dict` is resumed through that. Any other is wound forward: the
     random state of the pass's start gives the same order, and the samples so far are dropped.
@@ -70,9 +70,11 @@ class BatchStream:
         self._loader: Any = loader
         self._device = device
         self._length = length_of(loader)
-        self._stateful = self._resumes_itself()
-        self._draws = (
-            SampleOrder(self._loader) if can_follow(self._loader) and not self._stateful else None
+        self._stateful = self._has_usable_state_dict()
+        self._sample_order = (
+            SampleOrder(self._loader)
+            if loads_by_indices(self._loader) and not self._stateful
+            else None
         )
         self._has_begun = False
         self._signalled: Sequence[str] = ()  # While it resumes.
@@ -118,8 +120,8 @@ class BatchStream:
 
     def close(self) -> None:
         self._iterator = None  # Lets a DataLoader's workers go.
-        if self._draws is not None:
-            self._draws.close()
+        if self._sample_order is not None:
+            self._sample_order.close()
 
     def state_dict(self, run: collectives.Ranks) -> dict[str, Any]:
         """The position in the data. It is a collective."""
@@ -137,7 +139,7 @@ class BatchStream:
         return None if self._stateful else (self._own_state(), self._is_over())
 
     def rewind(self, mark: tuple[dict[str, Any], bool] | None) -> None:
-        """Has `state_dict` give that position. None goes back to the current one."""
+        """Makes `state_dict` return a marked position. None restores the current position."""
         self._rewound = mark
 
     def resume(
@@ -158,13 +160,13 @@ class BatchStream:
         has_other_ranks = saved_ranks != run.world_size
         has_changed = has_other_ranks or self._has_changed(state)
         has_changed = any(collectives.gather(run, has_changed))
-        samples, everyones, is_over = state.get("all_ranks", (0, 0, False))
+        samples, total_fingerprint, is_over = state.get("all_ranks", (0, 0, False))
         if has_changed and is_over:
             self.start_epoch(state["epoch"] + 1)
             return
         problem, share, self._signalled = None, 0, signalled
         try:
-            with self._keeping_random_state(state):
+            with self._preserving_random_state(state):
                 if has_other_ranks:
                     share = self._redistribute_samples(state, samples, run)
                 else:
@@ -180,7 +182,7 @@ class BatchStream:
         if any(are_signalled):
             return
         problem = next(filter(None, problems), None)
-        if problem is None and has_other_ranks and sum(shares) % MODULUS != everyones:
+        if problem is None and has_other_ranks and sum(shares) % MODULUS != total_fingerprint:
             problem = _OTHER_ORDER
         if problem is not None:
             self.start_epoch(state["epoch"])
@@ -193,7 +195,7 @@ class BatchStream:
         forget_workers(self._loader)
         if state["pass_start"] is not None:
             # Only a save follows, and that must not fail for another order.
-            with self._keeping_random_state(state), suppress(DataOrderError):
+            with self._preserving_random_state(state), suppress(DataOrderError):
                 self._seek(state, by_samples=False)
 
     def _own_state(self) -> dict[str, Any]:
@@ -206,11 +208,11 @@ class BatchStream:
             "skipped": self._skipped,
             "samples": self._samples,
             "batch_size": self._batch_size,
-            "fingerprint": None if self._draws is None else self._fingerprint % MODULUS,
-            "shape": self._shape(),
+            "fingerprint": None if self._sample_order is None else self._fingerprint % MODULUS,
+            "shape": self._batching(),
         }
 
-    def _shape(self) -> list[int | None]:
+    def _batching(self) -> list[int | None]:
         """The settings that decide which samples a batch has."""
         loader = self._loader
         is_streamed = isinstance(getattr(loader, "dataset", None), IterableDataset)
@@ -218,7 +220,7 @@ class BatchStream:
         return [self.batch_size, self._length, workers]
 
     def _has_changed(self, state: dict[str, Any]) -> bool:
-        return "shape" in state and state["shape"] != self._shape()
+        return "shape" in state and state["shape"] != self._batching()
 
     def _is_over(self) -> bool:
         loader = self._loader
@@ -227,13 +229,15 @@ class BatchStream:
         return self._position == self._length
 
     def _count(self, batch: Any) -> None:
-        size, part = (first_dimension(batch), 0) if self._draws is None else self._draws.take()
+        size, part = (
+            (first_dimension(batch), 0) if self._sample_order is None else self._sample_order.take()
+        )
         self._batch_size = size if not self._position or size == self._batch_size else None
         self._position, self._samples = self._position + 1, self._samples + size
         self._fingerprint += part
 
     @contextmanager
-    def _keeping_random_state(self, state: dict[str, Any]) -> Iterator[None]:
+    def _preserving_random_state(self, state: dict[str, Any]) -> Iterator[None]:
         random_state = rng.get_state(self._device)
         self.announce_epoch()
         try:
@@ -243,20 +247,20 @@ class BatchStream:
             self._set_generators(state["generators"])  # Others may draw from them too.
 
     def _seek(self, state: dict[str, Any], *, by_samples: bool) -> None:
-        """Goes on from a position on the ranks that saved it.
+        """Moves to a saved position, on the same ranks as saved it.
 
         With the same batches, it draws all as they did.
         """
         samples = state.get("samples", 0)
-        is_checked = self._draws is not None and state.get("fingerprint") is not None
-        if (workers := state.get("shape", self._shape())[2]) != self._shape()[2]:
+        is_checked = self._sample_order is not None and state.get("fingerprint") is not None
+        if (workers := state.get("shape", self._batching())[2]) != self._batching()[2]:
             raise DataOrderError(f"its {workers} workers took turns at an IterableDataset")
         has_state = self._stateful and state.get("loader") is not None
         if has_state and not (by_samples and skips_whole_batches(self._loader)):
             self._loader.load_state_dict(state["loader"])
             self._restart_pass(state["pass_start"])  # Its sampler may have no state of its own.
             self._position, self._samples = state["position"], samples
-        elif self._draws is None:
+        elif self._sample_order is None:
             self._drop_batches(state, by_samples=by_samples)
         elif by_samples:
             self._restart_pass(state["pass_start"], skip=samples)
@@ -270,21 +274,22 @@ class BatchStream:
     def _redistribute_samples(
         self, state: dict[str, Any], samples: int, run: collectives.Ranks
     ) -> int:
-        """Shares the samples seen out among other ranks. Returns this one's part of their sum.
+        """Splits the samples seen among a new number of ranks. Returns this rank's fingerprint.
 
         All pass over as many, to stay in step, so fewer than one sample a rank may come again.
         """
-        if self._draws is None or state.get("fingerprint") is None:
+        if self._sample_order is None or state.get("fingerprint") is None:
             raise DataOrderError(
                 "it is from another number of ranks, and its samples are not known"
             )
         each, rest = divmod(samples, run.world_size)
         self._restart_pass(state["pass_start"], skip=each)
-        return self._fingerprint + self._draws.following * (run.rank < rest)
+        return self._fingerprint + self._sample_order.following * (run.rank < rest)
 
     def _drop_batches(self, state: dict[str, Any], *, by_samples: bool) -> None:
+        """Fast-forwards the loader by fetching and dropping the batches that were seen."""
         samples, skip = state.get("samples", 0), state.get("skipped", 0)
-        if skip and self._draws is None:
+        if skip and self._sample_order is None:
             raise DataOrderError("train_loader is of another kind")
         self._restart_pass(state["pass_start"], skip)
         after_first = None
@@ -297,7 +302,7 @@ class BatchStream:
             if self._position == 1:
                 after_first = rng.get_state(self._device)
                 by_samples |= state.get("batch_size") not in (None, self._batch_size)
-        if self._draws is None and after_first is not None and "random" in state:
+        if self._sample_order is None and after_first is not None and "random" in state:
             # Its draws were the saved run's only if nothing else drew between two batches.
             now = rng.get_state(self._device)
             if rng.differing(after_first, now) & rng.differing(now, state["random"]):
@@ -306,10 +311,10 @@ class BatchStream:
                 )
         if by_samples and self._samples != samples:
             raise DataOrderError(f"no batch of train_loader begins after {samples} samples")
-        if by_samples and self._shape()[2] != 1:
+        if by_samples and self._batching()[2] != 1:
             raise DataOrderError("its workers took turns at an IterableDataset, in other batches")
 
-    def _resumes_itself(self) -> bool:
+    def _has_usable_state_dict(self) -> bool:
         loader = self._loader
         if not all(hasattr(loader, name) for name in ("state_dict", "load_state_dict")):
             return False
@@ -319,20 +324,22 @@ class BatchStream:
         return not (draws_anew and any(type(part) in _STATELESS for part in self._parts()))
 
     def _restart_pass(self, start: dict[str, Any], skip: int = 0) -> None:
-        is_wound = not self._stateful
+        is_fast_forwarded = not self._stateful
         is_later = not start.get("is_first", self.epoch == 0)
-        if is_wound and is_later and getattr(self._loader, "persistent_workers", False):
+        if is_fast_forwarded and is_later and getattr(self._loader, "persistent_workers", False):
             self._begin()  # Such a loader draws its workers' seed in its first pass alone.
         rng.set_state(start["random"], self._device)
         self._set_generators(start["generators"])
         self._pass_start, self._skipped, self._iterator = start, skip, self._begin(skip)
-        if skip and self._draws is not None:
+        if skip and self._sample_order is not None:
             self._ahead.append(self._fetch())  # Only now does it pass over them.
-            self._samples, self._fingerprint = self._draws.passed
+            self._samples, self._fingerprint = self._sample_order.passed
 
     def _begin(self, skip: int = 0) -> Iterator[Any]:
         self._has_begun = True
-        return iterate(self._loader) if self._draws is None else self._draws.begin(skip)
+        return (
+            iterate(self._loader) if self._sample_order is None else self._sample_order.begin(skip)
+        )
 
     def _fetch(self) -> Any:
         if self._iterator is None:

@@ -16,7 +16,7 @@ _WORDS_AT_A_TIME = 1 << 22
 
 
 class FrozenWeights:
-    """The parameters as the script has made them, which a resume will therefore have too.
+    """Checksums of the parameters as the script made them, which a resume makes again.
 
     Making it is a collective, since a checksum must not depend on the sharding.
     """
@@ -52,11 +52,12 @@ class FrozenWeights:
         return {name: checksum for name, checksum in frozen.items() if name not in anywhere}
 
     def keep_saving(self, names: Iterable[str]) -> None:
-        """Has these saved though they are frozen, as this process may have trained them."""
+        """Keeps these parameters in checkpoints, even if frozen: they may have been trained."""
         for name in names:
             self._whole.pop(name, None)
 
     def differing(self, saved: Mapping[str, int]) -> list[str]:
+        """The names of the parameters whose checksums differ from the saved checksums."""
         return [name for name, checksum in saved.items() if self._whole.get(name) != checksum]
 
 
@@ -76,7 +77,7 @@ def _crc(tensor: Tensor, start: int) -> int:
 
 
 def _hash_on_its_device(tensor: Tensor, start: int) -> int:
-    """Finds changes, also of order. Only a number for each piece comes to the host."""
+    """Hashes a tensor's values and order on its device, and copies only sums to the host."""
     if tensor.is_cpu:
         return _crc(tensor, start)
     word = {1: torch.int8, 2: torch.int16}.get(tensor.itemsize, torch.int32)

@@ -28,7 +28,7 @@ _KEYS_THAT_IDENTIFY_AN_OPTIMIZER = {"betas", "momentum", "alpha", "rho", "lr_dec
 def check(
     folder: Location, skeleton: Mapping[str, Any], model: Mapping[str, Any], runner: ModelRunner
 ) -> None:
-    """Raises with all that keeps this model and optimizer from taking the saved state."""
+    """Raises with every mismatch between the checkpoint and the model or the optimizer."""
     saved = skeleton["model"]
     problems = {
         "Not in the checkpoint": [

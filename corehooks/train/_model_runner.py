@@ -24,7 +24,7 @@ NO_BATCH = object()
 
 
 class ModelRunner:
-    """Runs a model as `Trainer` was given it.
+    """Runs the forward passes and the validations of a model, with any wrappers around it.
 
     Args:
         signalled: The signals that have come, which may have killed a loader's workers.
@@ -109,13 +109,16 @@ class ModelRunner:
                 self.leave_autocast()
 
     def _validation_batches(self, loader: Any) -> Iterator[Any]:
-        """Half a validation gives a wrong score, so it goes on if a signal kills the workers."""
+        """Yields the validation batches, and restarts the loader if a signal kills its workers.
+
+        Half a validation would give a wrong score.
+        """
         start, done, survived = rng.get_state(self.device), 0, 0
         batches: Iterable[Any] | None = loader
         while True:
             try:
                 if batches is None:
-                    batches = self._again(loader, start, done)
+                    batches = self._restart_validation_pass(loader, start, done)
                 for batch in iterate(batches):
                     yield batch
                     done += 1
@@ -125,7 +128,9 @@ class ModelRunner:
                     raise
                 batches, survived = None, len(self.signalled)
 
-    def _again(self, loader: Any, start: dict[str, Any], done: int) -> Iterator[Any]:
+    def _restart_validation_pass(
+        self, loader: Any, start: dict[str, Any], done: int
+    ) -> Iterator[Any]:
         """A new pass in the same order, without the batches that are done."""
         now = rng.get_state(self.device)
         rng.set_state(start, self.device)
@@ -138,7 +143,7 @@ class ModelRunner:
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
-        """Leaves no trace on training: modes and random state come back as they were."""
+        """A block in eval mode, after which the modes and the random state are as before."""
         # DDP would broadcast its buffers, and hang if a rank has no validation batch.
         syncs_buffers = self._ddp is not None and self._ddp.require_forward_param_sync
         if self._ddp is not None:
@@ -150,9 +155,8 @@ class ModelRunner:
         finally:
             if self._ddp is not None:
                 self._ddp.require_forward_param_sync = syncs_buffers
-        self.set_optimizer_mode(
-            training=True
-        )  # After an error, an average may still be in the model.
+        # Not after an error, as an average may then still be in the model.
+        self.set_optimizer_mode(training=True)
 
 
 def call(step: Step, model: nn.Module, batch: Any) -> tuple[Tensor, Any]:

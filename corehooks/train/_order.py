@@ -17,7 +17,7 @@ from corehooks.train._workers import forget_workers, iterate
 MODULUS = 1 << 61
 
 
-def can_follow(loader: Any) -> bool:
+def loads_by_indices(loader: Any) -> bool:
     """Whether the loader is torch's own, and loads by indices."""
     return (
         isinstance(loader, DataLoader)
@@ -37,7 +37,7 @@ def skips_whole_batches(loader: Any) -> bool:
 
 
 def fingerprint(indices: Iterable[Any]) -> int:
-    """A sum, and so the same however the samples are dealt out to batches and ranks."""
+    """A checksum of sample indices, the same for any split into batches and ranks."""
     try:
         numbers = list(map(operator.index, indices))
     except TypeError:
@@ -46,14 +46,14 @@ def fingerprint(indices: Iterable[Any]) -> int:
 
 
 def _as_number(index: Any) -> int:
-    """Any other kind of index may hold a seed for augmentations, and is not compared."""
+    """An index as a number. Only text and integers count, as others may hold a random seed."""
     if isinstance(index, str):
         return zlib.crc32(index.encode(errors="surrogatepass"))
     return int(index) if isinstance(index, Integral) else 0
 
 
 class SampleOrder:
-    """Stands between a DataLoader and its sampler while a pass begins.
+    """Wraps a DataLoader's sampler, to count the indices that it draws and to skip some.
 
     Attributes:
         passed: The size and the fingerprint of what the pass has passed over.
@@ -115,7 +115,7 @@ class SampleOrder:
         is_many = self._attribute == "batch_sampler" or isinstance(batch, list | range)
         return list(batch) if is_many else [batch]
 
-    def _pass_over(self, indices: list[Any]) -> None:
+    def _count_skipped(self, indices: list[Any]) -> None:
         self.passed = self.passed[0] + len(indices), self.passed[1] + fingerprint(indices)
 
     # These are generators, as a sampler must draw its order when the first batch is asked for.
@@ -123,13 +123,13 @@ class SampleOrder:
     def _after_samples(self) -> Iterator[Any]:
         indices = iter(self._loader.sampler)
         while piece := list(islice(indices, min(1 << 16, self._skip - self.passed[0]))):
-            self._pass_over(piece)
+            self._count_skipped(piece)
         self.following = fingerprint(following := list(islice(indices, 1)))
         yield from chain(following, indices)
 
     def _after_whole_batches(self) -> Iterator[Any]:
         for batch in self._sampler:
             if self.passed[0] < self._skip:
-                self._pass_over(self._indices_in(batch))
+                self._count_skipped(self._indices_in(batch))
             else:
                 yield batch

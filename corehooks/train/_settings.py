@@ -46,10 +46,10 @@ class ScriptSettings:
 
     def __init__(self, runner: StepRunner) -> None:
         self._runner = runner
-        self._optimizer_is_used = _recall(runner.optimizer) is not None
-        self._scheduler_is_used = _recall(runner.scheduler) is not None
-        self._groups = _without_progress(runner.optimizer, self._live_groups())
-        (self._scheduler,) = _without_progress(runner.scheduler, [self._live_scheduler()])
+        self._optimizer_is_used = _earlier_fit_of(runner.optimizer) is not None
+        self._scheduler_is_used = _earlier_fit_of(runner.scheduler) is not None
+        self._groups = _with_original_settings(runner.optimizer, self._live_groups())
+        (self._scheduler,) = _with_original_settings(runner.scheduler, [self._live_scheduler()])
         self._scaler = {k: v for k, v in runner.scaler.state_dict().items() if k in _SCALER_KEYS}
         self._function_rates: list[float] | None = None
         self._others = _other_settings(runner)
@@ -242,7 +242,10 @@ class ScriptSettings:
         return {key for old, new in pairs for key in new if new[key] != old.get(key)}
 
     def _restart_scheduler(self) -> None:
-        """A new scheduler on a used optimizer would start from the last rate of the old one."""
+        """Resets a new scheduler on a used optimizer to the initial learning rates.
+
+        It would otherwise start from the last learning rate of the old scheduler.
+        """
         scheduler: Any = self._runner.scheduler
         if self._scheduler_is_used or not self._optimizer_is_used or not self._has_scheduler():
             return
@@ -268,7 +271,7 @@ class ScriptSettings:
         _warn(f"The saved run had {saved}. This one {own}. To go on as saved, resume with {saved}.")
 
     def _takes_effect(self, index: int, key: str, saved: Values, earlier: Values | None) -> bool:
-        """Warns where this script's value cannot be used, or replaces progress."""
+        """Whether the script's value of a setting replaces the saved value. Warns if in doubt."""
         own = _plain(self._runner.optimizer.param_groups[index][key])
         if key not in saved:
             return True
@@ -333,15 +336,15 @@ def _needs_other_state(saved_group: Values, key: str) -> bool:
     return key == "initial_accumulator_value"
 
 
-def _recall(owner: Any) -> tuple[list[Values], list[Values]] | None:
+def _earlier_fit_of(owner: Any) -> tuple[list[Values], list[Values]] | None:
     with suppress(TypeError):
         return _earlier_fits.get(owner)
     return None
 
 
-def _without_progress(owner: Any, live: list[Values]) -> list[Values]:
+def _with_original_settings(owner: Any, live: list[Values]) -> list[Values]:
     """Puts back the settings of an earlier fit, but for settings that were edited after it."""
-    settings, left = _recall(owner) or ([], [])
+    settings, left = _earlier_fit_of(owner) or ([], [])
     result = list(live)
     for index, (was, then, now) in enumerate(zip(settings, left, live, strict=False)):
         result[index] = was | {k: v for k, v in now.items() if k not in then or then[k] != v}

@@ -33,6 +33,7 @@ def as_signals(given: int | str | Iterable[int | str]) -> tuple[signal.Signals, 
 
 @contextmanager
 def on_signals(numbers: Iterable[signal.Signals], action: Callable[[str], None]) -> Iterator[None]:
+    """A block in which each of these signals calls `action` with the signal's name."""
     if threading.current_thread() is not threading.main_thread():
         yield  # Python delivers signals to no other.
         return
@@ -66,24 +67,26 @@ def _install(number: int, handler: Any) -> None:
     (set_python_handler if both_in_python else signal.signal)(number, handler)
 
 
-def _hold_back() -> None:
-    """Or one could reach a new child before it has let go of our handler."""
+def _block_signals() -> None:
+    """Blocks our signals during a fork, until the child has removed our handlers."""
     ours = {number for replaced in _replaced for number in replaced}
     _fork.held = ours - signal.pthread_sigmask(signal.SIG_BLOCK, ours)
 
 
-def _let_through() -> None:
+def _unblock_signals() -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _fork.held)
 
 
-def _leave_them_to_the_parent() -> None:
-    """A child with our handler would not die of SIGTERM, as a multiprocessing.Pool needs it to."""
+def _restore_handlers_in_child() -> None:
+    """Removes our handlers in a forked child, which a Pool must be able to end by SIGTERM."""
     while _replaced:
         _restore(_replaced.pop())
-    _let_through()
+    _unblock_signals()
 
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_hold_back, after_in_parent=_let_through, after_in_child=_leave_them_to_the_parent
+        before=_block_signals,
+        after_in_parent=_unblock_signals,
+        after_in_child=_restore_handlers_in_child,
     )

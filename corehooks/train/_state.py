@@ -85,7 +85,7 @@ def stage(
 
 
 def _outside_of_the_model(optimizer: Any, model: Mapping[str, Any]) -> dict[str, Tensor]:
-    """What else the optimizer trains, such as a loss's temperature, by its group and place."""
+    """The optimizer's parameters that the model lacks, by their group and position."""
     inside = set(map(id, model.values()))
     parameter_of = {id(master): parameter for parameter, master in master_pairs(optimizer)}
     return {
@@ -147,7 +147,10 @@ def restore(
 def _refuse_other_settings(
     checkpoint: Checkpoint, edits: list[str], run: collectives.Ranks
 ) -> None:
-    """A sweep that keeps one folder would get the first run's model for every setting."""
+    """Raises if a finished run is resumed with other settings.
+
+    A sweep that keeps one folder would get the first run's model for every setting.
+    """
     if edits := next(filter(None, collectives.gather(run, edits)), []):
         raise CheckpointError(
             f"{checkpoint.folder} ends a finished run with other settings ({'; '.join(edits)}), so "
@@ -258,7 +261,7 @@ def _sharded_as(value: Any, like: Any) -> Any:
 
 
 def _load_model(model: nn.Module, saved: Mapping[str, Any]) -> bool:
-    """Returns whether the model has the dtypes that were saved."""
+    """Loads the saved weights. Returns whether the model has the dtypes that were saved."""
     target, same_dtypes = module_utils.own_state(model), True
     for key, live in target.items():
         value = saved.get(module_utils.plain_name(model, key), live)

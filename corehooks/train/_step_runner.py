@@ -26,20 +26,18 @@ Phase = Literal["between steps", "before the optimizer", "in the optimizer", "af
 
 
 class StepRunner(ModelRunner):
+    """Runs the micro-batches and the optimizer of each step, and fires their hooks."""
+
     owes_validation = False
-    """Whether one was due at this step, and there was no time for it."""
+    """Whether a validation was due at this step, and there was no time for it."""
     _phase: Phase = "between steps"
     _step_start: tuple[Any, dict[str, Any]]  # The position in the data, and the random state.
 
     def prepare(
         self, optimizer: Optimizer, scheduler: LRScheduler, scaler: GradScaler, stream: BatchStream
     ) -> None:
-        self.optimizer, self.scheduler, self.scaler, self.stream = (
-            optimizer,
-            scheduler,
-            scaler,
-            stream,
-        )
+        self.optimizer, self.scheduler = optimizer, scheduler
+        self.scaler, self.stream = scaler, stream
         expect_requests(optimizer)
         self._accumulation = Accumulation(self.wrapped, self.group.run.grad_accum_iter)
         self._gradient_sync = ExitStack()  # From a forward pass to the end of its backward pass.
@@ -97,7 +95,7 @@ class StepRunner(ModelRunner):
 
     @contextmanager
     def back_at_the_steps_start(self) -> Iterator[None]:
-        """A save inside this block is of the last whole step, and the current one then goes on."""
+        """A block in which a save gets the data position and random state of this step's start."""
         random_state = rng.get_state(self.device)
         if self.group.run.loop.saves:
             self._rewind()
@@ -192,17 +190,17 @@ class StepRunner(ModelRunner):
         rng.set_state(self._step_start[1], self.device)
 
     def _next_batch(self) -> Any:
-        if self._surviving_signal(self.stream.has_run_out):
+        if self._fetch_despite_signal(self.stream.has_run_out):
             self._next_epoch()
         self.group.on_before_dataloading(self.iteration)
         # A loader without a length shows the end of a pass only here.
-        while (batch := self._surviving_signal(self.stream.next)) is END:
+        while (batch := self._fetch_despite_signal(self.stream.next)) is END:
             self._next_epoch()
         batch = to_device(batch, self.device)
         self.group.on_after_dataloading(self.iteration)
         return batch
 
-    def _surviving_signal(self, fetch: Callable[[], Any]) -> Any:
+    def _fetch_despite_signal(self, fetch: Callable[[], Any]) -> Any:
         survived = 0
         while True:
             try:

@@ -28,6 +28,7 @@ class _DoneEvent:
 
 
 def iterate(loader: Iterable[Any]) -> Iterator[Any]:
+    """Starts an epoch of a loader, in a way that survives the death of its workers."""
     iterator = iter(loader)
     if isinstance(event := getattr(iterator, "_workers_done_event", None), Event):
         vars(iterator)["_workers_done_event"] = _DoneEvent(event)
@@ -35,5 +36,6 @@ def iterate(loader: Iterable[Any]) -> Iterator[Any]:
 
 
 def forget_workers(loader: Any) -> None:
+    """Makes a loader with persistent workers start new workers for its next epoch."""
     if getattr(loader, "persistent_workers", False):
         loader._iterator = None

@@ -147,36 +147,6 @@ class TrainingLoop(Generic[Batch_co]):
         """Counts the loss of the validation batch that was handed out last."""
         self._runner.score(loss, {} if output is None else output)
 
-    # For the Trainer.
-
-    def finish(self) -> str | None:
-        """Ends a loop that was left early, and returns why the run is short of `max_iter`."""
-        runner = self._runner
-        runner.close_forward_pass()
-        self._poll_and_save()
-        if not self._is_done:
-            self._is_done = True
-            self._poll()
-            if self._has_begun:
-                runner.drop_unfinished_step()
-                if runner.iteration:
-                    self._checkpointer.after_step(self._requests, last=True)
-                runner.end_epoch()
-        if self._expects_a_validation and runner.validated_at is None and self._schedule.is_set:
-            warnings.warn(
-                "A validation was due, and the loop made none. Test loop.validation_is_due after "
-                "loop.step, and once before the `for`, where a resumed run may owe one.",
-                stacklevel=4,
-            )
-        reason = self._requests.stop_reason or "the loop was left"
-        return reason if runner.iteration < self._max_iter else None
-
-    def validation_is_missing(self) -> bool:
-        """Whether a validation was due at the last whole step, and has not been made."""
-        is_last = self.iteration >= self._max_iter
-        is_due = self._schedule.is_due(self.iteration, is_last=is_last)
-        return is_due and self._runner.validated_at != self.iteration
-
     def _advance(self) -> bool:
         self._poll_and_save()
         if not (self._has_begun or self._is_done):
@@ -223,3 +193,35 @@ class TrainingLoop(Generic[Batch_co]):
             self._run.request_stop(
                 requests.stop_reason, out_of_time=bool(self._run.loop.out_of_time)
             )
+
+
+class OpenLoop(TrainingLoop[Batch_co]):
+    """The loop as `Trainer` holds it, which also has to end the loop."""
+
+    def finish(self) -> str | None:
+        """Ends a loop that was left early, and returns why the run is short of `max_iter`."""
+        runner = self._runner
+        runner.close_forward_pass()
+        self._poll_and_save()
+        if not self._is_done:
+            self._is_done = True
+            self._poll()
+            if self._has_begun:
+                runner.drop_unfinished_step()
+                if runner.iteration:
+                    self._checkpointer.after_step(self._requests, last=True)
+                runner.end_epoch()
+        if self._expects_a_validation and runner.validated_at is None and self._schedule.is_set:
+            warnings.warn(
+                "A validation was due, and the loop made none. Test loop.validation_is_due after "
+                "loop.step, and once before the `for`, where a resumed run may owe one.",
+                stacklevel=4,
+            )
+        reason = self._requests.stop_reason or "the loop was left"
+        return reason if runner.iteration < self._max_iter else None
+
+    def validation_is_missing(self) -> bool:
+        """Whether a validation was due at the last whole step, and has not been made."""
+        is_last = self.iteration >= self._max_iter
+        is_due = self._schedule.is_due(self.iteration, is_last=is_last)
+        return is_due and self._runner.validated_at != self.iteration

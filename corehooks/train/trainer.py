@@ -33,7 +33,7 @@ from corehooks.train._data import BatchStream
 from corehooks.train._model_runner import ModelRunner, Step, call
 from corehooks.train._signals import as_signals, on_signals
 from corehooks.train._step_runner import StepRunner
-from corehooks.train.loop import TrainingLoop, ValidationSchedule
+from corehooks.train.loop import OpenLoop, TrainingLoop, ValidationSchedule
 
 T = TypeVar("T")
 Source = Iterable[T] | Callable[[], T]
@@ -185,7 +185,10 @@ class Trainer(Generic[M, B, Opt]):
         grad_scaler: GradScaler | None,
         validates: bool | None,
     ) -> Iterator[TrainingLoop[T]]:
-        """`validates` is None for a loop of the user's own, where only its code can tell."""
+        """Sets a run up, resumes it, yields its loop, and ends it.
+
+        `validates` is None for a loop of the user's own, where only its code can tell.
+        """
         self.run.loop.validates = validates
         self.run.loop.saves = self._policy.directory is not None
         device = rng.device_of(model)
@@ -223,7 +226,7 @@ class Trainer(Generic[M, B, Opt]):
                 if validates is None:  # A step may be saved before its score is known.
                     ranks_steps = any(isinstance(each, RanksCheckpoints) for each in group)
                     self.run.loop.validates = schedule.is_set or ranks_steps
-                loop: TrainingLoop[T] = TrainingLoop(
+                loop: OpenLoop[T] = OpenLoop(
                     runner, checkpointer, schedule, is_fit=validates is not None
                 )
                 try:

@@ -50,7 +50,7 @@ def _has_our_parameters(name: str, parameters: list[str]) -> bool:
 
 
 def may_hold_a_callback(path: str) -> bool:
-    """Decided before the file is parsed. True of any file with a class that `looks_like_ours`."""
+    """Whether a file may have a class that `looks_like_ours`, decided before parsing it."""
     return Path(path).is_file() and _HOOK_IN_SOURCE.search(Path(path).read_bytes()) is not None
 
 

@@ -101,7 +101,7 @@ class Judge:
                 yield "priority", _names.priority_complaint(key, self._hooks)
 
     def problems_of_whole(self, info: TypeInfo) -> list[str]:
-        """What it lacks, which a base class may leave to its subclasses."""
+        """The hooks that a callback lacks, which a base class may leave to its subclasses."""
         if info.fallback_to_any or info.get("__getattr__"):
             return []
         problems = [
@@ -118,7 +118,7 @@ class Judge:
         return not (is_open or any(map(info.get, (*self._hooks, "build", "__getattr__"))))
 
     def _may_be_its_own(self, name: str) -> bool:
-        """Whether it could be a hook that the group knows, and we cannot see."""
+        """Whether a method may be a custom hook of the group's, which the plugin cannot see."""
         if not self._more_hooks:
             return False
         return not _names.meant_hook(name, self._hooks) or syntax.is_declared(self._checker, name)
@@ -219,7 +219,7 @@ class Judge:
         return f"is for the {role} {self.show(taken)}, but the {role} here is {here}"
 
     def _takes(self, role: str, taken: Type) -> bool:
-        """Whether it can take the group's batch or optimizer, which it may narrow."""
+        """Whether a parameter can take the group's batch or optimizer, which it may narrow."""
         known, proper = self.types[role], get_proper_type(taken)
         if isinstance(proper, Instance) and proper.type.fullname in (_OPTIMIZER, "builtins.object"):
             return True

@@ -100,14 +100,14 @@ def may_be(given: Type, wanted: Type) -> bool:
 
 
 def may_be_combined(*wanted: Type) -> bool:
-    """Whether one value may meet both, as they only ask for some attributes or keys."""
+    """Whether one value may have both types, as each only asks for some attributes or keys."""
     options = list(map(get_proper_type, types.flatten_nested_unions(wanted)))
     has_protocol = any(isinstance(each, Instance) and each.type.is_protocol for each in options)
     return has_protocol or sum(isinstance(each, types.TypedDictType) for each in options) > 1
 
 
 def built_by(given: Type) -> Type:
-    """What it returns if it is a function or a class, and itself if it cannot be called."""
+    """The type that a function or class returns, or the type itself if it cannot be called."""
     signatures = signatures_of(given)
     if signatures is None:
         return given

@@ -86,7 +86,7 @@ def _statements(body: list[Statement]) -> Iterator[Statement]:
 
 
 def _body_of(checker: TypeChecker, info: TypeInfo) -> list[Statement]:
-    """Empty for another file's class, whose code mypy may not have read."""
+    """A class's statements. Empty for another file's class, which mypy may not have read."""
     return info.defn.defs.body if info.module_name == checker.tree.fullname else []
 
 

@@ -15,7 +15,7 @@ _NET, _NET_EMA = "net.", "net_ema."
 
 
 def in_adapter(adapter: str, keys: Collection[str]) -> StoredName:
-    """peft stores one adapter's tensors in a file, without the adapter's name."""
+    """Maps names to the keys of a peft adapter's file, which leave out the adapter's name."""
 
     def stored_name(name: str) -> str | None:
         if name == f"prompt_encoder.{adapter}.embedding.weight":
@@ -34,7 +34,7 @@ def in_adapter(adapter: str, keys: Collection[str]) -> StoredName:
 
 
 def in_cosmos(keys: Collection[str]) -> StoredName:
-    """Cosmos's models store only their network, which cosmos-predict2's keep in `pipe.dit`."""
+    """Maps names to the keys of a Cosmos file, which has only the model's network."""
     only_the_network = all(key.startswith((_NET, _NET_EMA)) for key in keys)
 
     def stored_name(name: str) -> str | None:

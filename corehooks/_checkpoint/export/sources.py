@@ -48,7 +48,7 @@ class Source:
 
     @property
     def model_names(self) -> dict[str, str]:
-        """The model's own, each with the first that it is tied to. Empty if they were not saved."""
+        """The model's names, each with the first name of the same tensor. Empty if not saved."""
         return next((group["names"] for group in self.groups if "names" in group), {})
 
     def fetch(self, part: Any) -> Any:
@@ -64,12 +64,12 @@ def sources_at(path: Location) -> list[Source]:
     if path.is_file():
         return [_from_one_file(path)]
     if folders.is_checkpoint(path):
-        return _ours(path)
+        return _from_our_checkpoint(path)
     if _is_hugging_faces(path):
         return [_hugging_face(path)]
     if (path / _ADAPTER_CONFIG).exists() and _is_hugging_faces(path.parent):
         return [_hugging_face(path.parent, path)]
-    if _has(path / "checkpoint", "*_model_states.pt"):
+    if _has_file_like(path / "checkpoint", "*_model_states.pt"):
         return [_lightning_deepspeed(path)]
     if (path / "meta.pt").exists() and (path / ".metadata").exists():
         weights = foreign.load_distributed(path, "state_dict.")
@@ -78,13 +78,13 @@ def sources_at(path: Location) -> list[Source]:
         return [_olmo_core(path)]
     if (path / "model" / ".metadata").exists():
         weights = foreign.load_distributed(path / "model")
-        return [_as_cosmos(_beside(weights, _cosmos_state(path.parent, path.name)))]
-    if _has(path / "model", "iter_*.pt"):  # The checkpoints of cosmos-predict2.
+        return [_as_cosmos(_with_bridge_state(weights, _cosmos_state(path.parent, path.name)))]
+    if _has_file_like(path / "model", "iter_*.pt"):  # The checkpoints of cosmos-predict2.
         return sources_at(path / "model")
     return _newest_in(path)
 
 
-def _has(folder: Location, pattern: str) -> bool:
+def _has_file_like(folder: Location, pattern: str) -> bool:
     return any(fnmatchcase(name, pattern) for name in folder.sizes())
 
 
@@ -113,7 +113,7 @@ def _has_nan_weights(source: Source) -> bool:
     return any(has_nan(each) for each in source.weights.values() if isinstance(each, Tensor))
 
 
-def _ours(folder: Location) -> list[Source]:
+def _from_our_checkpoint(folder: Location) -> list[Source]:
     checkpoint = open_checkpoint(folder)
     manifest = checkpoint.manifest
     ranks = [checkpoint.state_of(rank) for rank in range(manifest.world_size)]
@@ -139,7 +139,7 @@ def _of_rank(stored: RankState) -> Source:
     return Source(state["model"], [group], lambda: [state["optimizer"]], stored)
 
 
-def _beside(weights: dict[str, Any], folder: Location | None) -> Source:
+def _with_bridge_state(weights: dict[str, Any], folder: Location | None) -> Source:
     """The source of these weights, with the state in a bridge's own folder if there is one."""
     if folder is None or not folders.is_checkpoint(folder):
         return Source(weights, [])
@@ -168,7 +168,7 @@ def _from_one_file(path: Location) -> Source:
         and fnmatchcase(path.name, "iter_*.pt")
     ):
         # cosmos-predict2 has a folder for each part of a checkpoint.
-        return _as_cosmos(_beside(saved, _cosmos_state(path.parent.parent, path.name)))
+        return _as_cosmos(_with_bridge_state(saved, _cosmos_state(path.parent.parent, path.name)))
     if not isinstance(saved, dict) or not {"state_dict", "model"} & saved.keys():
         raise CheckpointError(
             f"{path} is not a checkpoint of Lightning, Cosmos or timm. Of cosmos-predict2's files, "
@@ -179,7 +179,9 @@ def _from_one_file(path: Location) -> Source:
     elif embedded.KEY in saved:
         source = _as_cosmos(Source(saved["model"], _verified([saved[embedded.KEY]], path)))
     else:
-        source = _as_cosmos(_beside(saved["model"], _cosmos_state(path.parent, path.name)))
+        source = _as_cosmos(
+            _with_bridge_state(saved["model"], _cosmos_state(path.parent, path.name))
+        )
     if ours := _states_of_ours(saved):
         source.groups.append({"callbacks": {"callbacks": ours}})
     for key in ("state_dict_ema", "model_ema", "ema"):  # timm's, torchvision's, and a script's own.
@@ -265,7 +267,7 @@ def _is_hugging_faces(folder: Location) -> bool:
 
 
 def _adapters_in(folder: Location) -> list[Location]:
-    """peft gives each adapter a folder, but for the one named "default"."""
+    """The folders of a checkpoint's adapters. The adapter named "default" has none."""
     inner = sorted(name for name, size in folder.sizes().items() if size is None)
     return [folder / name for name in inner if (folder / name / _ADAPTER_CONFIG).exists()]
 
@@ -287,7 +289,9 @@ def _hugging_face(folder: Location, adapter: Location | None = None) -> Source:
                 weights |= import_module("safetensors.torch").load_file(file)
     if not weights:
         weights = foreign.load_distributed(folder / "pytorch_model_fsdp_0", "model.")
-    source = _beside(weights, next(iter(folders.checkpoints_in(folder / embedded.KEY)), None))
+    source = _with_bridge_state(
+        weights, next(iter(folders.checkpoints_in(folder / embedded.KEY)), None)
+    )
     if (optimizer := folder / "optimizer.pt").exists():
         source.optimizers = lambda: [foreign.load_file(optimizer)]
     if files and files[0].name.startswith("adapter_"):

@@ -95,7 +95,7 @@ def _read(
         )
     else:
         choose, which = _result, "the average that validation scores"
-    for source, names in zip(sources, _new_in_each(sources), strict=True):
+    for source, names in zip(sources, _new_names_by_source(sources), strict=True):
         if names or source is sources[0]:
             chosen = choose(source)
             weights |= source.fetch(
@@ -116,15 +116,18 @@ def _result(source: Source) -> dict[str, Any]:
     averages = {n: t for group in groups for n, t in stored_averages.result_in(group).items()}
     if not averages:
         return source.weights
-    return _in_the_dtypes_of(source.fetch(_overlaid(source, averages)), source.weights)
+    return _in_the_dtypes_of(source.fetch(_replace_tensors(source, averages)), source.weights)
 
 
 def _is_float(value: object) -> bool:
     return isinstance(value, Tensor) and value.is_floating_point()
 
 
-def _new_in_each(sources: list[Source]) -> list[list[str]]:
-    """Ranks may hold other layers, as pipeline stages do, but one name must mean one parameter."""
+def _new_names_by_source(sources: list[Source]) -> list[list[str]]:
+    """For each rank, the names that no earlier rank has, as pipeline stages differ.
+
+    It raises if one name means different parameters.
+    """
     first: dict[str, Source] = {}
     for source in sources:
         doubtful: dict[int, list[str]] = defaultdict(list)
@@ -142,7 +145,10 @@ def _new_in_each(sources: list[Source]) -> list[list[str]]:
 
 
 def _check_equal(names: list[str], first: Source, second: Source) -> None:
-    """Reads them together, since small tensors lie in a pack that is read whole."""
+    """Raises unless two ranks saved equal tensors under these names.
+
+    It reads them together, since small tensors lie in a pack that is read whole.
+    """
     values = (each.fetch([each.weights[name] for name in names]) for each in (first, second))
     for name, one, other in zip(names, *values, strict=True):
         if not _same(one, other):
@@ -186,10 +192,12 @@ def _average(source: Source, index: int) -> dict[str, Any]:
             f"average {index} was never updated, and holds the weights as they were at its start. "
             "Export the raw weights, or a later checkpoint."
         )
-    return _overlaid(source, _raw_beside(source) | stored_averages.tensors_of(*ours[index]))
+    return _replace_tensors(
+        source, _stored_raw_weights(source) | stored_averages.tensors_of(*ours[index])
+    )
 
 
-def _overlaid(source: Source, others: Mapping[str, Tensor]) -> dict[str, Any]:
+def _replace_tensors(source: Source, others: Mapping[str, Tensor]) -> dict[str, Any]:
     """The source's weights with `others`, which go by the model's names, in their places."""
     weights, own = source.weights, source.model_names
     keys = {name: name if name in weights else source.stored_name(name) for name in others}
@@ -217,8 +225,8 @@ def _overlaid(source: Source, others: Mapping[str, Tensor]) -> dict[str, Any]:
     return {name: renamed.get(name, raw) for name, raw in weights.items()}
 
 
-def _raw_beside(source: Source) -> dict[str, Any]:
-    """The raw weights in whose place the model's entries have an average, under all their names."""
+def _stored_raw_weights(source: Source) -> dict[str, Any]:
+    """The raw weights that were stored beside an applied average, under all their names."""
     states = _callback_states(source)
     holders = [each for each in (*source.groups, *states) if "raw" in each]
     raw = {name: value for each in holders for name, value in each["raw"].items()}
@@ -227,11 +235,11 @@ def _raw_beside(source: Source) -> dict[str, Any]:
 
 
 def _raw(source: Source, masters: bool) -> dict[str, Any]:
-    raw = source.fetch(_raw_beside(source))
+    raw = source.fetch(_stored_raw_weights(source))
     # After `apply_at_end`, that has the masters of what was averaged.
     has_masters = any("raw" in each for each in _callback_states(source))
     if raw and not has_masters:
-        source = replace(source, weights=source.fetch(_overlaid(source, raw)))
+        source = replace(source, weights=source.fetch(_replace_tensors(source, raw)))
     if not has_masters:
         found = _masters_in(source) if masters else {}
         if masters and not found:
@@ -240,7 +248,7 @@ def _raw(source: Source, masters: bool) -> dict[str, Any]:
                 "MasterWeightOptimizer can, under the Trainer, Lightning or Hugging Face."
             )
         return _with_masters(source, found)
-    weights = source.fetch(_overlaid(source, raw))
+    weights = source.fetch(_replace_tensors(source, raw))
     if not masters:
         return _in_the_dtypes_of(weights, source.weights)
     # The masters of the rest are still in the optimizer.
@@ -273,7 +281,10 @@ def _with_masters(source: Source, found: dict[str, Any]) -> dict[str, Any]:
     weights, found = source.fetch([source.weights, found])
     tied = {first.get(name, name): master for name, master in found.items()}
     found |= {name: tied[each] for name, each in first.items() if each in tied}
-    chosen, masters = _overlaid(replace(source, weights=weights), found), {*map(id, found.values())}
+    chosen, masters = (
+        _replace_tensors(replace(source, weights=weights), found),
+        {*map(id, found.values())},
+    )
     fresh: dict[int, Tensor] = {}
     for name, master in chosen.items():
         if id(master) in masters and name in weights and weights[name].shape == master.shape:

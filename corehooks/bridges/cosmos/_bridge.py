@@ -39,8 +39,8 @@ def loaded_hosts() -> list[Any]:
 
 
 @functools.cache
-def _native(bases: tuple[type, ...]) -> type:
-    """Older releases take only subclasses of their own Callback."""
+def _subclass_of(bases: tuple[type, ...]) -> type:
+    """A subclass of the bridge and of Cosmos's Callback, which older releases require."""
     return type(bases[0].__name__, bases, {"__module__": bases[0].__module__})
 
 
@@ -76,7 +76,7 @@ class CosmosBridge(Bridge[M, B, Opt]):
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         theirs = [host.Callback for host in loaded_hosts() if not issubclass(cls, host.Callback)]
         bases: Any = (cls, *theirs)
-        return object.__new__(_native(bases) if theirs else cls)
+        return object.__new__(_subclass_of(bases) if theirs else cls)
 
     def __init__(
         self,
@@ -147,7 +147,7 @@ class CosmosBridge(Bridge[M, B, Opt]):
         if not self._layout.embeds_state:
             self._state_folder = self._layout.writable_state_folder(self._group.run)
         self._start_training(iteration)
-        self._follow_requests(iteration)
+        self._serve_requests(iteration)
 
     def on_before_dataloading(self, iteration: int = 0) -> None:
         # Cosmos fetches one more batch after its last step.
@@ -180,7 +180,7 @@ class CosmosBridge(Bridge[M, B, Opt]):
     def on_before_optimizer_step(
         self, model: Any, optimizer: Any, scheduler: Any, grad_scaler: Any, iteration: int = 0
     ) -> None:
-        if not self._last_step and "GradClip" in self._kinds_of_its_callbacks():
+        if not self._last_step and "GradClip" in self._cosmos_callback_classes():
             refuse_spikes_behind("Cosmos's GradClip", optimizer, "Remove that callback")
         self._last_step = optimizer, scheduler, grad_scaler
         self._before_step(optimizer, scheduler, grad_scaler, iteration)
@@ -207,7 +207,7 @@ class CosmosBridge(Bridge[M, B, Opt]):
             self._step_end = data_batch, output_batch, loss, iteration
         self._finish_step()
         self._report_saves()
-        self._follow_requests(iteration)
+        self._serve_requests(iteration)
 
     def _finish_step(self) -> None:
         arguments, self._step_end, self._stepped = self._step_end, None, False
@@ -228,7 +228,7 @@ class CosmosBridge(Bridge[M, B, Opt]):
 
     def on_validation_end(self, model: Any, iteration: int = 0) -> None:
         self._group.on_validation_end(self._model, iteration)
-        self._follow_requests(iteration)
+        self._serve_requests(iteration)
 
     def on_save_checkpoint_start(self, model: Any, iteration: int = 0) -> None:
         # The state is gathered here, as Cosmos may fire on_save_checkpoint on rank 0 alone.
@@ -288,7 +288,7 @@ class CosmosBridge(Bridge[M, B, Opt]):
         self._report_saves()
         self._end()
 
-    def _kinds_of_its_callbacks(self) -> set[str]:
+    def _cosmos_callback_classes(self) -> set[str]:
         group = getattr(self._trainer, "callbacks", None)
         return {type(each).__name__ for each in getattr(group, "_callbacks", ())}
 
@@ -303,11 +303,11 @@ class CosmosBridge(Bridge[M, B, Opt]):
 
     def _stop(self, iteration: int, requests: Requests) -> None:
         settings = self.config.trainer  # Its loop reads max_iter before each step.
-        self._open().callback(_force, settings, "max_iter", settings.max_iter)
-        _force(settings, "max_iter", iteration)
+        self._open().callback(_set_in_frozen_config, settings, "max_iter", settings.max_iter)
+        _set_in_frozen_config(settings, "max_iter", iteration)
         if self._group.run.loop.out_of_time and getattr(settings, "run_validation", False):
-            self._open().callback(_force, settings, "run_validation", True)
-            _force(settings, "run_validation", False)
+            self._open().callback(_set_in_frozen_config, settings, "run_validation", True)
+            _set_in_frozen_config(settings, "run_validation", False)
 
     def _serve_save(self, iteration: int, requests: Requests) -> None:
         if not self._last_step:  # Only a step shows us the optimizer.
@@ -328,8 +328,8 @@ def _own_ema_setting(model: Any) -> str | None:
     return None
 
 
-def _force(settings: Any, name: str, value: object) -> None:
-    """Cosmos freezes its config."""
+def _set_in_frozen_config(settings: Any, name: str, value: object) -> None:
+    """Sets a value in Cosmos's config, although that config is frozen."""
     omegaconf = sys.modules.get("omegaconf")
     if omegaconf and omegaconf.OmegaConf.is_config(settings):
         with omegaconf.read_write(settings):

@@ -44,11 +44,11 @@ class CallBackGroup(CallbackGroup[Any]):
             elif entry is not None and (callback := _build(name, entry)) is not None:
                 native = not missing_hooks(callback) and Callback not in type(callback).__mro__
                 (members if native else ours)[str(name)] = callback
-                _introduce(name, callback, config, trainer, required=native)
+                _set_config_and_trainer(name, callback, config, trainer, required=native)
         if ours:
             members["corehooks"] = bridge = CosmosBridge[Any](ours)
             vars(bridge)["priority"] = _BRIDGE_PRIORITY
-            _introduce("corehooks", bridge, config, trainer, required=True)
+            _set_config_and_trainer("corehooks", bridge, config, trainer, required=True)
         super().__init__(members)
 
     @property
@@ -81,7 +81,9 @@ def _build(name: object, entry: Any) -> Any:
     return build_callbacks({name: without_deprecated(entry, name)}).get(str(name))
 
 
-def _introduce(name: object, callback: Any, config: Any, trainer: Any, *, required: bool) -> None:
+def _set_config_and_trainer(
+    name: object, callback: Any, config: Any, trainer: Any, *, required: bool
+) -> None:
     try:
         callback.config, callback.trainer = config, trainer
     except AttributeError as error:

@@ -18,7 +18,7 @@ _PREDICT2_PARTS = ("model", "optim", "scheduler", "trainer")
 
 
 class Layout:
-    """Knows three checkpointers: one of a file, cosmos-predict2's, and one of a folder."""
+    """The paths of Cosmos's three checkpointers: of a file, of a folder, and of predict2."""
 
     def __init__(self, config: Any, checkpointer: Any) -> None:
         self._job: Any = getattr(config, "job", None)
@@ -32,7 +32,7 @@ class Layout:
 
     @property
     def successes_per_save(self) -> int:
-        """cosmos-predict2 reports each part's file as a success of its own."""
+        """How many successes Cosmos reports for one save. cosmos-predict2 reports each file."""
         return len(_PREDICT2_PARTS) if self._has_parts else 1
 
     def path_of(self, iteration: int) -> str | None:
@@ -98,6 +98,6 @@ class Layout:
 
 
 def _in_store(store: Any, url: str) -> Location:
-    """Cosmos's credentials file has the keyword arguments of a boto3 client."""
+    """The location of a URL, with Cosmos's credentials: the arguments of a boto3 client."""
     text = Path(store.credentials).read_text(encoding="utf-8") if store.credentials else "{}"
     return location("Cosmos's store", url, client_kwargs=json.loads(text))

@@ -21,7 +21,8 @@ def leave_the_clip_to_ours(
     args: Any, optimizer: Any, callbacks: Iterable[object], until: ExitStack
 ) -> None:
     """Switches the Trainer's clip off if we clip too. It comes first, and would hide the norm."""
-    limits = [vars(o).get("max_grad_norm") for o in filter(is_ours, leaf_optimizers(optimizer))]
+    leaves = filter(is_ours, leaf_optimizers(optimizer))
+    limits = [leaf.norm_options().get("max_grad_norm") for leaf in leaves]
     limits += [each.clips_to() for each in callbacks if isinstance(each, ClipsGradients)]
     ours, theirs = next(filter(None, limits), None), args.max_grad_norm
     if not theirs:
@@ -73,7 +74,10 @@ def _defaults_of(args: Any) -> dict[str, Any]:
 
 
 def _values_in(optimizer: Any) -> dict[str, list[float]]:
-    """By the argument's name. The defaults count too, as a resume has replaced the groups'."""
+    """The optimizer's values for each training argument, by the argument's name.
+
+    The defaults count too, as a resume has replaced the values of the groups.
+    """
     groups = [*optimizer.param_groups, *(each.defaults for each in inner_optimizers(optimizer))]
     of_adam = [group for group in groups if "betas" in group]
     found = {

@@ -52,7 +52,7 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
         self._trainer, self._attachment = trainer, ExitStack()
         wrap(self._attachment, trainer, "train", self._train)
         wrap(self._attachment, trainer, "evaluate", self._evaluate)
-        wrap(self._attachment, trainer, "predict", self._predict_all)
+        wrap(self._attachment, trainer, "predict", self._wrap_predict)
         # The first thing that a save does. Its callback comes after old checkpoints are gone.
         wrap(self._attachment, trainer, "save_model", self._save_model)
         return self
@@ -93,7 +93,7 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
         self._group.run.loop.validates = args.eval_strategy != "no" or args.eval_on_start
         self._configure(state.logging_steps, args.to_dict(), **settings)
         # Only now: a search makes a new accelerator for each trial, and DeepSpeed's engine is late.
-        if self._wants(*_base.LOSS_HOOKS):
+        if self._has_listeners_for(*_base.LOSS_HOOKS):
             wrap(self._session, self._trainer.accelerator, "backward", self._backward)
         if self._trainer.is_deepspeed_enabled:
             wrap(self._session, self._trainer.deepspeed, "step", self._deepspeed_step)
@@ -107,9 +107,9 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
             _arguments.check(leaf, options, args)
         if not self._trainer.is_deepspeed_enabled:  # That refuses a clip of ours.
             _arguments.leave_the_clip_to_ours(args, self._optimizer, self._group, self._session)
-        self._checks_steps(self._optimizer)
+        self._should_check_steps(self._optimizer)
         self._start_training(iteration)
-        self._follow_requests(self._iteration)
+        self._serve_requests(self._iteration)
 
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._save_if_due()  # After eval_on_start.
@@ -144,7 +144,7 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._group.on_training_step_end(self._model, *self._micro_batch, state.global_step)
-        self._follow_requests(self._iteration)
+        self._serve_requests(self._iteration)
         self._log_if_due(self._iteration)
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -167,8 +167,8 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
         self._end_training(state.global_step)
 
     def _load_best_averages(self, checkpoint: LocalPath) -> None:
-        """The Trainer has loaded only the weights of that checkpoint."""
-        if self._averagings():
+        """Loads the averages of the best checkpoint. The Trainer loads only its weights."""
+        if self._ema_callbacks():
             iteration = int(checkpoint.name.rpartition("-")[2])
             run = self._group.run
             saved = _storage.read_folder(checkpoint / _FOLDER, self._model, run, iteration)
@@ -204,7 +204,7 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
             if trainer.args.save_strategy == "best":
                 wrap(session, trainer, "_maybe_log_save_evaluate", self._end_step)
             for hooks, owner, name, around in wrappers:
-                if self._wants(*hooks):
+                if self._has_listeners_for(*hooks):
                     wrap(session, owner, name, around)
             return train(*args, **kwargs)
 
@@ -213,7 +213,10 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
         self._save_if_due()
 
     def _save_if_due(self) -> None:
-        """The Trainer drops a request before the first step, and with save_strategy="best"."""
+        """Makes a requested save that the Trainer would drop.
+
+        It drops a request before the first step, and with save_strategy="best".
+        """
         if self._saves.due:
             trainer = self._trainer
             trainer._save_checkpoint(trainer.model_wrapped, trainer._trial)
@@ -275,7 +278,7 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
             if not training:
                 self._model = module_utils.unwrap(trainer.model)
                 stack.enter_context(self._running())
-            if self._wants(*_base.VALIDATION_STEP_HOOKS):
+            if self._has_listeners_for(*_base.VALIDATION_STEP_HOOKS):
                 wrap(stack, trainer, "prediction_step", self._predict)
             self._validating = True
             stack.callback(setattr, self, "_validating", False)
@@ -292,10 +295,10 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
                 metrics.update(evaluate(*args, **kwargs))
                 self._end_validation(dict(metrics), self._iteration)
         if training:
-            self._follow_requests(self._iteration)
+            self._serve_requests(self._iteration)
         return metrics
 
-    def _predict_all(self, predict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _wrap_predict(self, predict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Predicts with the weights that `evaluate` scores, but fires no validation hook."""
         if self._validating:
             return predict(*args, **kwargs)
@@ -304,7 +307,7 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
             return predict(*args, **kwargs)
 
     def _set_optimizer_to_eval_mode(self) -> None:
-        """The Trainer would, but only once the average is in the model."""
+        """Sets a schedule-free optimizer to eval mode before the average is swapped in."""
         if has_train_and_eval(self._trainer.optimizer):
             self._trainer.optimizer.eval()
 

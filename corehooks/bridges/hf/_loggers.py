@@ -54,7 +54,7 @@ class HFLoggers(TrainersLoggers):
             self._trainer.log(logs)
 
     def _join_the_next_row(self, ours: dict[str, float]) -> None:
-        """A row of our own would make the Trainer forget that its own is due."""
+        """Adds our metrics to the Trainer's next row, which a row of ours would cancel."""
 
         def log(original: Callable[..., None], logs: Any, *args: Any, **kwargs: Any) -> None:
             once.close()

@@ -63,7 +63,7 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
         self._group.run.loop.cannot_keep = _WRITES_LATER if self._writes_later else None
         if self._writes_later:
             self._warn_of("on_save_checkpoint_success")
-        self._wants_loss = self._wants(*LOSS_HOOKS, *STEP_HOOKS)
+        self._wants_loss = self._has_listeners_for(*LOSS_HOOKS, *STEP_HOOKS)
         self._trainer, session = trainer, self._begin(LightningLoggers(trainer, self._group.run))
         session.callback(setattr, self, "_trainer", None)
         wrap(session, trainer, "save_checkpoint", functools.partial(self._save, trainer))
@@ -81,13 +81,13 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
         self._group.run.grad_accum_iter = trainer.accumulate_grad_batches
         self._group.run.loop.validates = _will_validate(trainer)
         for optimizer in trainer.optimizers:
-            self._checks_steps(optimizer)
+            self._should_check_steps(optimizer)
             if trainer.gradient_clip_val:
                 refuse_spikes_behind("Lightning", optimizer, "Leave gradient_clip_val out")
-        for averaging in self._averagings().values():
-            averaging.check_optimizers(self._model, trainer.optimizers)
+        for callback in self._ema_callbacks().values():
+            callback.check_optimizers(self._model, trainer.optimizers)
         self._start_training(trainer.global_step)
-        self._follow_requests(trainer.global_step)
+        self._serve_requests(trainer.global_step)
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._start_epoch(trainer.current_epoch, trainer.global_step)
@@ -135,13 +135,13 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
             self._record_deepspeeds_norm(trainer.strategy.deepspeed_engine)
         # Not in Lightning's own on_before_zero_grad, which comes in the next window.
         self._after_step(self._iteration)
-        output, loss = _split(outputs)
+        output, loss = _output_and_loss(outputs)
         if loss is not None and self._wants_loss:
             loss = loss * trainer.accumulate_grad_batches
         self._group.on_training_step_batch_end(self._model, batch, output, loss, self._iteration)
         if trainer.global_step > self._iteration:
             self._group.on_training_step_end(self._model, batch, output, loss, trainer.global_step)
-            self._follow_requests(trainer.global_step)
+            self._serve_requests(trainer.global_step)
             self._log_if_due(trainer.global_step)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
@@ -156,35 +156,37 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
                 loader = Loaders(list(loader.values() if isinstance(loader, Mapping) else loader))
             limited = isinstance(counts, list) and sum(counts) < math.inf
             self._group.run.max_val_iter = sum(counts) if limited else None
-            self._group.on_validation_start(self._model, loader, self._now(trainer))
+            self._group.on_validation_start(self._model, loader, self._current_iteration(trainer))
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, *indices: int
     ) -> None:
         if not trainer.sanity_checking:
-            self._group.on_validation_step_start(self._model, batch, self._now(trainer))
+            self._group.on_validation_step_start(
+                self._model, batch, self._current_iteration(trainer)
+            )
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *indices: int
     ) -> None:
         if not trainer.sanity_checking:
             self._group.on_validation_step_end(
-                self._model, batch, *_split(outputs), self._now(trainer)
+                self._model, batch, *_output_and_loss(outputs), self._current_iteration(trainer)
             )
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         # Lightning runs its checkpoint callbacks last, so the raw weights are back by then.
         if not trainer.sanity_checking:
             theirs = self._group.trainers_loggers.modules_metrics()
-            self._end_validation(theirs, self._now(trainer))
-            self._follow_requests(trainer.global_step)
+            self._end_validation(theirs, self._current_iteration(trainer))
+            self._serve_requests(trainer.global_step)
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._end_epoch(trainer.global_step)
         self._end_training(trainer.global_step)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
-        """A resume with nothing left to train has no on_train_end."""
+        """Applies the averages, also for a resume with nothing to train and no on_train_end."""
         self._apply_loaded(trainer)
         for average in self._group.averages():
             self._group.run.result.finish(average)
@@ -210,7 +212,7 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
         self._end()
         if stage in ("fit", "validate") and _handover.has_own_processes(trainer):
             state = _storage.embeddable({"callbacks": self._group.state_dict()}, self._group.run)
-            _handover.send_state_to_parent(trainer, self._place(trainer), state["callbacks"])
+            _handover.send_state_to_parent(trainer, self._state_key(trainer), state["callbacks"])
 
     def receive_from_child(self, state: dict[str, Any], model: Any) -> None:
         self._group.load_state_dict(state)
@@ -230,7 +232,7 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
         is_replaced = state["result"] and not hasattr(trainer.strategy, "deepspeed_engine")
         which = self._add_raw_weights(state) if is_replaced else None
         embeddable = _storage.embeddable(state, self._group.run)
-        checkpoint.setdefault(embedded.KEY, {})[self._place(trainer)] = embeddable
+        checkpoint.setdefault(embedded.KEY, {})[self._state_key(trainer)] = embeddable
         if which is not None:
             with self._swapped(self._model, which):
                 now = trainer.strategy.lightning_module_state_dict()
@@ -247,7 +249,7 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
                 "Loading a checkpoint inside swapped() would overwrite the average. Pass the "
                 "model, and no ckpt_path."
             )
-        state = checkpoint.get(embedded.KEY, {}).get(self._place(trainer))
+        state = checkpoint.get(embedded.KEY, {}).get(self._state_key(trainer))
         if state is not None:
             embedded.verify(state, trainer.ckpt_path)
         fitting, theirs = trainer.state.fn == "fit", None
@@ -255,11 +257,11 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
             theirs = {key: checkpoint[key] for key in ("state_dict", "averaging_state")}
             checkpoint = {**checkpoint, "state_dict": checkpoint["current_model_state"]}
         load(checkpoint, *args, **kwargs)
-        if fitting or self._averagings():
+        if fitting or self._ema_callbacks():
             self._put_back_raw_weights(state)
         if state is None and theirs is not None:
-            for averaging in self._averagings().values():
-                averaging.weights_loaded(self._model, theirs)
+            for callback in self._ema_callbacks().values():
+                callback.weights_loaded(self._model, theirs)
         if self._session is not None:
             self._loaded = state, checkpoint.get("global_step", 0)
         else:
@@ -276,11 +278,11 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
         if loaded is not None:
             self._restore(*loaded, trainer.ckpt_path, scoring=trainer.state.fn != "fit")
 
-    def _place(self, trainer: Any) -> str:
+    def _state_key(self, trainer: Any) -> str:
         bridges = [each for each in trainer.callbacks if isinstance(each, LightningBridge)]
         return str(bridges.index(self))
 
-    def _now(self, trainer: Any) -> int:
+    def _current_iteration(self, trainer: Any) -> int:
         return int(trainer.global_step or self._group.run.iteration)
 
     def _save(self, trainer: Any, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -343,7 +345,7 @@ def _will_validate(trainer: Any) -> bool:
 
 
 def _only_accumulates(trainer: Any) -> bool:
-    """A strategy that accumulates by itself is sent through the optimizer on each micro-batch."""
+    """Whether this optimizer call only accumulates, under a strategy that does so itself."""
     if not (
         trainer.strategy.handles_gradient_accumulation
         and trainer.lightning_module.automatic_optimization
@@ -358,7 +360,7 @@ def _scaler(trainer: Any) -> Any:
     return getattr(trainer.precision_plugin, "scaler", None)
 
 
-def _split(outputs: Any) -> tuple[Any, Any]:
+def _output_and_loss(outputs: Any) -> tuple[Any, Any]:
     """(output_batch, loss) from what a step returned."""
     if isinstance(outputs, Mapping):
         return outputs, outputs.get("loss", outputs.get("val_loss"))

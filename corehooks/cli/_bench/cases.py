@@ -80,7 +80,7 @@ def step(layout: Layout, with_compile: bool) -> Case:
 
 
 def step_with_16_bit_state(layout: Layout, with_compile: bool) -> Case:
-    """Against fp32 state, since torch's AdamW loses small steps in 16 bits."""
+    """The step with 16-bit state, against fp32 state: torch's loses small steps in 16 bits."""
     contenders = {**step(layout, with_compile).contenders, OURS: recipes.our_16_bit_step}
     has_masters = any(each.dtype == torch.float16 for each in trained(tensors_of(layout)))
     moved = _bytes(layout, lambda size: 16 + 4 * (4 if has_masters else size))

@@ -81,7 +81,7 @@ def _read_safetensors(path: Path) -> Layout:
 
 
 def _read_state_dict(path: Path) -> Layout:
-    """The file may also be a checkpoint that has one among other things. No code in it runs."""
+    """Reads a state dict, or finds it in a checkpoint. No code in the file runs."""
     with path.open("rb") as file:
         try:
             if zipfile.is_zipfile(file):

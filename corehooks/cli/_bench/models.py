@@ -23,7 +23,7 @@ def parameter(shape: Sequence[int], dtype: torch.dtype, trained: bool = True) ->
 
 
 def gpt2(layers: int = 12, width: int = 768) -> Layout:
-    """By default, the one of 124 million parameters, in bf16."""
+    """The layout of GPT-2: by default with 124 million parameters, in bf16."""
     shapes: dict[str, tuple[int, ...]] = {"wte.weight": (50257, width), "wpe.weight": (1024, width)}
     linears = {"attn.in": (1, 3), "attn.out": (1, 1), "mlp.in": (1, 4), "mlp.out": (4, 1)}
     for layer in range(layers):
@@ -70,7 +70,7 @@ def cast(layout: Layout, dtype: torch.dtype) -> Layout:
 
 
 def tensors_of(layout: Layout) -> list[Tensor]:
-    """A tied tensor comes once."""
+    """The model's tensors. A tied tensor comes once."""
     return list({id(each): each for each in layout.values() if each is not None}.values())
 
 

@@ -200,7 +200,7 @@ def gradients_of(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def clip_in_the_step(optimizer: Any, stepped: list[Tensor]) -> None:
-    """The quickest clip in plain torch rides on the `grad_scale` of its fused AdamW."""
+    """Clips through the `grad_scale` of torch's fused AdamW, the quickest plain way."""
     norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients_of(stepped))))
     optimizer.grad_scale = ((norm + 1e-6) / MAX_NORM).clamp(min=1).float()
 
