@@ -5,13 +5,14 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, ClassVar, Generic, Literal
 
 import torch
 
 from corehooks._step.running_statistics import RunningStatistics
 from corehooks._step.skipping import check_can_skip
+from corehooks._step.stored_averages import is_of_ema_callback
 from corehooks._torch import collectives, module_utils
 from corehooks._torch.optimizers import is_ours, optimized_names
 from corehooks.bridges._loggers import TrainersLoggers
@@ -121,15 +122,23 @@ class Bridge(Generic[M, B, Opt]):
         for average in self._group.averages():
             self._group.run.result.finish_loading(average)
 
-    def _add_raw_weights(self, state: dict[str, Any]) -> Callable[[Average], bool]:
+    @contextmanager
+    def _pausing_validation(self) -> Iterator[None]:
+        """A block in which the model has its raw weights, for a save during a validation."""
+        with ExitStack() as pauses:
+            for callback in reversed(self._ema_callbacks().values()):
+                pauses.enter_context(callback.pausing_validation(self._model))
+            yield
+
+    def _add_raw_weights(self, state: dict[str, Any]) -> list[Average]:
         """Adds the raw weights to the state, for a save whose own weights are the result.
 
-        It returns the test for the averages that are in that result.
+        It returns the averages that are in that result.
         """
         averages = [self._ema_callbacks()[name].average() for name in state["result"]]
         if averages:
-            state["raw"] = {name: t for each in averages for name, t in each.weights().items()}
-        return averages.__contains__
+            state["raw"] = weights_of(averages)
+        return averages
 
     def _put_back_raw_weights(self, state: Mapping[str, Any] | None) -> None:
         """Gives the model its raw weights, after the trainer has loaded the averages of a save.
@@ -140,6 +149,16 @@ class Bridge(Generic[M, B, Opt]):
             live = module_utils.live_tensors(self._model)
             names = [name for name in raw if name in live and live[name].shape == raw[name].shape]
             copy_([live[name] for name in names], [raw[name] for name in names])
+
+    def _put_back_unclaimed_raw_weights(self, state: Mapping[str, Any] | None) -> None:
+        """Gives the model the raw weights that a callback saved which this run no longer has.
+
+        In a checkpoint from after the end of a run, each callback has them in its own state.
+        """
+        saved = state["callbacks"].get("callbacks", {}) if state else {}
+        for name, own in saved.items():
+            if is_of_ema_callback(own) and name not in self._group:
+                self._put_back_raw_weights(own)
 
     def _configure(self, logging_iter: Any, config: Any, **settings: Any) -> None:
         run = self._group.run
@@ -336,7 +355,7 @@ class Bridge(Generic[M, B, Opt]):
         scoring: bool = False,
     ) -> None:
         """Loads the callbacks' state, and fires the load hooks around that."""
-        state = state or {"version": _STATE_VERSION, "callbacks": {"version": 1}, "extras": {}}
+        state = state or _empty_state()
         _checks.state_version("a bridge's state", state, _STATE_VERSION)
         self._group.on_load_checkpoint_start(self._model)
         if scoring:
@@ -348,6 +367,20 @@ class Bridge(Generic[M, B, Opt]):
             self._model, iteration, None if path is None else str(path)
         )
         self._saves.pins.restore(state, iteration, path)
+
+
+def _empty_state() -> dict[str, Any]:
+    return {"version": _STATE_VERSION, "callbacks": {"version": 1, "callbacks": {}}, "extras": {}}
+
+
+def only_the_result() -> dict[str, Any]:
+    """The state for a save of the weights alone, which says that those weights are averages."""
+    return {**_empty_state(), "lacks_raw": True}
+
+
+def weights_of(averages: Sequence[Average]) -> dict[str, torch.Tensor]:
+    """The model's own tensors that these averages take the place of."""
+    return {name: tensor for each in averages for name, tensor in each.weights().items()}
 
 
 def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) -> None:

@@ -67,11 +67,9 @@ def write_folder(
     state: dict[str, Any], directory: Location, model: nn.Module, run: Run, iteration: int
 ) -> None:
     """Writes the state into a checkpoint folder of ours, with shards as shards. A collective."""
-    if not any(
-        collectives.gather(
-            run, bool(state["callbacks"]["callbacks"] or state["extras"] or "optimized" in state)
-        )
-    ):
+    is_needed = state["callbacks"]["callbacks"] or state["extras"]
+    is_needed = is_needed or state.keys() & {"optimized", "lacks_raw"}
+    if not any(collectives.gather(run, bool(is_needed))):
         return
     save = CheckpointWriter(
         run, DirectoryClaim(directory, is_alone=isinstance(directory, Path)), iteration

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Set
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from corehooks._torch import collectives, module_utils
-from corehooks._torch.optimizers import set_optimizer_to_eval_mode
+from corehooks._torch.optimizers import optimizer_in_eval_mode, set_optimizer_to_eval_mode
 from corehooks._torch.tensors import has_memory, local
 from corehooks.callbacks import _ema_settings
 from corehooks.callbacks._ema_settings import Settings
@@ -184,9 +184,9 @@ class Lifecycle:
 
     def weights(self) -> dict[str, Tensor]:
         """The model's own tensors that the average takes the place of."""
-        self.follow_the_model()
         if self.ema is None or self.is_applied():
             return {}
+        self.ema.synchronize(may_drop=self.is_training)
         module_utils.reshard_each(self.ema.tracked.sharded_modules)
         return {entry.name: entry.tensor for entry in self.ema.tracked.entries}
 
@@ -251,6 +251,36 @@ class Lifecycle:
             source, steps = self.settings.start_from
             ema.load_average(source, steps=steps, run_steps=iteration)
         return ema
+
+
+class ValidationSwap:
+    """Keeps an average in the model from the start of a validation to its end."""
+
+    def __init__(self, life: Lifecycle) -> None:
+        self._life = life
+        self._blocks: ExitStack | None = None
+
+    def begin(self, model: nn.Module) -> None:
+        self._blocks, ema = ExitStack(), self._life.ema
+        # A schedule-free optimizer rewrites the weights in eval(), so that must come first.
+        self._blocks.enter_context(optimizer_in_eval_mode(ema and ema.optimizer))
+        self._blocks.enter_context(self._life.swapped(model))
+
+    def end(self) -> None:
+        if self._blocks is not None:
+            self._blocks.close()
+        self._blocks = None
+
+    @contextmanager
+    def paused(self, model: nn.Module) -> Iterator[None]:
+        """A block with the raw weights, after which a validation has the average again."""
+        was_open = self._blocks is not None
+        self.end()
+        try:
+            yield
+        finally:
+            if was_open:
+                self.begin(model)
 
 
 def _has_lazy_layers(model: nn.Module) -> bool:

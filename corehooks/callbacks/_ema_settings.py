@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,6 +54,13 @@ def check_count(state: Mapping[str, Any], averages: int) -> None:
             f"The state holds {saved} averages, but this EMACallback keeps {averages}. To go on, "
             f"give it {saved} decays, and any new ones a second EMACallback. Or {START_AFRESH}."
         )
+
+
+def check_one_result(of_callbacks: Sequence[Settings]) -> None:
+    """Raises if two callbacks insist on writing their averages into the same weights."""
+    parts = [frozenset(each.ema_options["exclude"]) for each in of_callbacks if each.apply_at_end]
+    if len(set(parts)) < len(parts):
+        raise ValueError("Only one average can end up in the model. Set apply_at_end on one.")
 
 
 def fit_to_exclude(state: Mapping[str, Any], tracked: TrackedTensors) -> Mapping[str, Any]:

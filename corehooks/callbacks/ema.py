@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import torch
@@ -12,7 +12,7 @@ from torch import nn
 
 from corehooks._compat import upgrades
 from corehooks._step.stored_averages import is_of_ema_callback
-from corehooks._torch.optimizers import fusing_optimizer, optimizer_in_eval_mode
+from corehooks._torch.optimizers import fusing_optimizer
 from corehooks.callbacks import _ema_settings, _fusing, _priorities, _steps
 from corehooks.callbacks._attached import Attached
 from corehooks.callbacks._ema_lifecycle import (
@@ -20,6 +20,7 @@ from corehooks.callbacks._ema_lifecycle import (
     Lifecycle,
     Loaded,
     Stage,
+    ValidationSwap,
     Waiting,
     stage_in,
 )
@@ -50,8 +51,8 @@ class EMACallback(Attached):
             runs. This assumes that only the optimizer's step writes to them: no clamp, no forced
             normalisation, no load.
         apply_at_end: By default, checkpoints give the average that validation uses, and the model
-            ends with it, unless it is still more than half its starting copy. True applies it even
-            then. False keeps the raw weights everywhere. Training goes on from those either way.
+            ends with it, unless it is still more than half its starting copy. With True the model
+            ends with it in any case. False keeps the raw weights everywhere but in a validation.
         start_from: What `EMA.load_average` takes. A resume wins over it.
         start_steps: The steps that `start_from` has seen, if it does not say.
         fuse: Update inside the pass of one of our optimizers, which is faster. The average then
@@ -123,7 +124,7 @@ class EMACallback(Attached):
     def _set_up(self, settings: Settings, stage: Stage) -> None:
         self._settings, self._life = settings, Lifecycle(settings, stage)
         self._counter = _steps.StepCounter(settings.update_iter)
-        self._validation = ExitStack()
+        self._validation = ValidationSwap(self._life)
         self._has_started = False
         self._idle_since: int | None = None  # The start of a run that has counted no step yet.
 
@@ -202,16 +203,14 @@ class EMACallback(Attached):
         self, model: nn.Module, dataloader_val: Any, iteration: int = 0
     ) -> None:
         self._check_neighbours()
-        self._validation.close()
-        life, ema = self._life, self._life.bind(model)
-        if self._run.result.is_scored(life):
-            self._run.result.refuse_nan(life)
-            # A schedule-free optimizer rewrites the weights in eval(), so that must come first.
-            self._validation.enter_context(optimizer_in_eval_mode(ema and ema.optimizer))
-            self._validation.enter_context(life.swapped(model))
+        self._validation.end()
+        self._life.bind(model)
+        if self._run.result.is_scored(self._life):
+            self._run.result.refuse_nan(self._life)
+            self._validation.begin(model)
 
     def on_validation_end(self, model: nn.Module, iteration: int = 0) -> None:
-        self._validation.close()
+        self._validation.end()
 
     def on_train_end(self, model: nn.Module, iteration: int = 0) -> None:
         life = self._life
@@ -227,11 +226,11 @@ class EMACallback(Attached):
 
     def on_error(self, error: BaseException, iteration: int = 0) -> None:
         self._counter.close()
-        self._validation.close()
+        self._validation.end()
 
     def on_app_end(self) -> None:
         self._counter.close()
-        self._validation.close()
+        self._validation.end()
         self._life.end_training()
 
     def state_dict(self) -> dict[str, Any]:
@@ -289,6 +288,10 @@ class EMACallback(Attached):
         indices, is_updated = range(len(self._settings.decays)), self._life.parameter_ids()
         return [self._life.swapped(model, index) if is_updated else None for index in indices]
 
+    def pausing_validation(self, model: nn.Module) -> AbstractContextManager[None]:
+        """A block without the average that a validation has swapped in."""
+        return self._validation.paused(model)
+
     def forget_run(self) -> None:
         self._drop_average()
         self._settings.keeps_start_from = True
@@ -331,7 +334,7 @@ class EMACallback(Attached):
 
     def _drop_average(self) -> None:
         self._count_from({})
-        self._validation.close()
+        self._validation.end()
         self._life.stage = Waiting()
 
     def _check_neighbours(self) -> None:
@@ -340,6 +343,5 @@ class EMACallback(Attached):
                 f"{theirs} and EMACallback would both put their average into the model to "
                 "validate. Switch one off, or pass EMACallback(validate_with=None)."
             )
-        averages = (each.average() for each in self._run.callbacks if isinstance(each, EMACallback))
-        if sum(bool(each.apply_at_end) for each in averages) > 1:
-            raise ValueError("Only one average can end up in the model. Set apply_at_end on one.")
+        others = (each for each in self._run.callbacks if isinstance(each, EMACallback))
+        _ema_settings.check_one_result([each.average().settings for each in others])

@@ -166,9 +166,15 @@ def _still_applies(old: Entry, entry: Entry) -> bool:
         old.values[0].shape == entry.tensor.shape
         and not old.values[0].is_meta
         and _is_parametrized(old) == _is_parametrized(entry)
+        and (_is_pruned(entry) or not _is_pruned(old))
     )
 
 
 def _is_parametrized(entry: Entry) -> bool:
     """Whether the entry is a parametrization's, which changes the meaning of its Parameter."""
     return any(".parametrizations." in f".{name}" for name in entry.names)
+
+
+def _is_pruned(entry: Entry) -> bool:
+    """Whether torch's pruning masks the entry. Ending that zeroes the weights, not the average."""
+    return any(name.endswith("_orig") for name in entry.names)

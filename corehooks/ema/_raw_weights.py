@@ -69,13 +69,14 @@ class RawWeights:
     def put_back(self, ema: EMA) -> None:
         """Writes the raw weights into the model, unless the model has other parameters by now."""
         if self.model_has_an_average(ema):
-            entries = [entry for entry in ema.tracked.entries if entry.name in self.tensors]
+            # Also into tensors that the run which applied the average had, and this one excludes.
+            entries = [entry for entry in ema.tracked.all if entry.name in self.tensors]
             copy_([entry.tensor for entry in entries], [self.tensors[e.name] for e in entries])
             self.is_back = True
 
     @torch.no_grad()
     def put_back_masters(self, ema: EMA, optimizer: Any) -> None:
-        names = {id(entry.parameter): entry.name for entry in ema.tracked.entries}
+        names = {id(entry.parameter): entry.name for entry in ema.tracked.all}
         for parameter, master in master_pairs(optimizer):
             raw = self.tensors.get(names.get(id(parameter), ""))
             if raw is not None and raw.dtype == master.dtype:  # Otherwise it was never replaced.

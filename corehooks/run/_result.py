@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol
 
@@ -62,9 +62,9 @@ class Result:
 
     def is_final(self, average: Average) -> bool:
         """Whether the model ends with the average."""
-        if any(each.apply_at_end for each in (average, *self._averages())):
-            return bool(average.apply_at_end and average.parameter_ids())
-        return self._follows_validation(average) and not average.is_mostly_its_start()
+        if average.apply_at_end:
+            return bool(average.parameter_ids())
+        return self._is_applied_by_default(average) and not average.is_mostly_its_start()
 
     def finish(self, average: Average) -> None:
         """Writes the average into the model at the end of a run, if the model is to end with it."""
@@ -73,7 +73,7 @@ class Result:
         if self.is_final(average):
             self.refuse_nan(average)
             average.apply()
-        elif self._follows_validation(average) and not self._any_applies_at_end():
+        elif self._is_applied_by_default(average):
             self.refuse_nan(average)
             average.keep_raw_weights()
             warnings.warn(
@@ -83,10 +83,28 @@ class Result:
                 stacklevel=2,
             )
 
+    def follow_checkpoint(
+        self, saved: Mapping[str, Any], callbacks: Iterable[tuple[str, object]]
+    ) -> None:
+        """Keeps a loaded average out of the result, if the run that saved it had passed it over.
+
+        That run did so if the average was mostly its starting copy, and was never validated.
+        """
+        if "result" not in saved:
+            return
+        for name, callback in callbacks:
+            was_left_out = not saved["result"] or (
+                name in saved["callbacks"]["callbacks"] and name not in saved["result"]
+            )
+            if was_left_out and isinstance(callback, OwnsWeights):
+                average = callback.average()
+                if self._follows_validation(average) and average.is_mostly_its_start():
+                    average.keep_raw_weights()
+
     def finish_loading(self, average: Average) -> None:
         """Leaves the model the scored weights of a checkpoint that was not loaded to train on."""
-        follows = not self._any_applies_at_end() and self._follows_validation(average)
-        if not average.is_applied() and (follows or self.is_final(average)):
+        is_result = self._is_applied_by_default(average) or self.is_final(average)
+        if is_result and not average.is_applied():
             average.apply()
 
     def refuse_nan(self, average: Average) -> None:
@@ -133,8 +151,12 @@ class Result:
         is_updated = bool(average.parameter_ids())
         return is_updated and average.apply_at_end is not False and self.is_scored(average)
 
-    def _any_applies_at_end(self) -> bool:
-        return any(each.apply_at_end for each in self._averages())
+    def _is_applied_by_default(self, average: Average) -> bool:
+        """Whether validation scores the average, and no other insists on any of its weights."""
+        own = average.parameter_ids()
+        insisting = (each for each in self._averages() if each.apply_at_end)
+        is_free = all(own.isdisjoint(each.parameter_ids()) for each in insisting)
+        return is_free and self._follows_validation(average)
 
     def _averages(self) -> list[Average]:
         return [each.average() for each in self._run.callbacks if isinstance(each, OwnsWeights)]

@@ -42,9 +42,10 @@ def load(runner: ModelRunner, path: Location) -> None:
         return folder, _state.restore_for_scoring(runner, open_checkpoint(folder, run))
 
     group.on_load_checkpoint_start(runner.model)
-    folder, extras = again_if_deleted(read)
-    group.on_load_checkpoint(runner.model, extras)
+    folder, state = again_if_deleted(read)
+    group.on_load_checkpoint(runner.model, state["extras"])
     group.on_load_checkpoint_end(runner.model, runner.iteration, folder.address)
+    run.result.follow_checkpoint(state, group.items())
 
 
 def score(runner: ModelRunner, step: Step, loader: Any) -> dict[str, float]:

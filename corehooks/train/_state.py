@@ -190,15 +190,14 @@ def _load_outside(runner: StepRunner, saved: Mapping[str, Tensor], checkpoint: C
 
 
 def restore_for_scoring(runner: ModelRunner, checkpoint: Checkpoint) -> dict[str, Any]:
-    """Loads the model and the callbacks' state. Returns what `on_save_checkpoint` added."""
+    """Loads the model and the callbacks' state. Returns the rest of the state."""
     state = _read(runner, checkpoint, None)
     # An EMACallback scores as it is set to. Without one, the saved run's choice holds.
     scored = {} if runner.group.averages() else stored_averages.result_in(state)
     _load_model(runner.model, state.pop("model") | scored)
     runner.group.load_for_scoring(state["callbacks"]["callbacks"])
     runner.iteration = checkpoint.manifest.iteration
-    extras: dict[str, Any] = state["extras"]
-    return extras
+    return state
 
 
 def _read(

@@ -117,3 +117,21 @@ def test_a_plain_file_of_a_model_and_its_average_is_exported(tmp_path, capsys):
     assert main(["export", str(path), str(tmp_path / "raw.pt"), "--raw"]) == 0
     assert "the raw weights" in capsys.readouterr().out
     assert_same(torch.load(tmp_path / "raw.pt"), dict(model.state_dict()))
+
+
+@pytest.mark.parametrize("second", [None, True])
+def test_apply_at_end_on_one_part_leaves_another_part_its_own_average(second):
+    def parts(first, second):
+        yield EMACallback(0.5, exclude="0", apply_at_end=first)
+        yield EMACallback(0.5, exclude="[1-9]*", apply_at_end=second)
+
+    assert_same(fit(*parts(True, second)), fit(*parts(None, None)))
+
+
+def test_scoring_a_checkpoint_does_not_take_an_average_that_its_run_passed_over(tmp_path):
+    with pytest.warns(UserWarning, match="starting copy"):
+        trained = fit(EMACallback(0.999), checkpoint_dir=tmp_path)
+    model, scorer = small_model(), Trainer([EMACallback(0.999)], max_iter=1)
+    scores = scorer.validate(model, batches(1), step=mse, checkpoint=tmp_path)
+    assert_same(cloned(model.state_dict()), trained)
+    assert scores["val/loss"] == pytest.approx(mse(model.eval(), batches(1)[0]).item())

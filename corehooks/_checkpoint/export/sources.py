@@ -59,12 +59,17 @@ def _without_wrappers(state: dict[str, Any]) -> dict[str, Any]:
     return {module_utils.without_wrappers(name): value for name, value in state.items()}
 
 
-def sources_at(path: Location) -> list[Source]:
-    """The sources to export from a checkpoint, or from the newest checkpoint in a folder."""
+def sources_at(path: Location, *, needs_our_state: bool = False) -> list[Source]:
+    """The sources to export from a checkpoint, or from the newest checkpoint in a folder.
+
+    Hugging Face's `output_dir` may hold a final model too, which has no state of ours.
+    """
     if path.is_file():
         return [_from_one_file(path)]
     if folders.is_checkpoint(path):
         return _from_our_checkpoint(path)
+    if needs_our_state and _has_bridged_checkpoints(path):
+        return _newest_in(path)
     if _is_hugging_faces(path):
         return [_hugging_face(path)]
     if (path / _ADAPTER_CONFIG).exists() and _is_hugging_faces(path.parent):
@@ -264,6 +269,11 @@ def _is_hugging_faces(folder: Location) -> bool:
     if (folder / "trainer_state.json").exists():
         return True
     return (folder / embedded.KEY).is_dir() and bool(_hf_files(folder) or _adapters_in(folder))
+
+
+def _has_bridged_checkpoints(folder: Location) -> bool:
+    names = (name for name in folder.sizes() if fnmatchcase(name, "checkpoint-*"))
+    return any((folder / name / embedded.KEY).is_dir() for name in names)
 
 
 def _adapters_in(folder: Location) -> list[Location]:

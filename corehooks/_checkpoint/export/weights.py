@@ -84,17 +84,23 @@ def _read(
     checkpoint: Location, index: int | None, raw: bool, masters: bool
 ) -> tuple[dict[str, Any], str]:
     weights: dict[str, Any] = {}
-    sources = sources_at(checkpoint)
+    is_chosen = raw or masters or index is not None
+    sources = sources_at(checkpoint, needs_our_state=is_chosen)
+    if is_chosen and any("lacks_raw" in group for group in sources[0].groups):
+        raise CheckpointError(
+            "this checkpoint was saved with the weights alone, and those are the average that "
+            "validation scores. Ask for no particular weights, or name a whole checkpoint."
+        )
     choose: Callable[[Source], dict[str, Any]]
     if index is not None:
         choose, which = partial(_average, index=index), f"average {index}"
-    elif raw or masters or not any(map(_has_an_average_as_result, sources)):
-        choose, which = (
-            partial(_raw, masters=masters),
-            f"the {'master' if masters else 'raw'} weights",
-        )
-    else:
+    elif not is_chosen and any(map(_has_an_average_as_result, sources)):
         choose, which = _result, "the average that validation scores"
+    else:
+        # A file with no state of ours may have been saved after an average was applied.
+        is_known = sources[0].groups or sources[0].other_averages
+        kind = "master" if masters else "raw" if is_known else "saved"
+        choose, which = partial(_raw, masters=masters), f"the {kind} weights"
     for source, names in zip(sources, _new_names_by_source(sources), strict=True):
         if names or source is sources[0]:
             chosen = choose(source)
@@ -107,16 +113,24 @@ def _read(
 def _has_an_average_as_result(source: Source) -> bool:
     is_recorded = any("result" in group for group in source.groups)
     is_applied = any("raw" in state for state in _callback_states(source))
-    return (is_recorded and is_applied) or any(group.get("result") for group in source.groups)
+    is_named = any(group.get("result") or "lacks_raw" in group for group in source.groups)
+    return (is_recorded and is_applied) or is_named
 
 
 def _result(source: Source) -> dict[str, Any]:
-    """The recorded averages in the model's dtypes. With "raw", the weights are those already."""
-    groups = (group for group in source.groups if "raw" not in group)
-    averages = {n: t for group in groups for n, t in stored_averages.result_in(group).items()}
+    """The source's weights with its recorded averages, in the model's names and dtypes."""
+    weights, own = source.weights, source.model_names.keys()
+    averages, dtypes = dict[str, Tensor](), dict[str, Any]()
+    for group in source.groups:
+        recorded = stored_averages.result_in(group)
+        # Beside "raw", the file has the averages already, but Hugging Face may have renamed them.
+        is_renamed = not own <= weights.keys() and own <= recorded.keys() | weights.keys()
+        if "raw" not in group or is_renamed:
+            averages |= recorded
+            dtypes |= group.get("raw", {})
     if not averages:
-        return source.weights
-    return _in_the_dtypes_of(source.fetch(_replace_tensors(source, averages)), source.weights)
+        return weights
+    return _in_the_dtypes_of(source.fetch(_replace_tensors(source, averages)), dtypes | weights)
 
 
 def _is_float(value: object) -> bool:

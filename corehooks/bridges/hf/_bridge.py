@@ -20,6 +20,7 @@ from corehooks.bridges._base import Bridge, Loaders, wrap
 from corehooks.bridges.hf import _arguments
 from corehooks.bridges.hf._loggers import HFLoggers
 from corehooks.core.protocols import B, M, Opt
+from corehooks.run._protocols import Average
 from corehooks.run.run import Requests
 
 _FOLDER = "corehooks"
@@ -326,19 +327,30 @@ class HFBridge(Bridge[M, B, Opt], TrainerCallback):  # type: ignore[misc]
         iteration, folder = self._iteration, LocalPath(output_dir or "")
         is_checkpoint = kwargs.get("_internal_call") and folder.name == f"checkpoint-{iteration}"
         result = self._group.run.result
-        which: Callable[[Any], bool] = result.is_saved if is_checkpoint else result.is_final
-        if is_checkpoint and self._session is not None:
-            self._saving_to = folder
-            self._start_save(iteration)
-            state = self._gather_state([self._optimizer])
-            # Its files may have other names, and lack tied ones, which an export must know.
-            if "names" not in state:
-                state["names"] = module_utils.first_names(module_utils.plain_state(self._model))
-            if not self._trainer.args.save_only_model:
-                run, which = self._group.run, self._add_raw_weights(state)
-                _storage.write_folder(state, folder / _FOLDER, self._model, run, iteration)
-        with self._swapped(self._trainer.model, which):
-            save(output_dir, *args, **kwargs)
+        is_scored = is_checkpoint or self._validating
+        which: Callable[[Any], bool] = result.is_saved if is_scored else result.is_final
+        with self._pausing_validation():
+            if is_checkpoint and self._session is not None:
+                which = self._save_our_state(folder).__contains__
+            with self._swapped(self._trainer.model, which):
+                save(output_dir, *args, **kwargs)
+
+    def _save_our_state(self, checkpoint: LocalPath) -> list[Average]:
+        """Writes our part of a checkpoint. Returns the averages that the Trainer's is to hold."""
+        self._saving_to = checkpoint
+        self._start_save(self._iteration)
+        state = self._gather_state([self._optimizer])
+        # Its files may have other names, and lack tied ones, which an export must know.
+        if "names" not in state:
+            state["names"] = module_utils.first_names(module_utils.plain_state(self._model))
+        averages = self._add_raw_weights(state)
+        if self._trainer.args.save_only_model:
+            if not averages:
+                return []
+            state = _base.only_the_result()
+        folder, run = checkpoint / _FOLDER, self._group.run
+        _storage.write_folder(state, folder, self._model, run, self._iteration)
+        return averages
 
     @property
     def _optimizer(self) -> Any:

@@ -20,12 +20,21 @@ from corehooks._step.swaps import holds_an_average
 from corehooks._storage.files import location
 from corehooks._torch import module_utils
 from corehooks._torch.optimizers import refuse_spikes_behind
-from corehooks._torch.tensors import address, local, sharded_like
 from corehooks.bridges import _storage
-from corehooks.bridges._base import LOADING_HOOKS, LOSS_HOOKS, STEP_HOOKS, Bridge, Loaders, wrap
-from corehooks.bridges.lightning import _clock, _handover
+from corehooks.bridges._base import (
+    LOADING_HOOKS,
+    LOSS_HOOKS,
+    STEP_HOOKS,
+    Bridge,
+    Loaders,
+    only_the_result,
+    weights_of,
+    wrap,
+)
+from corehooks.bridges.lightning import _clock, _handover, _saving
 from corehooks.bridges.lightning._loggers import LightningLoggers
 from corehooks.core.protocols import B, M, Opt
+from corehooks.run._protocols import Average
 from corehooks.run.run import Requests
 
 _WRITES_LATER = "AsyncCheckpointIO does not say when a save is whole. Save without that plugin."
@@ -41,6 +50,7 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
     _last_save: tuple[str, str, int] | None = None  # The clock's: folder, token and iteration.
     _trainer: Any = None  # While it fits or validates.
     _wants_loss = False
+    _state_to_save: dict[str, Any] | None = None  # Gathered before the save that is under way.
     _announced_at: Mapping[int, int] = {}  # For each optimizer of the open step, its global_step.
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -226,17 +236,22 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
             super()._end(error)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        self._model = module_utils.unwrap(pl_module)
+        self._model, state = module_utils.unwrap(pl_module), self._state_to_save
+        if state is None:  # A save outside of fit and validate, which is not wrapped.
+            state, averages = self._state_and_averages(trainer)
+            if averages:
+                with self._swapped(self._model, averages.__contains__):
+                    now, live = trainer.strategy.lightning_module_state_dict(), weights_of(averages)
+                    _saving.replace_weights(checkpoint["state_dict"], now, live, self._model)
+        checkpoint.setdefault(embedded.KEY, {})[self._state_key(trainer)] = state
+
+    def _state_and_averages(self, trainer: Any) -> tuple[dict[str, Any], list[Average]]:
+        """Our state for a checkpoint, and the averages that its `state_dict` is to hold."""
         state = self._gather_state(trainer.optimizers)
         # DeepSpeed saves the weights by itself, in a folder that no plain load reads.
-        is_replaced = state["result"] and not hasattr(trainer.strategy, "deepspeed_engine")
-        which = self._add_raw_weights(state) if is_replaced else None
-        embeddable = _storage.embeddable(state, self._group.run)
-        checkpoint.setdefault(embedded.KEY, {})[self._state_key(trainer)] = embeddable
-        if which is not None:
-            with self._swapped(self._model, which):
-                now = trainer.strategy.lightning_module_state_dict()
-                _replace_weights(checkpoint["state_dict"], now, state["raw"], self._model)
+        is_deepspeed = hasattr(trainer.strategy, "deepspeed_engine")
+        averages = [] if is_deepspeed else self._add_raw_weights(state)
+        return _storage.embeddable(state, self._group.run), averages
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         """Lightning does not fire this for a weights-only file, so `_load_model` does the work."""
@@ -259,6 +274,8 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
         load(checkpoint, *args, **kwargs)
         if fitting or self._ema_callbacks():
             self._put_back_raw_weights(state)
+        if fitting:
+            self._put_back_unclaimed_raw_weights(state)
         if state is None and theirs is not None:
             for callback in self._ema_callbacks().values():
                 callback.weights_loaded(self._model, theirs)
@@ -271,6 +288,7 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
         if not fitting or self._statistics is not None:
             self._apply_loaded(trainer)
         if not fitting:
+            self._group.run.result.follow_checkpoint(state or {}, self._group.items())
             self._finish_loading()
 
     def _apply_loaded(self, trainer: Any) -> None:
@@ -287,16 +305,32 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
 
     def _save(self, trainer: Any, save: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         given = inspect.signature(save).bind(*args, **kwargs).arguments
-        if given.get("weights_only"):  # Lightning asks no callback for that.
-            with self._swapped(self._model, self._group.run.result.is_saved):
+        with self._pausing_validation():
+            if given.get("weights_only"):  # Lightning asks no callback for that.
+                self._save_weights_only(trainer, functools.partial(save, *args, **kwargs))
+                return
+            self._start_save(trainer.global_step)
+            with ExitStack() as saving:
+                saving.callback(setattr, self, "_state_to_save", None)
+                self._state_to_save, averages = self._state_and_averages(trainer)
+                if averages:
+                    _saving.swap_during_the_save(trainer, self._model, averages, saving)
                 save(*args, **kwargs)
-            return
-        self._start_save(trainer.global_step)
-        save(*args, **kwargs)
-        self._group.on_save_checkpoint_end(self._model, trainer.global_step)
-        if not self._writes_later:
-            self._saves.finished(trainer.global_step, given["filepath"])
-            self._report_saves()
+            self._group.on_save_checkpoint_end(self._model, trainer.global_step)
+            if not self._writes_later:
+                self._saves.finished(trainer.global_step, given["filepath"])
+                self._report_saves()
+
+    def _save_weights_only(self, trainer: Any, save: Callable[[], None]) -> None:
+        def mark(write: Callable[..., None], checkpoint: Any, *args: Any, **kwargs: Any) -> None:
+            checkpoint.setdefault(embedded.KEY, {})[self._state_key(trainer)] = only_the_result()
+            write(checkpoint, *args, **kwargs)
+
+        averages = list(filter(self._group.run.result.is_saved, self._group.averages()))
+        with self._swapped(self._model, averages.__contains__), ExitStack() as saving:
+            if averages:
+                wrap(saving, trainer.strategy, "save_checkpoint", mark)
+            save()
 
     def _stop(self, iteration: int, requests: Requests) -> None:
         self._trainer.should_stop = True
@@ -317,26 +351,6 @@ class LightningBridge(Bridge[M, B, Opt], pl.Callback):  # type: ignore[misc]
                 location("dirpath", folder), iteration, ".ckpt"
             ).address
         trainer.save_checkpoint(path)
-
-
-def _replace_weights(
-    saved: dict[str, Any], now: Mapping[str, Any], swapped: Mapping[str, Tensor], model: Any
-) -> None:
-    """Has a checkpoint's state dict keep the values that the swapped tensors have now."""
-    changing = {address(local(tensor)) for tensor in swapped.values()} - {0}
-    others = {
-        address(local(tensor)) for tensor in module_utils.live_tensors(model).values()
-    } - changing
-    copies: dict[int, Tensor] = {}  # Tied weights stay tied.
-    for key in saved.keys() & now.keys():
-        value = now[key]
-        place = address(local(value)) if isinstance(value, Tensor) else 0
-        if place in changing:
-            if place not in copies:
-                copies[place] = sharded_like(local(value).to("cpu", copy=True), value)
-            saved[key] = copies[place]
-        elif place not in others:  # A copy already, as one that was gathered is.
-            saved[key] = value
 
 
 def _will_validate(trainer: Any) -> bool:
