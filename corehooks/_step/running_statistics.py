@@ -20,7 +20,7 @@ class RunningStatistics:
         self._norms = [each for each in model.modules() if _NAMES[0] in each._buffers]
         self._finite: dict[object, Tensor] = {}
         self._detectors: list[SkipDetector] = []
-        self._restore()
+        self.restore()
 
     def before_step(self, optimizer: Any, grad_scaler: Any) -> None:
         if self._norms:
@@ -33,9 +33,10 @@ class RunningStatistics:
         """
         detectors, self._detectors = self._detectors, []
         if any(detector.skipped() is not None for detector in detectors):
-            self._restore()
+            self.restore()
 
-    def _restore(self) -> None:
+    def restore(self) -> None:
+        """Puts back the statistics that are not finite, and keeps the others for the next call."""
         alike: dict[object, list[Tensor]] = {}
         for buffer in (getattr(norm, name, None) for norm in self._norms for name in _NAMES):
             if not isinstance(buffer, Tensor) or nn.parameter.is_lazy(buffer):

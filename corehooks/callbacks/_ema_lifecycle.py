@@ -19,7 +19,7 @@ from corehooks.ema import _importers
 from corehooks.ema._entries import check_patterns
 from corehooks.ema._raw_weights import RawWeights
 from corehooks.ema.average import EMA
-from corehooks.ema.decay import has_forgotten_half
+from corehooks.ema.decay import describe, has_forgotten_half
 from corehooks.ops._validate import is_whole
 
 _SAMPLES = 16  # Of each parameter, to tell whether the next fit has the same weights.
@@ -173,6 +173,10 @@ class Lifecycle:
     @property
     def index(self) -> int:
         return self.settings.validate_with or 0
+
+    def describe_decays(self) -> str:
+        """The decays, in words that are the same in every process."""
+        return ", ".join(map(describe, self.settings.decays))
 
     def parameter_ids(self) -> Set[int]:
         """The ids of the parameters that have an average.

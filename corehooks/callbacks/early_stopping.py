@@ -25,6 +25,8 @@ class EarlyStoppingCallback(MetricWatcher):
 
     # The settings under which `best` and the count came about. Older states do not say.
     _counted_with: Mapping[str, Any] | None = None
+    _counted_at: int | None = None  # The iteration of the last value.
+    _counted_before_resume: int | None = None
 
     def __init__(
         self,
@@ -55,7 +57,11 @@ class EarlyStoppingCallback(MetricWatcher):
         self._note_metrics(metrics, iteration)
         if self._metric not in metrics:
             return
-        value = float(metrics[self._metric])
+        # A resume repeats a validation that an error had cut short, perhaps after this hook.
+        counted, self._counted_before_resume = self._counted_before_resume, None
+        if iteration == counted:
+            return
+        value, self._counted_at = float(metrics[self._metric]), iteration
         self._counted_with = {**self._settings(), "min_delta": self._min_delta}
         best = self._sign * math.inf if self.best is None else self.best
         if self._sign * (best - value) > self._min_delta:
@@ -68,6 +74,8 @@ class EarlyStoppingCallback(MetricWatcher):
     def state_dict(self) -> dict[str, Any]:
         """The best value, how many have come since, and the settings that they were judged by."""
         state = {"version": _STATE_VERSION, "best": self.best, "waited": self._waited}
+        if self._counted_at is not None:
+            state["counted_at"] = self._counted_at
         return {**state, **(self._counted_with or {})}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -75,6 +83,7 @@ class EarlyStoppingCallback(MetricWatcher):
         _checks.state_version("an EarlyStoppingCallback's state", state, _STATE_VERSION)
         self.best, self._waited = state["best"], state["waited"]
         self._counted_with = {n: state[n] for n in ("metric", "mode", "min_delta") if n in state}
+        self._counted_at = self._counted_before_resume = state.get("counted_at")
         self._has_run = False
         if warn_if_changed(
             self, state, self._settings(), f"it forgets the best value, {self.best}"
@@ -87,6 +96,7 @@ class EarlyStoppingCallback(MetricWatcher):
 
     def forget_run(self) -> None:
         self.best, self._waited, self._counted_with = None, 0, None
+        self._counted_at = self._counted_before_resume = None
 
     def _has_a_value(self) -> bool:
         return self.best is not None or self._waited > 0

@@ -161,6 +161,11 @@ def as_decays(decay: Decay | Sequence[Decay]) -> tuple[Decay, ...]:
     return tuple(each if callable(each) else _checks.fraction("decay", each) for each in decays)
 
 
+def describe(decay: Decay) -> str:
+    """A number or a schedule of ours as it is written. A user's function has no stable text."""
+    return str(decay) if not callable(decay) or type(decay).__module__ == __name__ else "a function"
+
+
 def decay_over(decay: Decay, first: int, last: int) -> float:
     """The decay of one update that stands for the steps `first` to `last`: their product."""
     if not callable(decay):

@@ -78,6 +78,7 @@ class Checkpointer:
         self._pending: CheckpointWriter | None = None
         self._saved_iteration: int | None = None
         self._random_state: dict[str, Any] | None = None
+        self._edits: tuple[Location, list[str]] | None = None  # Since the checkpoint it resumed.
 
     def __enter__(self) -> Self:
         return self
@@ -91,6 +92,7 @@ class Checkpointer:
             note_failure(error, later)
         finally:
             if self._claim is not None:
+                self._settings.added_groups.allow_repeats()
                 self._settings.remember()
 
     def resume(self, max_iter: int, *, restart_epoch: bool) -> None:
@@ -112,6 +114,8 @@ class Checkpointer:
             _state.restore(runner, self._settings, checkpoint, self._frozen_weights),
             checkpoint.manifest.world_size,
         )
+        self._edits = folder, state["edits"]
+        self._settings.added_groups.ignore_repeats()
         self._random_state = state["random"] if ranks == run.world_size else None
         try:
             if runner.iteration < max_iter:
@@ -127,15 +131,28 @@ class Checkpointer:
         self._group.on_load_checkpoint(runner.model, state["extras"])
         self._group.on_load_checkpoint_end(runner.model, runner.iteration, folder.address)
 
+    def refuse_other_settings(self) -> None:
+        """Raises if the script has changed. Call it for a resumed run that stops at once."""
+        if self._edits is not None and self._run.max_iter:
+            _state.refuse_other_settings(*self._edits, self._run)
+
     def finish_resuming(self) -> None:
         """Restores the random state and the learning rate.
 
         That comes last, since the hooks that open a run may change both.
         """
         if self._claim is not None:
+            self._settings.added_groups.finish_resuming()
             self._settings.follow_changed_function()
+            self.note_changes()
         if self._random_state is not None:
             rng.set_state(self._random_state, self._runner.device)
+
+    def note_changes(self) -> None:
+        """Records the modes and the parameter groups with which the next step begins."""
+        if self._claim is not None:
+            self._settings.freezing.note_modes()
+            self._settings.added_groups.note()
 
     def save_if_asked(self, requests: Requests) -> None:
         if requests.checkpoint:

@@ -155,8 +155,6 @@ class BatchStream:
         It gives up once `signalled` has an entry on any rank. The run must then take no step.
         """
         self.start_epoch(state["epoch"])
-        if state["pass_start"] is None:
-            return
         has_other_ranks = saved_ranks != run.world_size
         has_changed = has_other_ranks or self._has_changed(state)
         has_changed = any(collectives.gather(run, has_changed))
@@ -167,7 +165,9 @@ class BatchStream:
         problem, share, self._signalled = None, 0, signalled
         try:
             with self._preserving_random_state(state):
-                if has_other_ranks:
+                if state["pass_start"] is None:  # Other ranks may be in the middle of an epoch.
+                    self._start_persistent_workers(is_later=self.epoch > 0)
+                elif has_other_ranks:
                     share = self._redistribute_samples(state, samples, run)
                 else:
                     self._seek({**state, "random": random_state}, by_samples=has_changed)
@@ -324,16 +324,18 @@ class BatchStream:
         return not (draws_anew and any(type(part) in _STATELESS for part in self._parts()))
 
     def _restart_pass(self, start: dict[str, Any], skip: int = 0) -> None:
-        is_fast_forwarded = not self._stateful
-        is_later = not start.get("is_first", self.epoch == 0)
-        if is_fast_forwarded and is_later and getattr(self._loader, "persistent_workers", False):
-            self._begin()  # Such a loader draws its workers' seed in its first pass alone.
+        self._start_persistent_workers(is_later=not start.get("is_first", self.epoch == 0))
         rng.set_state(start["random"], self._device)
         self._set_generators(start["generators"])
         self._pass_start, self._skipped, self._iterator = start, skip, self._begin(skip)
         if skip and self._sample_order is not None:
             self._ahead.append(self._fetch())  # Only now does it pass over them.
             self._samples, self._fingerprint = self._sample_order.passed
+
+    def _start_persistent_workers(self, *, is_later: bool) -> None:
+        """Starts them before a later pass, as their loader draws their seed in its first alone."""
+        if is_later and not self._stateful and getattr(self._loader, "persistent_workers", False):
+            self._begin()
 
     def _begin(self, skip: int = 0) -> Iterator[Any]:
         self._has_begun = True

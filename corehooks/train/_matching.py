@@ -20,6 +20,7 @@ from corehooks._torch.optimizers import (
     optimized_names,
 )
 from corehooks.core import _checks
+from corehooks.train._added_groups import ADD_IT_BEFORE_FIT, missing_groups
 from corehooks.train._model_runner import ModelRunner
 
 _KEYS_THAT_IDENTIFY_AN_OPTIMIZER = {"betas", "momentum", "alpha", "rho", "lr_decay"}
@@ -66,12 +67,17 @@ def _problem_of_optimizer(
         return f"Its optimizer was {other}, and this run's is {own}."
     # Format 2 gave no name to a parameter that the model's state dict has a copy of.
     tensors = module_utils.live_tensors(runner.model) | dict(model)
-    count = len(optimizer.param_groups)
     # A resume adds the groups that the saved run had added.
-    first, added = skeleton["optimized"][:count], skeleton["optimized"][count:]
-    can_add = all(name in tensors for names in added for name in names)
-    if not can_add or first not in (optimized_names(optimizer, each) for each in (tensors, model)):
+    groups = skeleton["optimized"]
+    missing = {each["index"] for each in missing_groups(skeleton, optimizer)}
+    others = [names for index, names in enumerate(groups) if index not in missing]
+    if others not in (optimized_names(optimizer, each) for each in (tensors, model)):
         return "The optimizer has other parameters or groups, or has them in another order."
+    if outside := [name for index in missing for name in groups[index] if name not in tensors]:
+        return (
+            f"Its run had added a parameter group with {_checks.some_of(outside)}, which is "
+            f"outside of the model. {ADD_IT_BEFORE_FIT}"
+        )
     return None
 
 

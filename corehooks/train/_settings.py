@@ -17,22 +17,21 @@ from types import FunctionType
 from typing import Any
 
 from torch import Tensor
-from torch.nn import Parameter
 from torch.optim import lr_scheduler
 
 from corehooks._checkpoint.folders import CheckpointError
-from corehooks._torch import module_utils
+from corehooks.run._protocols import ClipsGradients, OwnsWeights
 from corehooks.run._stand_ins import ConstantSchedule
+from corehooks.train._added_groups import CYCLED_KEYS, SCHEDULE_KEYS, AddedGroups
+from corehooks.train._freezing import Freezing
 from corehooks.train._step_runner import StepRunner
 
 Values = dict[str, Any]
 
 _NOT_SETTINGS = {"params", "param_names"}
 _PROGRESS = {"last_epoch", "_step_count", "_last_lr", "_get_lr_called_within_step", "_is_initial"}
-# What torch's schedulers keep in an optimizer's groups.
-_SCHEDULE_KEYS = {"lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
 # Formats 1 and 2 do not tell a setting from a counter, such as a schedule-free optimizer's `k`.
-_KNOWN_SETTINGS = _SCHEDULE_KEYS | {"weight_decay", "betas", "eps", "momentum", "dampening"}
+_KNOWN_SETTINGS = SCHEDULE_KEYS | {"weight_decay", "betas", "eps", "momentum", "dampening"}
 _KNOWN_SETTINGS |= {"nesterov", "alpha", "rho", "amsgrad", "centered", "maximize"}
 _SCALER_KEYS = ("growth_factor", "backoff_factor", "growth_interval")
 
@@ -42,7 +41,11 @@ _earlier_fits = weakref.WeakKeyDictionary()
 
 
 class ScriptSettings:
-    """The settings of the optimizer, the scheduler and the scaler, as `fit` was given them."""
+    """The settings of the optimizer, the scheduler and the scaler, as `fit` was given them.
+
+    Attributes:
+        freezing, added_groups: How the run has since changed what it trains.
+    """
 
     def __init__(self, runner: StepRunner) -> None:
         self._runner = runner
@@ -53,17 +56,31 @@ class ScriptSettings:
         self._scaler = {k: v for k, v in runner.scaler.state_dict().items() if k in _SCALER_KEYS}
         self._function_rates: list[float] | None = None
         self._others = _other_settings(runner)
-        # None for a parameter whose flag a resume has set.
-        self._requires_grad: dict[str, bool | None] = dict(self._live_requires_grad())
+        self._earlier_stages: list[Values] = []  # The settings of the fits with another `max_iter`.
+        self._replayed_groups: dict[int, Values] = {}  # By their index in the checkpoint.
+        self.freezing, self.added_groups = Freezing(runner), AddedGroups(runner)
 
     def state_dict(self) -> Values:
-        state = {"groups": self._groups, "scheduler": self._scheduler, "scaler": self._scaler}
-        return state | {"others": self._others}
+        return {
+            "groups": self._groups,
+            "scheduler": self._scheduler,
+            "scaler": self._scaler,
+            "others": self._others,
+            "max_iter": self._runner.group.run.max_iter,
+            "earlier_stages": self._earlier_stages,
+        }
 
-    def edits_since(self, earlier: Values | None) -> list[str]:
-        """Describes each setting that the saved run's script had otherwise."""
-        if earlier is None:
+    def edits_since(self, earlier: Values | None, iteration: int) -> list[str]:
+        """Describes each setting that the script had otherwise when it saved that iteration.
+
+        A script that trains in stages, with a fit for each, is compared with its own stage.
+        """
+        max_iter = self._runner.group.run.max_iter or 0
+        # Older checkpoints do not say whether a later stage has saved them.
+        if earlier is None or ("max_iter" not in earlier and iteration > max_iter):
             return []
+        stages = earlier.get("earlier_stages", ())
+        earlier = next((each for each in stages if each["max_iter"] == max_iter), earlier)
         pairs = [(self._scaler, earlier["scaler"])]
         for own, was in zip(self._groups, earlier["groups"], strict=False):
             # A setting that the state did not fit was saved as it was used.
@@ -79,17 +96,6 @@ class ScriptSettings:
         shared.append((self._scheduler, earlier["scheduler"]))
         return list(dict.fromkeys(line for pair in shared for line in _differences(*pair)))
 
-    def changed_requires_grad(self) -> dict[str, bool]:
-        """The parameters that the run has frozen or unfrozen since its start."""
-        flags = self._live_requires_grad().items()
-        return {name: flag for name, flag in flags if flag != self._requires_grad.get(name, flag)}
-
-    def set_requires_grad(self, flags: Mapping[str, bool]) -> None:
-        """Takes what `changed_requires_grad` gave."""
-        tensors = module_utils.live_tensors(self._runner.model) if flags else {}
-        for name in flags.keys() & tensors.keys():
-            tensors[name].requires_grad, self._requires_grad[name] = flags[name], None
-
     def remember(self) -> None:
         """Records how this fit leaves the optimizer and the scheduler.
 
@@ -104,18 +110,21 @@ class ScriptSettings:
 
         `state["scheduler"]` becomes the state to load, or None if the live one is right as it is.
         """
-        saved_groups, earlier = state["optimizer"]["param_groups"], state.get("settings")
+        all_groups, earlier = state["optimizer"]["param_groups"], state.get("settings")
+        self._keep_stages(earlier)
+        missing = self.added_groups.begin_resume(state)
+        saved_groups = [group for index, group in enumerate(all_groups) if index not in missing]
+        live_groups = list(self._runner.optimizer.param_groups)  # A replay may add to them.
         ((kind, saved_scheduler),) = state["scheduler"].items()
         if kind != type(self._runner.scheduler).__name__:
             self._restart_scheduler()
             self._warn_of_other_scheduler(kind)
-            scheduled: set[str] | None = {"momentum", "betas"}
+            scheduled: set[str] | None = set(CYCLED_KEYS)
             changes = self._changes(self._groups, saved_groups, earlier)
         else:
             changes, scheduled = self._reschedule(saved_groups, saved_scheduler, earlier, iteration)
-        live_groups = self._runner.optimizer.param_groups
         for index, (saved, live) in enumerate(zip(saved_groups, live_groups, strict=True)):
-            taken = set() if scheduled is None else scheduled | _SCHEDULE_KEYS
+            taken = set() if scheduled is None else scheduled | SCHEDULE_KEYS
             if "momentum" in taken & saved.keys() and _needs_other_state(saved, "momentum"):
                 if "max_momentum" in live:
                     raise CheckpointError(
@@ -124,13 +133,19 @@ class ScriptSettings:
                     )
                 taken.discard("momentum")
             for key in sorted(changes[index] - taken):
-                if self._takes_effect(index, key, saved, earlier):
+                if self._takes_effect(index, key, live, saved, earlier):
                     saved[key] = live[key]
             for key in taken:
                 if key in live:
                     saved[key] = live[key]
                 else:
                     saved.pop(key, None)
+        if scheduled is not None:
+            for index, live in self._replayed_groups.items():
+                all_groups[index].update(
+                    {k: live[k] for k in live if k in scheduled | SCHEDULE_KEYS}
+                )
+        self.added_groups.add_the_rest()
         state["scheduler"] = saved_scheduler if scheduled is None else None
         if scheduled is None:
             self._function_rates = self._rates_by_function(saved_scheduler)
@@ -145,15 +160,20 @@ class ScriptSettings:
         rates = self._function_rates
         if rates is None or rates != self._rates_by_function(vars(scheduler)):
             return
+        if len(scheduler._last_lr) != len(groups):  # A group has come since the last step.
+            return
         for index, (group, rate) in enumerate(zip(groups, rates, strict=False)):
             last = float(scheduler._last_lr[index])
             if float(group["lr"]) == last and not math.isclose(last, rate, rel_tol=1e-6):
                 _set_rate(group, rate)
                 scheduler._last_lr[index] = rate
 
-    def _live_requires_grad(self) -> dict[str, bool]:
-        tensors = module_utils.live_tensors(self._runner.model).items()
-        return {name: each.requires_grad for name, each in tensors if isinstance(each, Parameter)}
+    def _keep_stages(self, earlier: Values | None) -> None:
+        """Takes over the settings of each fit before this one that had another `max_iter`."""
+        last = dict(earlier or {})
+        stages = [*last.pop("earlier_stages", ()), last]
+        own = self._runner.group.run.max_iter
+        self._earlier_stages = [each for each in stages if each.get("max_iter", own) != own]
 
     def _live_groups(self) -> list[Values]:
         return _plain_groups(self._runner.optimizer.param_groups)
@@ -213,7 +233,7 @@ class ScriptSettings:
                 )
             return changes, None
         self._restart_scheduler()
-        driven = self._replay(steps)
+        driven = self._replay(steps, iteration)
         if earlier is None:  # Only now can they be compared: both are at the same step.
             changes = self._changes(self._live_groups(), saved_groups, None)
             differing = _differences(self._live_scheduler(), saved)
@@ -222,23 +242,25 @@ class ScriptSettings:
                     f"The scheduler differs from the saved one ({'; '.join(differing)}). This "
                     "script's is used. For the saved one, give the scheduler those values."
                 )
-        is_changed = differing or any(keys & (_SCHEDULE_KEYS | driven) for keys in changes)
+        is_changed = differing or any(keys & (SCHEDULE_KEYS | driven) for keys in changes)
         return changes, driven if is_changed else None
 
-    def _replay(self, steps: int) -> set[str]:
-        """Steps the scheduler, and returns the keys of the groups that it has changed."""
-        before = self._live_groups()
+    def _replay(self, steps: int, iteration: int) -> set[str]:
+        """Steps the scheduler up to `iteration`. Returns the groups' keys that it has changed."""
+        groups = list(self._runner.optimizer.param_groups)
+        before = _plain_groups(groups)
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", r".*lr_scheduler\.step\(\)")
-                for _ in range(steps):
+                for done in range(iteration - steps, iteration):
+                    self._replayed_groups |= self.added_groups.add_those_of(done)
                     self._runner.scheduler.step()
         except (ValueError, IndexError) as error:
             raise CheckpointError(
                 f"This script's scheduler cannot take the {steps} steps that the saved one has "
                 f"taken. Make its schedule longer. {error}"
             ) from error
-        pairs = zip(before, self._live_groups(), strict=True)
+        pairs = zip(before, _plain_groups(groups), strict=True)
         return {key for old, new in pairs for key in new if new[key] != old.get(key)}
 
     def _restart_scheduler(self) -> None:
@@ -270,9 +292,11 @@ class ScriptSettings:
             own = f"has a {name}, which starts afresh from its own first step, at lr={rate:g}"
         _warn(f"The saved run had {saved}. This one {own}. To go on as saved, resume with {saved}.")
 
-    def _takes_effect(self, index: int, key: str, saved: Values, earlier: Values | None) -> bool:
+    def _takes_effect(
+        self, index: int, key: str, live: Values, saved: Values, earlier: Values | None
+    ) -> bool:
         """Whether the script's value of a setting replaces the saved value. Warns if in doubt."""
-        own = _plain(self._runner.optimizer.param_groups[index][key])
+        own = _plain(live[key])
         if key not in saved:
             return True
         was = _plain(saved[key])
@@ -325,7 +349,19 @@ def _other_settings(runner: StepRunner) -> Values:
         "batch_size": runner.stream.batch_size,
         "autocast": str(runner.autocast),
         **{name: _plain(vars(runner.optimizer).get(name)) for name in clipping},
+        **_settings_of_callbacks(runner),
     }
+
+
+def _settings_of_callbacks(runner: StepRunner) -> Values:
+    """The built-ins' settings that shape the result: a clip and the decays of an average."""
+    settings: Values = {}
+    for name, callback in runner.group.items():
+        if isinstance(callback, ClipsGradients):
+            settings[f"{name}'s max_norm"] = callback.clips_to()
+        if isinstance(callback, OwnsWeights):
+            settings[f"{name}'s decay"] = callback.average().describe_decays()
+    return settings
 
 
 def _needs_other_state(saved_group: Values, key: str) -> bool:

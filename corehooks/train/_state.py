@@ -16,6 +16,7 @@ from corehooks._checkpoint.lock import on_all_ranks
 from corehooks._checkpoint.reader import Checkpoint
 from corehooks._checkpoint.staging import StagedState
 from corehooks._step import stored_averages
+from corehooks._storage.files import Location
 from corehooks._torch import collectives, module_utils, rng
 from corehooks._torch.layout import restore_layouts
 from corehooks._torch.optimizers import (
@@ -31,6 +32,7 @@ from corehooks._torch.optimizers import (
 from corehooks._torch.tensors import local, shard_for, sharded_like
 from corehooks.core import _checks
 from corehooks.train import _matching
+from corehooks.train._added_groups import missing_groups
 from corehooks.train._frozen import FrozenWeights
 from corehooks.train._model_runner import ModelRunner
 from corehooks.train._settings import ScriptSettings
@@ -53,7 +55,8 @@ def stage(
     state: dict[str, Any] = {
         "model": model,
         "outside": _outside_of_the_model(runner.optimizer, tensors),
-        "requires_grad": settings.changed_requires_grad(),
+        **settings.freezing.state_dict(),
+        "added_groups": settings.added_groups.state(),
         "optimizer": runner.optimizer.state_dict(),
         "optimized": optimized_names(runner.optimizer, tensors),
         "optimizer_kind": kind_of(runner.optimizer),
@@ -114,7 +117,7 @@ def restore(
     checkpoint: Checkpoint,
     frozen_weights: FrozenWeights | None,
 ) -> dict[str, Any]:
-    """Loads a checkpoint, and returns what is left to use: "extras", "data" and "random"."""
+    """Loads a checkpoint. Returns what is left to use: "extras", "data", "random" and "edits"."""
     run, manifest = runner.group.run, checkpoint.manifest
     state = _read(runner, checkpoint, frozen_weights)
     if left_out := state.get("left_out"):
@@ -123,9 +126,12 @@ def restore(
             stacklevel=2,
         )
     runner.owes_validation = state.get("owes_validation", False)
+    state["edits"] = settings.edits_since(state.get("settings"), manifest.iteration)
     if run.max_iter and manifest.iteration >= run.max_iter:
-        _refuse_other_settings(checkpoint, settings.edits_since(state.get("settings")), run)
-    _follow_changes_of_the_run(runner, settings, state)
+        refuse_other_settings(checkpoint.folder, state["edits"], run)
+    if "requires_grad" not in state:  # An older checkpoint.
+        state["requires_grad"] = dict.fromkeys(_trained_in_added_groups(runner, state), True)
+    settings.freezing.load_state_dict(state)
     settings.apply_to(state, manifest.iteration)
     if frozen_weights is not None:
         frozen_weights.keep_saving(state["model"])
@@ -144,35 +150,23 @@ def restore(
     return state
 
 
-def _refuse_other_settings(
-    checkpoint: Checkpoint, edits: list[str], run: collectives.Ranks
-) -> None:
+def refuse_other_settings(folder: Location, edits: list[str], run: collectives.Ranks) -> None:
     """Raises if a finished run is resumed with other settings.
 
     A sweep that keeps one folder would get the first run's model for every setting.
     """
     if edits := next(filter(None, collectives.gather(run, edits)), []):
         raise CheckpointError(
-            f"{checkpoint.folder} ends a finished run with other settings ({'; '.join(edits)}), so "
-            "nothing would be trained with yours. Give a new run its own checkpoint_dir, or raise "
-            "max_iter to go on from there."
+            f"{folder} ends a finished run with other settings ({'; '.join(edits)}), so "
+            "nothing would be trained with yours. Give a new run its own checkpoint_dir. To go "
+            "on from there, raise max_iter, or the patience of an early stop."
         )
 
 
-def _follow_changes_of_the_run(
-    runner: StepRunner, settings: ScriptSettings, state: dict[str, Any]
-) -> None:
-    """Freezes, unfreezes and adds parameter groups, as the saved run had done since its start."""
-    optimizer, tensors = runner.optimizer, module_utils.live_tensors(runner.model)
-    added = state["optimized"][len(optimizer.param_groups) :]
-    with_state = {name for name, _ in _state_by_name(state)}
-    # Older checkpoints do not say, but what has a moment or an average was trained.
-    unfrozen = {name: True for names in added for name in names if name in with_state}
-    settings.set_requires_grad(state.get("requires_grad", unfrozen))
-    is_named = "param_names" in optimizer.param_groups[0]
-    for names in added:
-        parameters = [(name, tensors[name]) if is_named else tensors[name] for name in names]
-        optimizer.add_param_group({"params": parameters})
+def _trained_in_added_groups(runner: StepRunner, state: Mapping[str, Any]) -> set[str]:
+    """The names in the groups that the saved run had added, if they have a moment or an average."""
+    groups = (state["optimized"][each["index"]] for each in missing_groups(state, runner.optimizer))
+    return {name for names in groups for name in names} & {n for n, _ in _state_by_name(state)}
 
 
 @torch.no_grad()

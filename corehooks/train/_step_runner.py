@@ -81,6 +81,8 @@ class StepRunner(ModelRunner):
             self.iteration += 1
         elif self._phase == "before the optimizer" and self.group.run.loop.saves:
             self._rewind()
+        if self.is_in_a_step:
+            self._statistics.restore()
         self._phase = "between steps"
         self.set_optimizer_mode(training=True)  # It may have been validating.
         return True
@@ -120,8 +122,7 @@ class StepRunner(ModelRunner):
         """Fetches a batch, and fires the hooks up to its forward pass."""
         group, model, iteration = self.group, self.model, self.iteration
         if self._phase == "between steps":
-            if group.run.loop.saves:
-                self._step_start = self.stream.mark(), rng.get_state(self.device)
+            self._mark_step_start()
             self._phase = "before the optimizer"
         batch = self._next_batch()
         group.on_training_step_start(model, batch, iteration)
@@ -185,6 +186,10 @@ class StepRunner(ModelRunner):
         self._gradient_sync.close()
         return True
 
+    def _mark_step_start(self) -> None:
+        if self.group.run.loop.saves:
+            self._step_start = self.stream.mark(), rng.get_state(self.device)
+
     def _rewind(self) -> None:
         self.stream.rewind(self._step_start[0])
         rng.set_state(self._step_start[1], self.device)
@@ -215,7 +220,12 @@ class StepRunner(ModelRunner):
     def _next_epoch(self) -> None:
         self.end_epoch()
         self.stream.start_epoch(self.stream.epoch + 1)
-        self.start_epoch()
+        try:
+            self.start_epoch()
+        finally:
+            # A resume must not fire on_epoch_end again, even if that costs this step's batches.
+            if self.group.has_listeners("on_epoch_end"):
+                self._mark_step_start()
 
     def _optimizer_step(self, loss_to_check: Tensor | None) -> None:
         if loss_to_check is not None:
@@ -223,7 +233,6 @@ class StepRunner(ModelRunner):
             self.group.on_check_step(self.model, step, self.iteration)
         arguments = self.model, self.optimizer, self.scheduler
         self.group.on_before_optimizer_step(*arguments, self.scaler, self.iteration)
-        self._statistics.before_step(self.optimizer, self.scaler)
         self._phase = "in the optimizer"
         try:
             self.scaler.step(self.optimizer)
@@ -233,7 +242,7 @@ class StepRunner(ModelRunner):
         self._phase = "after it"
         torch.clear_autocast_cache()  # An autocast around the whole loop would keep old casts.
         self.scaler.update()
-        self._statistics.after_step()
+        self._statistics.restore()  # A bad batch may have been skipped, or passed over.
         self.scheduler.step()
         self.group.on_before_zero_grad(*arguments, self.iteration)
         self.optimizer.zero_grad()

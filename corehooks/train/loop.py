@@ -148,6 +148,8 @@ class TrainingLoop(Generic[Batch_co]):
         self._runner.score(loss, {} if output is None else output)
 
     def _advance(self) -> bool:
+        if self._has_new_step and self.iteration < self._max_iter:
+            self._checkpointer.note_changes()
         self._poll_and_save()
         if not (self._has_begun or self._is_done):
             self._has_begun = True
@@ -166,6 +168,8 @@ class TrainingLoop(Generic[Batch_co]):
         self._has_new_step = False
         self._is_done = self._requests.stop or self.iteration >= self._max_iter
         if not self._has_begun:
+            if self._requests.stop and not self._run.loop.out_of_time:  # As after an early stop.
+                self._checkpointer.refuse_other_settings()
             self._runner.owes_validation = False
             self._checkpointer.save_if_asked(self._requests)
             return

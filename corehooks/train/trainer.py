@@ -217,9 +217,11 @@ class Trainer(Generic[M, B, Opt]):
             group.on_optimizer_init_end()
             runner = StepRunner(group, model, self._autocast, signalled)
             runner.prepare(optimizer, scheduler, scaler, stream)
+            _setup.put_in_train_mode(model, optimizer)
             with closing(runner), Checkpointer(runner, self._policy, claim) as checkpointer:
                 checkpointer.resume(self._max_iter, restart_epoch=self._restart_epoch)
-                _setup.put_in_train_mode(runner.wrapped, runner.optimizer)
+                if not runner.model.training:  # A hook of the load has evaluated it.
+                    model.train()
                 runner.optimizer.zero_grad()
                 runner.group.on_train_start(runner.model, runner.iteration)
                 schedule = self._schedule(validates)

@@ -123,7 +123,9 @@ def test_a_resume_from_an_earlier_checkpoint_sets_the_abandoned_steps_aside(tmp_
     ]
     job.Net().load_state_dict(unbroken, strict=True)
     with pytest.raises(ValueError, match=r"other sigma_rels: \[0.05, 0.1\], not"):
-        job.train(tmp_path / "a", EMASnapshotCallback(tmp_path / "a/s", 2, (0.05, 0.2)))
+        job.train(
+            tmp_path / "a", EMASnapshotCallback(tmp_path / "a/s", 2, (0.05, 0.2)), max_iter=16
+        )
 
 
 def test_a_parameter_that_thaws_midway(tmp_path):

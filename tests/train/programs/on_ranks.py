@@ -352,7 +352,8 @@ def sharded_stages_keep_their_own_moments():
     mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("stage", "shard"))["shard"]
     train(FOLDER / "sharded-stages", 2)
     assert_same(train(FOLDER / "sharded-stages", 5), train(None, 5))
-    with mock.patch.object(staging, "_key_suffix_of", return_value=""):  # As earlier releases saved.
+    # As earlier releases saved.
+    with mock.patch.object(staging, "_key_suffix_of", return_value=""):
         train(FOLDER / "lost", 2)
     with pytest.raises(
         CheckpointError, match=r"lost optimizer state.*layer0\.weight and of layer1"
