@@ -41,6 +41,12 @@ def run(options: Options) -> list[Row]:
 
         return fit
 
+    def with_checkpoints() -> None:
+        # A new folder, or it would resume. The save of the last step is in the time.
+        with tempfile.TemporaryDirectory() as folder:
+            trainer = Trainer(max_iter=STEPS, logging_iter=STEPS, checkpoint_dir=folder)
+            trainer.fit(model, optimizer, data, step=lambda model, batch: model(batch))
+
     def own_loop() -> None:
         with Trainer(max_iter=STEPS, logging_iter=STEPS).loop(model, optimizer, data) as loop:
             for batch in loop:
@@ -52,6 +58,7 @@ def run(options: Options) -> list[Row]:
             "bare loop": bare,
             "Trainer.loop": own_loop,
             "Trainer.fit": with_trainer(list),
+            "Trainer.fit, checkpoint_dir": with_checkpoints,
             "Trainer.fit, progress bar and both loggers": with_trainer(
                 lambda: [
                     ProgressBarCallback(),
