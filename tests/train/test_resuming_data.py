@@ -150,6 +150,37 @@ def test_a_global_generator_loses_the_order_only_if_training_shares_it(
     assert sorted(seen + run(12 if seen else 17, restart_epoch=True)) == list(range(96))
 
 
+@pytest.fixture
+def use_bit_generator():
+    original = np.random.get_bit_generator()
+    yield lambda kind, seed: np.random.set_bit_generator(getattr(np.random, kind)(seed))
+    np.random.set_bit_generator(original)
+
+
+def drawn_by_numpy():
+    return torch.tensor([[np.random.randint(1000)], [1000 * np.random.randn()]])
+
+
+@pytest.mark.parametrize("kind", ["MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64"])
+def test_each_of_numpys_bit_generators_resumes_exactly(tmp_path, use_bit_generator, kind):
+    use_bit_generator(kind, 0)
+    expected = fit(tmp_path / "whole", 8, drawn_by_numpy)
+    use_bit_generator(kind, 0)
+    seen = fit(tmp_path / "parts", 3, drawn_by_numpy)
+    use_bit_generator(kind, 1)
+    assert seen + fit(tmp_path / "parts", 8, drawn_by_numpy) == expected
+
+
+@pytest.mark.parametrize(("before", "after"), [("MT19937", "PCG64"), ("PCG64", "MT19937")])
+def test_a_script_may_change_its_bit_generator(tmp_path, use_bit_generator, before, after):
+    use_bit_generator(after, 1)
+    expected = fit(tmp_path / "fresh", 5, drawn_by_numpy)
+    use_bit_generator(before, 0)
+    fit(tmp_path / "parts", 3, drawn_by_numpy)
+    use_bit_generator(after, 1)
+    assert fit(tmp_path / "parts", 8, drawn_by_numpy) == expected
+
+
 class Reporting(Dataset):
     def __len__(self):
         return 64
