@@ -1,4 +1,4 @@
-"""What all bridges share: the group, the hooks that come together, and wrapping a method."""
+"""What all bridges share: the group, and the hooks that come together."""
 
 from __future__ import annotations
 
@@ -381,25 +381,6 @@ def only_the_result() -> dict[str, Any]:
 def weights_of(averages: Sequence[Average]) -> dict[str, torch.Tensor]:
     """The model's own tensors that these averages take the place of."""
     return {name: tensor for each in averages for name, tensor in each.weights().items()}
-
-
-def wrap(undo: ExitStack, owner: object, name: str, around: Callable[..., Any]) -> None:
-    """Has one object's method call `around(method, *args, **kwargs)`, until `undo` closes."""
-    method, was_own = getattr(owner, name), name in vars(owner)
-    active = True
-
-    @functools.wraps(method)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return around(method, *args, **kwargs) if active else method(*args, **kwargs)
-
-    def restore() -> None:
-        nonlocal active
-        active = False  # If someone has wrapped it since, it stays, and only passes calls on.
-        if vars(owner).get(name) is wrapper:
-            setattr(owner, name, method) if was_own else delattr(owner, name)
-
-    setattr(owner, name, wrapper)
-    undo.callback(restore)
 
 
 class Loaders:

@@ -17,7 +17,8 @@ from corehooks._torch import module_utils
 from corehooks._torch.optimizers import refuse_spikes_behind
 from corehooks._torch.tensors import local
 from corehooks.bridges import _base, _storage
-from corehooks.bridges._base import Bridge, Loaders, wrap
+from corehooks.bridges._base import Bridge, Loaders
+from corehooks.bridges._wrapping import wrap
 from corehooks.core.protocols import B, M, Opt
 from corehooks.run._protocols import RanksCheckpoints
 from corehooks.run.run import Requests

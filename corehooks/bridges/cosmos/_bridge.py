@@ -21,7 +21,8 @@ from corehooks._storage.files import Location
 from corehooks._torch import module_utils
 from corehooks._torch.optimizers import refuse_spikes_behind
 from corehooks.bridges import _storage
-from corehooks.bridges._base import Bridge, wrap
+from corehooks.bridges._base import Bridge
+from corehooks.bridges._wrapping import wrap
 from corehooks.bridges.cosmos._layout import Layout
 from corehooks.core._config import build_callbacks, locate
 from corehooks.core.protocols import B, M, Opt

@@ -16,7 +16,8 @@ from corehooks._storage.local import LocalPath
 from corehooks._torch import collectives, module_utils
 from corehooks._torch.optimizers import has_train_and_eval, is_ours, leaf_optimizers
 from corehooks.bridges import _base, _storage
-from corehooks.bridges._base import Bridge, Loaders, wrap
+from corehooks.bridges._base import Bridge, Loaders
+from corehooks.bridges._wrapping import wrap
 from corehooks.bridges.hf import _arguments
 from corehooks.bridges.hf._loggers import HFLoggers
 from corehooks.core.protocols import B, M, Opt

@@ -10,8 +10,8 @@ from typing import Any
 from transformers import EarlyStoppingCallback
 from transformers.integrations import TensorBoardCallback, WandbCallback
 
-from corehooks.bridges._base import wrap
 from corehooks.bridges._loggers import TrainersLoggers, beside
+from corehooks.bridges._wrapping import wrap
 
 _ITS_OWN = {"loss", "grad_norm", "learning_rate", "epoch", "step", "num_input_tokens_seen"}
 

@@ -29,8 +29,8 @@ from corehooks.bridges._base import (
     Loaders,
     only_the_result,
     weights_of,
-    wrap,
 )
+from corehooks.bridges._wrapping import wrap
 from corehooks.bridges.lightning import _clock, _handover, _saving
 from corehooks.bridges.lightning._loggers import LightningLoggers
 from corehooks.core.protocols import B, M, Opt

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from corehooks._torch import module_utils
 from corehooks._torch.tensors import address, local, sharded_like
-from corehooks.bridges._base import wrap
+from corehooks.bridges._wrapping import wrap
 from corehooks.run._protocols import Average
 
 
